@@ -1,0 +1,128 @@
+"""Everything that one call learnt of a model, as plain data."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from fxmend.diagnostics.finding import Finding, Source
+from fxmend.diagnostics.target import Target
+
+
+class GraphNode(BaseModel, frozen=True):
+    """An operator or input of the graph. Weights and q/dq pairs are left out."""
+
+    name: str
+    op: str
+    inputs: tuple[str, ...] = ()
+    shapes: str = ""
+    source: Source = Source()
+    partition: int | None = None
+    """An index into `Placement.partitions`; None on the CPU, and before lowering."""
+    on_cpu: bool = False
+    db: float | None = None
+    """The program's signal-to-noise ratio at this node, where it was measured."""
+    method: str = "forward"
+
+
+class Partition(BaseModel, frozen=True):
+    """One call of a delegate."""
+
+    backend: str
+    operators: int
+    multiply_adds: int = 0
+    bytes_in: int = 0
+    bytes_out: int = 0
+    bytes_permuted: int = 0
+    """What the permutes that LayoutTransform inserted move."""
+    method: str = "forward"
+
+
+class CpuOperator(BaseModel, frozen=True):
+    """An operator that runs on the CPU, and why."""
+
+    op: str
+    reason: str
+    source: Source = Source()
+    node: str = ""
+    multiply_adds: int = 0
+    method: str = "forward"
+
+
+class Placement(BaseModel, frozen=True):
+    """Where a lowered program's work runs. `delegate_calls` and `cpu_kernels` are read from it."""
+
+    delegate_calls: dict[str, int]
+    cpu_kernels: dict[str, int]
+    partitions: tuple[Partition, ...] = ()
+    cpu_operators: tuple[CpuOperator, ...] = ()
+
+    @property
+    def operator_share(self) -> float:
+        """The share of operators that is delegated."""
+        delegated = sum(partition.operators for partition in self.partitions)
+        return delegated / max(1, delegated + len(self.cpu_operators))
+
+    @property
+    def multiply_add_share(self) -> float | None:
+        """The share of multiply-adds that is delegated; None for a model that has none."""
+        delegated = sum(partition.multiply_adds for partition in self.partitions)
+        total = delegated + sum(operator.multiply_adds for operator in self.cpu_operators)
+        return delegated / total if total else None
+
+
+class OutputError(BaseModel, frozen=True):
+    """How near one output came to its reference, as signal-to-noise ratios in dB."""
+
+    name: str
+    db: float
+    """The program against the model, or against the q/dq graph of a quantized one."""
+    required_db: float
+    quantization_db: float | None = None
+    """The q/dq graph against the float model, where fxmend did the quantizing."""
+    method: str = "forward"
+
+
+class Verification(BaseModel, frozen=True):
+    """Whether and where the program was executed, and how it compared."""
+
+    executed: bool
+    how: str
+    outputs: tuple[OutputError, ...] = ()
+
+    @property
+    def db(self) -> float | None:
+        """The worst output's ratio."""
+        return min((output.db for output in self.outputs), default=None)
+
+    @property
+    def quantization_db(self) -> float | None:
+        losses = (output.quantization_db for output in self.outputs)
+        return min((db for db in losses if db is not None), default=None)
+
+
+class Unchecked(BaseModel, frozen=True):
+    """A rule that could not be checked."""
+
+    code: str
+    reason: str
+
+
+class Report(BaseModel, frozen=True):
+    """The findings of `diagnose`, `repair` or `lower`, and the facts of the lowered program."""
+
+    format_version: Literal[1] = 1
+    command: Literal["diagnose", "repair", "lower"]
+    target: Target
+    findings: tuple[Finding, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    notes: tuple[str, ...] = ()
+    placement: Placement | None = None
+    verification: Verification | None = None
+    graph: tuple[GraphNode, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Whether no crash and no wrong result stands."""
+        return not any(finding.stands and finding.effect.is_alarm for finding in self.findings)
