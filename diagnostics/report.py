@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
+from fxmend.diagnostics.errors import InputError
+from fxmend.diagnostics.files import write_whole
 from fxmend.diagnostics.finding import Finding, Source
 from fxmend.diagnostics.target import Target
+
+Format = Literal["text", "json", "sarif", "html"]
 
 
 class GraphNode(BaseModel, frozen=True):
@@ -126,3 +134,54 @@ class Report(BaseModel, frozen=True):
     def ok(self) -> bool:
         """Whether no crash and no wrong result stands."""
         return not any(finding.stands and finding.effect.is_alarm for finding in self.findings)
+
+    def render(self, format: Format = "text") -> str:
+        """The report as `text`, `json`, `sarif` or `html`."""
+        return render([self], format)
+
+    def to_json(self) -> str:
+        return self.render("json")
+
+    @classmethod
+    def from_json(cls, document: str | bytes) -> Report:
+        """The report that `to_json` wrote."""
+        from fxmend.diagnostics.render_json import parse
+
+        return parse(document)
+
+    def save(self, path: str | os.PathLike[str], format: Format | None = None) -> None:
+        """Write the report, in the format that the suffix names; JSON where it names none."""
+        write_whole(path, self.render(format or format_of(path) or "json"))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Read a report that was saved as JSON."""
+        from fxmend.diagnostics.render_json import parse
+
+        try:
+            document = Path(path).read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        return parse(document, origin=str(path))
+
+    def __str__(self) -> str:
+        return self.render("text").removesuffix("\n")
+
+    def _repr_html_(self) -> str:
+        from fxmend.diagnostics.render_html import framed
+
+        return framed(self)
+
+
+def render(reports: Sequence[Report], format: Format) -> str:
+    """One document that holds `reports`, one for each target."""
+    if format not in get_args(Format):
+        raise InputError(f"Unknown format {format!r}. Choose from {', '.join(get_args(Format))}.")
+    # Lazy: the renderers import this module, and most calls need none of them.
+    return importlib.import_module(f"fxmend.diagnostics.render_{format}").render(reports)
+
+
+def format_of(path: str | os.PathLike[str]) -> Format | None:
+    """The format that a file's suffix names."""
+    formats: dict[str, Format] = {".txt": "text", **{f".{name}": name for name in get_args(Format)}}
+    return formats.get(Path(path).suffix.lower())

@@ -1,0 +1,168 @@
+"""The sentences and figures that every format of a report shares."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from fxmend.diagnostics.finding import Finding, Source, Status
+from fxmend.diagnostics.report import Placement, Report, Verification
+
+_OUTCOMES = {
+    Status.REPAIRED: "repaired",
+    Status.MOVED_TO_CPU: "moved to the CPU",
+    Status.KEPT_IN_FLOAT: "kept in float",
+    Status.NOT_REPAIRED: "not repaired",
+}
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number_of_bytes: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if number_of_bytes >= scale:
+            return f"{number_of_bytes / scale:.1f} {unit}"
+    return f"{number_of_bytes} B"
+
+
+def decibels(db: float) -> str:
+    if math.isfinite(db):
+        return f"{db:.1f} dB"
+    return "identical" if db > 0 else "no match"
+
+
+def short_path(file: str) -> Path:
+    """`file` as seen from the working folder, if it lies within it."""
+    path = Path(file)
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def place(source: Source, method: str = "forward") -> str:
+    """As in `stereo.py:41, in Upsampler (model.up)`. Empty where nothing is known."""
+    owner = source.module_type.rpartition(".")[2]
+    if source.function not in ("", "forward"):
+        owner = f"{source.function} of {owner}" if owner else source.function
+    if source.module:
+        owner = f"{owner} (model.{source.module})".strip()
+    parts = (
+        f"{short_path(source.file)}:{source.line}" if source.line else "",
+        f"in {owner}" if owner else "",
+        "" if method == "forward" else f"method {method}",
+    )
+    return ", ".join(filter(None, parts))
+
+
+def label(finding: Finding) -> str:
+    """As in `crash[COL002]`, with what was done about it."""
+    name = f"{'' if finding.certain else 'possible '}{finding.effect}[{finding.code}]"
+    return name if finding.status is Status.FOUND else f"{name} ({_OUTCOMES[finding.status]})"
+
+
+def remarks(finding: Finding) -> list[tuple[str, str]]:
+    """What follows a finding's message, as (heading, text)."""
+    lines = []
+    first = ", ".join(filter(None, (*finding.nodes[:1], finding.operator)))
+    if first:
+        lines.append(("node", first))
+    if len(finding.nodes) > 1:
+        others = ", ".join(finding.nodes[1:4]) + (", ..." if len(finding.nodes) > 4 else "")
+        lines.append(("repeats", f"{counted(len(finding.nodes), 'node')} in all ({others})"))
+    if not finding.certain:
+        doubt = "this may happen: the rule was not checked against this ExecuTorch version"
+        lines.append(("note", doubt))
+    if finding.fix is not None:
+        cost = "exact" if finding.fix.exact else "approximate: results change a little"
+        lead = "`fxmend repair`: " if finding.status is Status.FOUND else ""
+        if finding.status in (Status.FOUND, Status.REPAIRED):
+            lines.append(("fix", f"{lead}{finding.fix.description} ({cost})"))
+    if finding.help and finding.status is not Status.REPAIRED:
+        lines.append(("help", finding.help))
+    return lines
+
+
+def tally(report: Report) -> str:
+    """As in `1 crash, 2 cpu-fallback; 3 repaired`."""
+    standing = Counter(str(finding.effect) for finding in report.findings if finding.stands)
+    settled = Counter(_OUTCOMES[f.status] for f in report.findings if not f.stands)
+    groups = (", ".join(f"{n} {name}" for name, n in c.items()) for c in (standing, settled))
+    return "; ".join(filter(None, groups)) or "no findings"
+
+
+def verdict(report: Report) -> str:
+    return "ok" if report.ok else "failed"
+
+
+def delegation(placement: Placement) -> list[str]:
+    """The shares that are delegated, and what the program's file holds."""
+    shares = f"{_percent(placement.operator_share)} of operators"
+    if placement.multiply_add_share is not None:
+        shares += f" and {_percent(placement.multiply_add_share)} of multiply-adds"
+    partitions = counted(sum(placement.delegate_calls.values()), "partition")
+    lines = [f"{shares} delegated, in {partitions}"]
+    if placement.cpu_kernels:
+        lines.append(f"CPU kernels in the program: {_times(placement.cpu_kernels)}")
+    return lines
+
+
+def partition_rows(placement: Placement) -> list[tuple[str, ...]]:
+    """A table of the partitions, its heading first."""
+    heading = ("#", "method", "backend", "operators", "multiply-adds", "in", "out", "permuted")
+    return [heading] + [
+        (
+            *(str(index), part.method, part.backend),
+            *(f"{number:,}" for number in (part.operators, part.multiply_adds)),
+            *map(size, (part.bytes_in, part.bytes_out, part.bytes_permuted)),
+        )
+        for index, part in enumerate(placement.partitions)
+    ]
+
+
+def cpu_rows(placement: Placement) -> list[tuple[str, str, str]]:
+    """The CPU operators as (operator, place, reason), the repeats of one line counted."""
+    repeats = Counter(
+        (op.op, op.source.file, op.source.line, op.method, op.reason)
+        for op in placement.cpu_operators
+    )
+    rows = []
+    for op in placement.cpu_operators:
+        if count := repeats.pop((op.op, op.source.file, op.source.line, op.method, op.reason), 0):
+            rows.append((_times({op.op: count}), place(op.source, op.method), op.reason))
+    return rows
+
+
+def output_rows(report: Report, verification: Verification) -> list[tuple[str, ...]]:
+    """A table of the outputs, its heading first. A quantized model's two losses stand apart."""
+    both = verification.quantization_db is not None
+    reference = "q/dq graph" if both or report.target.quantized else "model"
+    heading = ("output", f"program vs {reference}", "required", "q/dq graph vs float model")
+    rows = [heading] + [
+        (
+            output.name if output.method == "forward" else f"{output.method}: {output.name}",
+            decibels(output.db) + ("" if output.db >= output.required_db else " (too low)"),
+            decibels(output.required_db),
+            "" if output.quantization_db is None else decibels(output.quantization_db),
+        )
+        for output in verification.outputs
+    ]
+    return [row if both else row[:-1] for row in rows]
+
+
+def unchecked_rows(report: Report) -> list[tuple[str, str]]:
+    """The rules that were not checked, as (codes, the reason they share)."""
+    codes: dict[str, list[str]] = {}
+    for rule in report.unchecked:
+        codes.setdefault(rule.reason, []).append(rule.code)
+    return [(", ".join(dict.fromkeys(same)), reason) for reason, same in codes.items()]
+
+
+def _times(counts: Mapping[str, int]) -> str:
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in counts.items())
+
+
+def _percent(share: float) -> str:
+    # Rounded down, so that 100% means all.
+    return f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
