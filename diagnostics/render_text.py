@@ -25,8 +25,7 @@ def styled(reports: Sequence[Report]) -> Text:
             blocks.append([Text(f"== {report.target} ==", "bold")])
         blocks += filter(None, _blocks(report))
     if len(reports) > 1:
-        rows = [(str(r.target), wording.verdict(r), wording.tally(r)) for r in reports]
-        blocks.append(_table([("target", "outcome", "findings"), *rows], indent=""))
+        blocks.append(_table(wording.target_rows(reports), indent=""))
     return Text("\n\n").join(Text("\n").join(block) for block in blocks)
 
 

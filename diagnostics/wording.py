@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fxmend.diagnostics.finding import Finding, Source, Status
@@ -94,6 +94,12 @@ def tally(report: Report) -> str:
 
 def verdict(report: Report) -> str:
     return "ok" if report.ok else "failed"
+
+
+def target_rows(reports: Sequence[Report]) -> list[tuple[str, ...]]:
+    """A table of targets against outcomes, its heading first."""
+    rows = [(str(report.target), verdict(report), tally(report)) for report in reports]
+    return [("target", "outcome", "findings"), *rows]
 
 
 def delegation(placement: Placement) -> list[str]:
