@@ -16,7 +16,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
 import fxmend
-from fxmend.runtime import Value, read_pte
+from fxmend.runtime import Value, read_pte, render_pte
 
 
 class Mixed(torch.nn.Module):
@@ -212,3 +212,15 @@ def test_only_regular_files_are_opened(tmp_path):
     for name, cause in [(".", "folder"), ("pipe", "pipe"), ("absent", "No such file")]:
         with pytest.raises(fxmend.InputError, match=cause):
             read_pte(tmp_path / name)
+
+
+def test_the_text_shows_what_an_app_needs(programs):
+    shown = render_pte.render(read_pte(programs["methods"]))
+    assert "3 methods" in shown
+    assert "float32[9, 4] at most (dynamic)" in shown
+    assert "aten::cumsum.out, 1 call" in shown
+
+
+def test_a_name_in_the_file_cannot_steer_the_terminal(programs):
+    shown = render_pte.render(read_pte(programs["portable"].replace(b"forward", b"\x1b[2J\n[b")))
+    assert r"method \x1b[2J\n[b" in shown
