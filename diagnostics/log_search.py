@@ -99,7 +99,9 @@ def _excerpt(line: str, squeezed_column: int) -> str:
     line = line.strip()
     if len(line) <= _SHOWN:
         return line
-    kept = (at for at, char in enumerate(line) if _squeeze(char))
-    start = max(0, next(itertools.islice(kept, squeezed_column, None), 0) - _SHOWN // 5)
+    column = bisect.bisect_left(
+        range(len(line)), squeezed_column, key=lambda length: len(_squeeze(line[:length]))
+    )
+    start = max(0, column - _SHOWN // 5)
     end = start + _SHOWN
     return f"{'...' if start else ''}{line[start:end]}{'...' if end < len(line) else ''}"
