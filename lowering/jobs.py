@@ -1,0 +1,108 @@
+"""What a worker can be asked to do. Each job is plain data, and `run` happens in the worker."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import traceback
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+
+from fxmend.diagnostics import Target
+from fxmend.diagnostics.errors import summarize
+from fxmend.lowering import blame, wire
+from fxmend.lowering.backends import LoweringOptions, backend_of, to_bytes
+from fxmend.lowering.failure import Failure, Stage
+from fxmend.lowering.quantize import quantize
+from fxmend.lowering.worker.client import Job
+from fxmend.partition.survey import Survey, survey
+from fxmend.runtime.execute import execute
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """PT2E with the backend's own quantizer."""
+
+    stage: ClassVar[Stage] = "quantize"
+    program: bytes
+    target: Target
+    samples: Sequence[Sequence[Any]]
+    stock: bool = False
+
+    def run(self) -> bytes:
+        quantizer = backend_of(self.target).quantizer(self.target, self.stock)
+        return wire.dump(quantize(wire.unpack(self.program), quantizer, self.samples))
+
+
+@dataclass(frozen=True)
+class Compiled:
+    buffer: bytes
+    surveys: dict[str, Survey]
+    edge_programs: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Compile:
+    """Lower each method, and serialize them as one program."""
+
+    stage: ClassVar[Stage] = "lower"
+    methods: dict[str, bytes]
+    target: Target
+    options: LoweringOptions = field(default_factory=LoweringOptions)
+
+    def run(self) -> Compiled:
+        backend, edges, surveys = backend_of(self.target), {}, {}
+        for name, packed in self.methods.items():
+            edges[name], permuted = backend.lower(name, wire.unpack(packed), self.target, self.options)
+            surveys[name] = survey(edges[name].exported_program(name).graph_module, permuted)
+        return Compiled(to_bytes(edges, self.options), surveys)
+
+
+@dataclass(frozen=True)
+class Execute:
+    stage: ClassVar[Stage] = "execute"
+    buffer: bytes
+    method: str
+    calls: Sequence[Sequence[Any]]
+
+    def run(self) -> list[list[Any]]:
+        return execute(self.buffer, self.method, self.calls)
+
+
+def outcome_of(job: Job[Any]) -> Any:
+    """The job's result, or its failure."""
+    blame.forget()
+    try:
+        return job.run()
+    except (Exception, SystemExit) as error:
+        trace = "".join(traceback.format_exception(error))
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        return Failure(job.stage, "exception", summarize(cause), blame.suspects(error), trace)
+
+
+def warm_up() -> None:
+    """Import, and lower one operator, so that no worker has to."""
+    # Thread pools do not survive a fork.
+    torch.set_num_threads(1)
+    # oneDNN's convolutions crash beside QNN's libraries on AMD processors.
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    gc.set_threshold(100_000)
+    import executorch.kernels.quantized
+    import executorch.runtime  # noqa: F401
+
+    # A backend that cannot be imported fails the jobs that need it, and no others.
+    for name in ("qnn:SM8650", "xnnpack"):
+        with contextlib.suppress(Exception):
+            backend_of(Target.parse(name))
+    with contextlib.suppress(Exception):
+        program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),))
+        Compile({"forward": wire.dump(program)}, Target.parse("portable")).run()

@@ -1,0 +1,79 @@
+"""Write a fold plan as the encodings and conversions that QNN's builders read."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from executorch.backends.qualcomm._passes.utils import get_quant_attrs
+from executorch.backends.qualcomm.builders.utils import is_parameter
+from executorch.backends.qualcomm.utils.constants import (
+    QCOM_BYPASS_NODE,
+    QCOM_QUANT_ATTRS,
+    QCOM_REQUANTIZE,
+)
+from executorch.backends.qualcomm._passes import FoldQDQ
+from executorch.exir.dialects._ops import ops
+from executorch.exir.pass_base import ExportPass, PassResult
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from fxmend.passes.fold_plan import FoldPlan, apply_fold, plan_fold
+from fxmend.passes.qdq import Encoding, is_dq, operand_of
+
+
+class FoldAdapter(ExportPass):
+    """Runs on the whole graph, and with `force_fold` on each partition.
+
+    The first run keeps the weights' dequantize nodes, which an operator on the CPU needs.
+    """
+
+    def __init__(self, edge_program: ExportedProgram, force_fold: bool = False) -> None:
+        super().__init__()
+        self.program, self.force_fold = edge_program, force_fold
+
+    def call(self, module: GraphModule) -> Any:
+        graph = module.graph
+        plan = plan_fold(graph, lambda node: is_parameter(node, self.program))
+        self._write_encodings(plan, {node.name: node for node in graph.nodes})
+        nodes = apply_fold(graph, plan, self._requantization)
+        for weight in (nodes[name] for name in plan.weights):
+            if self.force_fold:
+                weight.replace_all_uses_with(operand_of(weight))
+            else:
+                for node in (weight, *weight.all_input_nodes):
+                    node.meta[QCOM_BYPASS_NODE] = True
+        graph.eliminate_dead_code()
+        # Block-wise encodings, which the plan does not know, are left to the stock pass.
+        if any("quantize_" in str(n.target) and n.name not in plan.weights for n in graph.nodes):
+            return FoldQDQ(self.program, self.force_fold).call(module)
+        return PassResult(module, True)
+
+    def _write_encodings(self, plan: FoldPlan, nodes: dict[str, Node]) -> None:
+        # The plan makes requantizations explicit, where the stock passes keep them by node name.
+        for node in nodes.values():
+            node.meta.pop(QCOM_REQUANTIZE, None)
+        # QNN has no float copy of a tensor beside a quantized one, so the widest encoding serves.
+        widest: dict[Node, Node] = {}
+        for name in (*plan.folded, *plan.requantizations):
+            quantize = nodes[name]
+            if not is_dq(quantize) and not is_dq(tensor := operand_of(quantize)):
+                widest[tensor] = max(widest.get(tensor, quantize), quantize, key=_span)
+        for tensor, quantize in widest.items():
+            tensor.meta[QCOM_QUANT_ATTRS] = get_quant_attrs(self.program, quantize)
+            if tensor.target is operator.getitem:
+                operand_of(tensor).meta[QCOM_QUANT_ATTRS] = tensor.meta[QCOM_QUANT_ATTRS]
+
+    def _requantization(self, tensor: Node, quantize: Node) -> Node:
+        encoding = get_quant_attrs(self.program, quantize)
+        if Encoding.of(quantize).is_plain and tensor.meta.get(QCOM_QUANT_ATTRS) == encoding:
+            return tensor
+        node = quantize.graph.call_function(ops.edge.aten._to_copy.default, (tensor,))
+        node.meta = {**quantize.meta, "val": tensor.meta["val"], QCOM_QUANT_ATTRS: encoding}
+        return node
+
+
+def _span(quantize: Node) -> tuple[float, int]:
+    encoding = Encoding.of(quantize)
+    low, high = encoding.range if encoding.is_plain else (0.0, 0.0)
+    return float(f"{high - low:.2g}"), encoding.quant_max - encoding.quant_min

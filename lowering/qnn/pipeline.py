@@ -1,0 +1,59 @@
+"""Quantize for, and lower to, Qualcomm's HTP."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+from unittest import mock
+
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.utils import utils as qnn
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from torch.export import ExportedProgram
+from torchao.quantization.pt2e import MinMaxObserver
+
+from fxmend.diagnostics import Target
+from fxmend.lowering.backends import LoweringOptions
+from fxmend.lowering.pinning import honouring_pins
+from fxmend.lowering.qnn.refusals import recording_refusals
+from fxmend.lowering.toolchain import is_tested_executorch
+
+
+def quantizer(target: Target, stock: bool) -> Any:
+    made = QnnQuantizer(soc_model=QcomChipset[target.soc])
+    # The default observer's moving average forgets the extremes of all but the first sample.
+    observer = None if stock else MinMaxObserver
+    dtype = QuantDtype[f"use_{target.precision}"]
+    made.set_default_quant_config(dtype, is_conv_per_channel=True, act_observer=observer)
+    return made
+
+
+def lower(
+    method: str, program: ExportedProgram, target: Target, options: LoweringOptions
+) -> tuple[Any, dict[frozenset[str], int]]:
+    specs = options.compiler_specs or qnn.generate_qnn_executorch_compiler_spec(
+        QcomChipset[target.soc], qnn.generate_htp_compiler_spec(use_fp16=not target.quantized)
+    )
+    if options.stock:
+        return qnn.to_edge_transform_and_lower_to_qnn({method: program}, None, specs), {}
+    bytes_permuted: dict[frozenset[str], int] = {}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(recording_refusals())
+        stack.enter_context(mock.patch.object(qnn, "QnnPartitioner", _partitioner))
+        if is_tested_executorch():
+            from fxmend.lowering.qnn.manager import own_passes
+
+            stack.enter_context(own_passes(bytes_permuted))
+        # Inside the delegate a mutated buffer has no initial value, so it stays outside.
+        edge = qnn.to_edge_transform_and_lower_to_qnn(
+            {method: program}, None, specs, skip_mutable_buffer=True
+        )
+    if options.xnnpack_fallback:
+        edge = edge.to_backend(honouring_pins(XnnpackPartitioner()))
+    return edge, bytes_permuted
+
+
+def _partitioner(*args: Any, **kwargs: Any) -> Any:
+    return honouring_pins(QnnPartitioner(*args, **kwargs))

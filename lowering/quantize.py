@@ -1,0 +1,56 @@
+"""Post-training quantization of a flat program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_map_only
+
+from fxmend.lowering.wire import dynamic_shapes_of, inherit_marks
+from fxmend.passes.marks import Mark
+
+
+def quantize(
+    program: ExportedProgram, quantizer: Any, samples: Sequence[Sequence[Any]]
+) -> ExportedProgram:
+    """Nodes with `Mark.FLOAT` are kept out of annotation."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    transform = quantizer.transform_for_annotation
+
+    def transform_and_exclude(module: GraphModule) -> GraphModule:
+        before = list(module.graph.nodes)
+        module = transform(module)
+        inherit_marks(module.graph, before)
+        if kept := {node.name for node in module.graph.nodes if Mark.FLOAT.of(node)}:
+            _exclude(quantizer, kept)
+        return module
+
+    with mock.patch.object(quantizer, "transform_for_annotation", transform_and_exclude):
+        prepared = prepare_pt2e(program.module(check_guards=False), quantizer)
+    state = {name: prepared.get_buffer(name).clone() for name in _own_buffers(program, prepared)}
+    with torch.no_grad():
+        for sample in samples:
+            prepared(*tree_map_only(Tensor, torch.clone, sample))
+        for name, value in state.items():
+            prepared.get_buffer(name).copy_(value)
+    converted = convert_pt2e(prepared)
+    return torch.export.export(converted, tuple(samples[0]), dynamic_shapes=dynamic_shapes_of(program))
+
+
+def _own_buffers(program: ExportedProgram, prepared: GraphModule) -> set[str]:
+    """The model's buffers, which calibration may write to, and not the observers'."""
+    return set(program.graph_signature.buffers) & dict(prepared.named_buffers()).keys()
+
+
+def _exclude(quantizer: Any, names: set[str]) -> None:
+    if hasattr(quantizer, "add_discard_nodes"):
+        quantizer.add_discard_nodes(names | quantizer.discard_nodes)
+    else:
+        quantizer.set_filter_function(lambda node: node.name not in names)

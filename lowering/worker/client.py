@@ -1,0 +1,189 @@
+"""Run a job in a worker, with a time limit and a captured log."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from multiprocessing.connection import Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from fxmend.diagnostics import ToolchainError
+from fxmend.lowering.failure import Failure, Stage
+from fxmend.lowering.toolchain import worker_environment
+from fxmend.passes.capture import TRACING, log
+
+T_co = TypeVar("T_co", covariant=True)
+_STARTUP_SECONDS = 600
+_SETTINGS = ("QNN_SDK_ROOT", "FLATC_EXECUTABLE", "PATH")
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+
+
+class Job(Protocol[T_co]):
+    @property
+    def stage(self) -> Stage: ...
+
+    def run(self) -> T_co: ...
+
+
+class _Lost(Exception):
+    """The worker or its server was killed, through no fault of the job."""
+
+
+class _Server:
+    """The process that forks workers. Forking is what makes a crash cheap to recover from."""
+
+    def __init__(self) -> None:
+        self.owner, self.settings = os.getpid(), _settings()
+        self.scratch = Path(tempfile.mkdtemp(prefix="fxmend-"))
+        self.control, theirs = Pipe()
+        self.idle: list[_Worker] = []
+        self.lock = threading.Lock()
+        self.is_warm = False
+        start = "from fxmend.lowering.worker.server import main; main()"
+        arguments = [str(theirs.fileno()), str(self.owner), str(self.scratch)]
+        paths = [str(Path(entry).absolute()) for entry in sys.path]
+        with theirs, (self.scratch / "server.log").open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-c", start, *arguments, *paths],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=self.scratch,
+                env=worker_environment(self.scratch),
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        atexit.register(self.stop)
+
+    @property
+    def is_usable(self) -> bool:
+        mine = self.owner == os.getpid() and self.settings == _settings()
+        return mine and not self.control.closed and self.process.poll() is None
+
+    @contextlib.contextmanager
+    def talking(self) -> Iterator[Any]:
+        """An exchange that is cut short leaves the socket in an unknown state, so it ends the server."""
+        with self.lock:
+            try:
+                if not self.is_warm:
+                    ready = self.control.poll(_STARTUP_SECONDS)
+                    if problem := self.control.recv() if ready else "It did not start in time.":
+                        log.debug(problem)
+                        raise ToolchainError(
+                            f"ExecuTorch cannot be started: {problem.strip().splitlines()[-1]}\n"
+                            "Run `fxmend doctor` to see what is missing."
+                        )
+                    self.is_warm = True
+                yield self.control
+            except BaseException as error:
+                self.stop()
+                if isinstance(error, EOFError | OSError):
+                    raise _Lost from None
+                raise
+
+    def stop(self) -> None:
+        if self.owner == os.getpid() and not self.control.closed:
+            self.control.close()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+class _Worker:
+    def __init__(self, server: _Server) -> None:
+        self.server = server
+        self.jobs, theirs = Pipe()
+        with theirs, server.talking() as control:
+            self.log = tempfile.TemporaryFile("a+b", dir=server.scratch)  # noqa: SIM115
+            control.send(None)
+            for handle in (theirs.fileno(), self.log.fileno()):
+                send_handle(control, handle, server.process.pid)
+            self.pid = control.recv()
+
+    def run(self, job: Job[T_co], seconds: float) -> T_co:
+        self.log.truncate(0)
+        try:
+            self.jobs.send_bytes(pickle.dumps(job))
+            finished = self.jobs.poll(seconds)
+            outcome = pickle.loads(self.jobs.recv_bytes()) if finished else None
+        except (EOFError, OSError):
+            output, status = self.output(), self.end()
+            if status in _FROM_OUTSIDE:
+                raise _Lost from None
+            cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+            raise Failure(job.stage, "abort", f"the process died ({cause})", log=output) from None
+        except BaseException:
+            with contextlib.suppress(_Lost):
+                self.end()
+            raise
+        output = self.output()
+        if not finished:
+            outcome = Failure(job.stage, "hang", f"there was no answer in {seconds:.0f} s")
+        if isinstance(outcome, Failure):
+            # A failed lowering leaves state behind in ExecuTorch, so this worker is spent.
+            self.end()
+            outcome.log += output
+            raise outcome
+        self.server.idle.append(self)
+        return outcome  # type: ignore[return-value]
+
+    def output(self) -> str:
+        self.log.seek(0)
+        if text := self.log.read().decode(errors="replace"):
+            log.debug(text)
+        return text
+
+    def end(self) -> int:
+        self.jobs.close()
+        self.log.close()
+        with self.server.talking() as control:
+            control.send(self.pid)
+            return int(control.recv())
+
+
+_server: _Server | None = None
+_starting = threading.Lock()
+
+
+def _settings() -> list[str | None]:
+    return [os.environ.get(name) for name in _SETTINGS]
+
+
+def start() -> _Server:
+    """Have the server warm up, without waiting for it."""
+    global _server
+    with _starting:
+        if _server is None or not _server.is_usable:
+            if _server:
+                _server.stop()
+            _server = _Server()
+        return _server
+
+
+def submit(job: Job[T_co], seconds: float) -> T_co:
+    """The job's result, or its `Failure` raised. Hold `TRACING`: other threads get it meanwhile."""
+    TRACING.release()
+    try:
+        for _ in range(3):
+            with contextlib.suppress(_Lost):
+                server = start()
+                with server.lock:
+                    worker = server.idle.pop() if server.idle else None
+                return (worker or _Worker(server)).run(job, seconds)
+        raise ToolchainError(
+            "The worker process is killed again and again. The machine may be out of memory."
+        )
+    finally:
+        TRACING.acquire()

@@ -1,0 +1,80 @@
+"""The warm parent of all workers: it pays for the imports once, and forks a worker on request."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import shutil
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import NoReturn
+
+
+def main() -> None:
+    control, caller, scratch = Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
+    sys.path += [entry for entry in sys.argv[4:] if entry not in sys.path]
+
+    def leave(*_: object) -> NoReturn:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+        raise SystemExit
+
+    # The caller's own forks may hold the socket open after its death, so watch for that too.
+    signal.signal(signal.SIGALRM, lambda *_: os.getppid() == caller or leave())
+    signal.signal(signal.SIGTERM, leave)
+    signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+    try:
+        _serve(control)
+    finally:
+        leave()
+
+
+def _serve(control: Connection) -> None:
+    try:
+        from fxmend.lowering.jobs import warm_up
+
+        warm_up()
+    except Exception:
+        control.send(traceback.format_exc())
+        control.poll(None)
+        return
+    gc.freeze()
+    control.send(None)
+    with contextlib.suppress(EOFError):
+        while True:
+            if (pid := control.recv()) is not None:
+                os.kill(pid, signal.SIGKILL)
+                control.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+                continue
+            jobs, log = recv_handle(control), recv_handle(control)
+            if (pid := os.fork()) == 0:
+                control.close()
+                _work(Connection(jobs), log)
+            os.close(jobs)
+            os.close(log)
+            control.send(pid)
+
+
+def _work(jobs: Connection, log: int) -> NoReturn:
+    from fxmend.lowering.jobs import outcome_of
+
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for stream in (1, 2):
+            os.dup2(log, stream)
+        while True:
+            outcome = outcome_of(pickle.loads(jobs.recv_bytes()))
+            ctypes.CDLL(None).fflush(None)
+            jobs.send_bytes(pickle.dumps(outcome))
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # native teardown prints pages of leak warnings

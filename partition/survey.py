@@ -1,0 +1,79 @@
+"""What a lowered graph delegates, and what it leaves on the CPU."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from fxmend.diagnostics.report import CpuOperator, Partition
+from fxmend.partition.costs import multiply_adds
+from fxmend.passes.marks import Mark
+from fxmend.passes.ops import aten, family_of, op_name, overload_of
+from fxmend.passes.qdq import is_qdq
+from fxmend.passes.source import source_of
+from fxmend.passes.tensors import bytes_of, tensors_of
+
+REFUSAL = "fxmend_refusal"
+"""In a node's metadata: why the backend did not take it."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Nodes go by their `Mark.NODE`."""
+
+    partitions: tuple[Partition, ...]
+    cpu_operators: tuple[CpuOperator, ...]
+    partition_of: dict[str, int]
+
+
+def survey(module: GraphModule, bytes_permuted: Mapping[frozenset[str], int]) -> Survey:
+    """Read a graph whose delegates are in place. `bytes_permuted` goes by `partition_key`."""
+    partitions, on_cpu, partition_of = [], [], {}
+    for node in module.graph.nodes:
+        if getattr(node.target, "__name__", "") == "executorch_call_delegate":
+            lowered: Any = getattr(module, node.args[0].target)
+            inner = lowered.original_module.graph_module
+            work = [n for n in inner.graph.nodes if _is_work(n)]
+            partition_of.update({Mark.NODE.of(n): len(partitions) for n in work})
+            partitions.append(
+                Partition(
+                    backend=lowered.backend_id,
+                    operators=len(work),
+                    multiply_adds=sum(map(multiply_adds, work)),
+                    bytes_in=sum(map(bytes_of, node.all_input_nodes)),
+                    bytes_out=bytes_of(node),
+                    bytes_permuted=bytes_permuted.get(partition_key(inner), 0),
+                )
+            )
+        elif _is_work(node) and not _is_free_on_cpu(node):
+            on_cpu.append(
+                CpuOperator(
+                    op=op_name(node),
+                    reason=Mark.CPU.of(node) or node.meta.get(REFUSAL) or "the backend left it",
+                    source=source_of(node),
+                    node=Mark.NODE.of(node) or "",
+                    multiply_adds=multiply_adds(node),
+                )
+            )
+    return Survey(tuple(partitions), tuple(on_cpu), partition_of)
+
+
+def partition_key(module: GraphModule) -> frozenset[str]:
+    """What tells a partition from the others before and after the backend's own passes."""
+    return frozenset(filter(None, (Mark.NODE.of(n) for n in module.graph.nodes if _is_work(n))))
+
+
+def _is_work(node: Node) -> bool:
+    if node.op != "call_function" or node.target is operator.getitem or is_qdq(node):
+        return False
+    return bool(tensors_of(node)) and node.target is not aten.copy_.default
+
+
+def _is_free_on_cpu(node: Node) -> bool:
+    """ExecuTorch turns a view into a memory alias, unless it is a result."""
+    is_view = overload_of(node.target) is not None and family_of(node.target) is aten.view
+    return is_view and all(user.op != "output" for user in node.users)

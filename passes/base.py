@@ -1,0 +1,117 @@
+"""A pass: preconditions, and work on the nodes that meet them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+from torch.export import ExportedProgram
+
+from fxmend.diagnostics import Effect, Finding, Report, Status, Target
+from fxmend.diagnostics.errors import summarize
+from fxmend.diagnostics.finding import grouped
+from fxmend.passes.call import Call
+from fxmend.passes.capture import Subject, capture, undisturbed
+from fxmend.passes.draft import Draft
+from fxmend.passes.encodings import encode_new_tensors
+from fxmend.passes.engine import Engine
+from fxmend.passes.findings import finding_at, outline
+from fxmend.passes.functional import as_given, mark_origins, open_draft
+from fxmend.passes.rewrite import Declined, Rewrite, apply
+from fxmend.passes.rule import Rule
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """A program that unmodified ExecuTorch can lower, as far as `report` says."""
+
+    program: ExportedProgram
+    report: Report
+
+
+class Pass(BaseModel, frozen=True):
+    """A named set of preconditions. Override `transform` to do work beyond their fixes."""
+
+    preconditions: tuple[Rule, ...] = ()
+
+    def transform(self, call: Call) -> Rewrite | None:
+        """What to make of a node that meets every precondition; None leaves it."""
+        return None
+
+    def __call__(
+        self, program: ExportedProgram, target: str | Target = "qnn:SM8650:fp16"
+    ) -> Repaired:
+        """Run this pass alone. `program` is not changed."""
+        with undisturbed():
+            return repair_subject(capture(program), Target.parse(target), self.preconditions, [self])
+
+
+def repair_subject(
+    subject: Subject, target: Target, rules: Sequence[Rule], passes: Sequence[Pass]
+) -> Repaired:
+    draft = open_draft(subject)
+    report = repair_draft(draft, target, rules, passes)
+    return Repaired(draft.finish() if draft.changed else as_given(draft), report)
+
+
+def repair_draft(
+    draft: Draft, target: Target, rules: Sequence[Rule], passes: Sequence[Pass]
+) -> Report:
+    """Apply the rules' fixes, then let each pass work on the nodes that meet its preconditions."""
+    graph = outline(draft)
+    mark_origins(draft)
+    engine = Engine(rules, target)
+    findings = engine.repair(draft)
+    for a_pass in passes:
+        if type(a_pass).transform is not Pass.transform:
+            changed, declined = _transform(draft, a_pass, target)
+            findings += declined
+            if changed:
+                findings += [finding for finding in engine.repair(draft) if finding.stands]
+    return Report(
+        command="repair",
+        target=target,
+        findings=grouped(findings),
+        unchecked=engine.unchecked,
+        graph=graph,
+    )
+
+
+def diagnose_draft(draft: Draft, target: Target, rules: Sequence[Rule]) -> Report:
+    engine = Engine(rules, target)
+    return Report(
+        command="diagnose",
+        target=target,
+        findings=grouped(engine.diagnose(draft)),
+        unchecked=engine.unchecked,
+        graph=outline(draft),
+    )
+
+
+def _transform(draft: Draft, a_pass: Pass, target: Target) -> tuple[bool, list[Finding]]:
+    unfit = {breach.node for breach in Engine(a_pass.preconditions, target).check(draft)}
+    changed, findings = False, []
+    for node in draft.calls:
+        if node in unfit or node._erased:
+            continue
+        try:
+            if rewrite := a_pass.transform(Call(node, draft, target)):
+                apply(draft, node, rewrite)
+                changed = True
+        except Exception as error:
+            why = str(error) if isinstance(error, Declined) else summarize(error)
+            findings.append(
+                finding_at(
+                    node,
+                    code="PAS001",
+                    effect=Effect.CPU_FALLBACK,
+                    message=f"{type(a_pass).__name__} left the node as it was: {why}",
+                    help="Give the pass a precondition that excludes such nodes.",
+                    status=Status.NOT_REPAIRED,
+                )
+            )
+    if changed:
+        encode_new_tensors(draft)
+        draft.forget()
+    return changed, findings

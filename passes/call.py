@@ -1,0 +1,147 @@
+"""A graph node as a rule sees it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.fx import Node
+
+from fxmend.diagnostics import Target
+from fxmend.passes.draft import Draft
+from fxmend.passes.evaluate import (
+    NoValues,
+    constant_value,
+    constants,
+    finite_range,
+    value_ranges,
+)
+from fxmend.passes.functional import WRITE, Write
+from fxmend.passes.ops import arguments_of, family_of, op_name, parameters_of
+from fxmend.passes.qdq import behind_qdq, is_quantized, readers_of
+from fxmend.passes.rewrite import Rewrite
+from fxmend.passes.tensors import values_of
+
+T = TypeVar("T")
+
+
+class Call:
+    """One call of an operator.
+
+    Its arguments are attributes, by their schema names and with defaults filled in: `call.dim`,
+    `call.weight`. The first is always `call.input`. Tensors are fake, and lists of numbers are
+    tuples. `call["weight"]` is the graph node instead, which a `Rewrite` takes.
+    """
+
+    def __init__(self, node: Node, draft: Draft, target: Target) -> None:
+        self.node, self.draft, self.target = node, draft, target
+        self.op = family_of(node.target)
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        return arguments_of(self.node)
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "input" and name not in self.arguments:
+            return self.node.args[0]
+        return self.arguments[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arguments
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or (name != "input" and name not in self.arguments):
+            raise AttributeError(f"{self.node.target} has no argument {name!r}")
+        value = values_of(self[name])
+        return tuple(value) if isinstance(value, list) else value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An argument that only some of a rule's operators have."""
+        return getattr(self, name) if name in self else default
+
+    def omits(self, name: str) -> bool:
+        """Whether the node leaves the argument out. Export drops trailing defaults."""
+        return list(self.arguments).index(name) >= len(self.node.args) and (
+            name not in self.node.kwargs
+        )
+
+    @property
+    def name(self) -> str:
+        return op_name(self.node)
+
+    @property
+    def result(self) -> Any:
+        return self.node.meta.get("val")
+
+    @property
+    def write(self) -> Write | None:
+        """What the user's graph wrote to in place here, if anything."""
+        return self.node.meta.get(WRITE)
+
+    def at(self, node: Node) -> Call:
+        return Call(node, self.draft, self.target)
+
+    def producer(self, name: str = "input") -> Call:
+        """What computes an operand, seen through q/dq pairs."""
+        return self.at(behind_qdq(self[name]))
+
+    @property
+    def producers(self) -> list[Call]:
+        return [self.at(behind_qdq(operand)) for operand in self.node.all_input_nodes]
+
+    @property
+    def users(self) -> list[Call]:
+        """What reads the result, seen through q/dq pairs. The graph's output is one of them."""
+        return [self.at(reader) for reader in readers_of(self.node)]
+
+    def uses_result(self, place: int) -> bool:
+        """Whether anything reads this one of several results."""
+        items = (user for user in self.node.users if user.target is operator.getitem)
+        return any(item.args[1] == place and readers_of(item) for item in items)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether this is a parameter, buffer or constant of the program."""
+        return self.node in self.draft.stored
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the result is the same for all inputs."""
+        return self.node in self.analysis(constants)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the graph already has q/dq pairs."""
+        return self.analysis(is_quantized)
+
+    @property
+    def will_be_quantized(self) -> bool:
+        """Whether the backend's quantizer has yet to see the graph."""
+        return self.target.quantized and not self.is_quantized
+
+    def constant(self) -> Any:
+        """The value of a constant result."""
+        return constant_value(self.draft, self.node)
+
+    def value_range(self) -> tuple[float, float]:
+        """The result's least and greatest finite value. The first use costs one eager run."""
+        if self.is_constant:
+            return finite_range(self.constant())
+        ranges = self.analysis(value_ranges)
+        if isinstance(ranges, NoValues):
+            raise ranges
+        if self.node not in ranges:
+            raise NoValues("the tensor is new")
+        return ranges[self.node]
+
+    def analysis(self, analyse: Callable[[Draft], T]) -> T:
+        """`analyse(draft)`, computed once for the whole graph."""
+        return self.draft.analysis(analyse)
+
+    def rewritten(self, function: Callable[..., Any], *leading: Any) -> Rewrite:
+        """A rewrite by a function that has the operator's own signature, after `leading`."""
+        keywords = {name for name, _, keyword in parameters_of(self.node.target) if keyword}
+        positional = [value for name, value in self.arguments.items() if name not in keywords]
+        return Rewrite(function, *leading, *positional, **{k: self[k] for k in keywords})

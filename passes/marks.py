@@ -1,0 +1,30 @@
+"""Marks in `node.meta["custom"]`, the one place that survives saving, exporting and quantizing."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+from torch.fx import Node
+
+
+class Mark(Enum):
+    ORIGIN = "fxmend_origin"
+    """The name of the node of the user's graph that this one stands for."""
+    NODE = "fxmend_node"
+    """The node's name in the graph that was sent to the worker."""
+    CPU = "fxmend_cpu"
+    """Why the node is pinned to the CPU."""
+    FLOAT = "fxmend_float"
+    """Why the node is kept out of quantization."""
+
+    def of(self, node: Node) -> Any:
+        return node.meta.get("custom", {}).get(self.value)
+
+    def set(self, node: Node, value: str) -> None:
+        # Copies of a node share the dictionary.
+        node.meta["custom"] = {**node.meta.get("custom", {}), self.value: value}
+
+
+def origin_of(node: Node) -> str:
+    return str(Mark.ORIGIN.of(node) or node.name)
