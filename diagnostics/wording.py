@@ -74,12 +74,13 @@ def remarks(finding: Finding) -> list[tuple[str, str]]:
     if not finding.certain:
         doubt = "this may happen: the rule was not checked against this ExecuTorch version"
         lines.append(("note", doubt))
-    if finding.fix is not None:
-        cost = "exact" if finding.fix.exact else "approximate: results change a little"
-        lead = "`fxmend repair`: " if finding.status is Status.FOUND else ""
-        if finding.status in (Status.FOUND, Status.REPAIRED):
-            lines.append(("fix", f"{lead}{finding.fix.description} ({cost})"))
-    if finding.help and finding.status is not Status.REPAIRED:
+    fix = finding.fix if finding.status in (Status.FOUND, Status.REPAIRED) else None
+    if fix is not None:
+        cost = "exact" if fix.exact else "approximate: results change a little"
+        actor = "`fxmend repair`" if finding.stands else "the rewrite"
+        lines.append(("fix", f"{actor} {fix.description} ({cost})"))
+    says_more = finding.help and not (fix and fix.description in finding.help)
+    if says_more and not (fix and finding.status is Status.REPAIRED):
         lines.append(("help", finding.help))
     return lines
 

@@ -19,7 +19,7 @@ def test_a_finding_shows_the_users_line_and_the_way_out(diagnosed):
         "41 |     windows = F.unfold(x, 3, dilation=2, padding=2)",
         "   |",
         "   = node: im2col, float32[1, 4, 6, 10] -> [1, 36, 60]",
-        "   = fix: `fxmend repair`: gathers the windows with strided slices (exact)",
+        "   = fix: `fxmend repair` gathers the windows with strided slices (exact)",
         "   = help: Use dilation 1.",
         "",
         "failed: diagnose for qnn:SM8650:fp16@1.6.0: 1 crash",
@@ -41,6 +41,11 @@ def test_a_finding_shows_the_users_line_and_the_way_out(diagnosed):
 )
 def test_details_of_a_finding(diagnosed, changes, expected):
     assert expected in str(with_finding(diagnosed, **changes))
+
+
+def test_a_help_that_repeats_the_fix_is_left_out(diagnosed, crash):
+    text = str(with_finding(diagnosed, help=f"`fxmend repair` {crash.fix.description}."))
+    assert text.count("strided slices") == 1
 
 
 def test_a_finding_without_a_source_points_nowhere(diagnosed):

@@ -1,0 +1,3 @@
+from fxmend.cli import main
+
+main()

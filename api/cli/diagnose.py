@@ -1,0 +1,61 @@
+"""`fxmend diagnose`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import fxmend
+from fxmend.cli import options
+from fxmend.cli.model_files import ModelFiles
+from fxmend.cli.paths import check_outputs
+from fxmend.cli.reporter import Reporter
+from fxmend.cli.settings import Settings
+from fxmend.cli.terminal import working
+from fxmend.diagnostics import Target
+
+
+def diagnose(
+    model: options.Model,
+    target: Annotated[
+        list[str],
+        Option("--target", "-t", metavar="TARGET", help=f"{options.TARGET_HELP} Repeat for more."),
+    ],
+    deep: Annotated[
+        bool, Option("--deep", help="Also lower, execute and compare, to find unknown faults.")
+    ] = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write the report here.")
+    ] = None,
+    format: options.ReportFormat = None,
+    inputs: options.Inputs = None,
+    calibration: options.Calibration = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    fail_on: options.FailOn = None,
+    budget: options.Budget = 600.0,
+    verbose: options.Verbose = False,
+) -> None:
+    """List what would crash, compute wrongly or fall back to the CPU."""
+    targets = dict.fromkeys(map(Target.parse, target))
+    settings = Settings.gather(select, ignore, fail_on)
+    files = ModelFiles.check(model, inputs, calibration)
+    check_outputs(output, reads=files.paths)
+    reporter = Reporter(format, output)
+    reports = []
+    with reporter.publishing_failures(), working(verbose) as progress:
+        arguments = files.load()
+        for each in targets:
+            progress(f"checking {each.name}")
+            report = fxmend.diagnose(
+                **arguments,
+                target=each,
+                select=settings.select,
+                ignore=settings.ignore,
+                deep=deep,
+                budget=budget,
+                progress=progress,
+            )
+            reports.append(report)
+    reporter.publish(*reports)
+    settings.enforce(*reports)

@@ -1,0 +1,74 @@
+"""`fxmend lower`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import fxmend
+from fxmend.cli import options
+from fxmend.cli.model_files import ModelFiles
+from fxmend.cli.paths import check_outputs
+from fxmend.cli.reporter import Reporter
+from fxmend.cli.settings import Settings
+from fxmend.cli.terminal import tell, working
+from fxmend.diagnostics import Target
+
+
+def lower(
+    model: options.Model,
+    target: options.OneTarget,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .pte to write.")],
+    report: options.ReportFile = None,
+    format: options.ReportFormat = None,
+    inputs: options.Inputs = None,
+    calibration: options.Calibration = None,
+    strict: Annotated[bool, Option("--strict", help="Refuse any CPU fallback.")] = False,
+    verify: Annotated[bool, Option(help="Execute the program and compare its outputs.")] = True,
+    tolerance: Annotated[
+        float | None, Option(metavar="DB", help="The least signal-to-noise ratio to accept.")
+    ] = None,
+    keep_float: Annotated[
+        list[str] | None, Option(metavar="MODULES", help="Do not quantize these modules.")
+    ] = None,
+    keep_on_cpu: Annotated[
+        list[str] | None, Option(metavar="MODULES", help="Do not delegate these modules.")
+    ] = None,
+    xnnpack_fallback: Annotated[
+        bool, Option("--xnnpack-fallback", help="Send what the backend leaves to XNNPACK.")
+    ] = False,
+    min_partition_operators: Annotated[
+        int, Option(metavar="N", min=0, help="Give smaller partitions back to the CPU.")
+    ] = 0,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    fail_on: options.FailOn = None,
+    budget: options.Budget = 600.0,
+    verbose: options.Verbose = False,
+) -> None:
+    """Repair, lower, execute and compare the model, and write the program."""
+    parsed = Target.parse(target)
+    settings = Settings.gather(select, ignore, fail_on)
+    files = ModelFiles.check(model, inputs, calibration)
+    check_outputs(output, report, reads=files.paths)
+    reporter = Reporter(format, report)
+    with reporter.publishing_failures(), working(verbose) as progress:
+        lowered = fxmend.lower(
+            **files.load(),
+            target=parsed,
+            select=settings.select,
+            ignore=settings.ignore,
+            verify=verify,
+            strict=strict,
+            tolerance=tolerance,
+            keep_float=options.split(keep_float or []),
+            keep_on_cpu=options.split(keep_on_cpu or []),
+            xnnpack_fallback=xnnpack_fallback,
+            min_partition_operators=min_partition_operators,
+            budget=budget,
+            progress=progress,
+        )
+        lowered.save(output)
+    reporter.publish(lowered.report)
+    tell("wrote", str(output))
+    settings.enforce(lowered.report)

@@ -1,0 +1,59 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fxmend.diagnostics.report import Format
+
+TARGET_HELP = "qnn:<SoC>:fp16|8a8w|16a8w, xnnpack, xnnpack:int8, vulkan or portable."
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A .pt2, or file.py:name or package.module:name of a function that returns "
+        "(module, inputs).",
+    ),
+]
+OneTarget = Annotated[str, Option("--target", "-t", metavar="TARGET", help=TARGET_HELP)]
+Inputs = Annotated[
+    list[Path] | None,
+    Option(metavar="FILE", help="Input tensors: .pt, .npy or .npz. Repeat for more inputs."),
+]
+Calibration = Annotated[
+    list[Path] | None,
+    Option(metavar="FILE", help="Samples for value ranges: .pt, .npy or .npz. Repeat for more."),
+]
+Select = Annotated[
+    list[str] | None,
+    Option(metavar="CODES", help="Check only these rule codes or prefixes, as in COL,LAY001."),
+]
+Ignore = Annotated[
+    list[str] | None, Option(metavar="CODES", help="Leave out these rule codes or prefixes.")
+]
+FailOn = Annotated[
+    list[str] | None,
+    Option(metavar="EFFECTS", help="Exit 1 on these too: cpu-fallback, device-risk, stays-float."),
+]
+ReportFormat = Annotated[
+    Format | None,
+    Option("--format", help="The report's format. By default, its file's suffix, or text."),
+]
+ReportFile = Annotated[
+    Path | None, Option("--report", metavar="FILE", help="Write the report here.")
+]
+Budget = Annotated[
+    float, Option(metavar="SECONDS", min=0, help="The time allowed for the search for a fault.")
+]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", help="Show the log of ExecuTorch and QNN, and tracebacks.")
+]
+
+
+def split(values: list[str]) -> tuple[str, ...]:
+    """The items of an option that may be repeated, or hold commas."""
+    return tuple(filter(None, (item.strip() for value in values for item in value.split(","))))

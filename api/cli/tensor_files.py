@@ -1,0 +1,75 @@
+"""Tensors in `.pt`, `.npy` and `.npz` files. Reading one runs no code from it."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxmend.cli.paths import Kind, kind_of
+from fxmend.diagnostics import InputError
+from fxmend.diagnostics.errors import summarize
+from fxmend.diagnostics.files import write_whole
+
+Inputs = tuple[Any, ...] | dict[str, Any]
+"""The arguments of one call, in order or by name."""
+
+
+def read_tensors(path: Path) -> Any:
+    """What the file holds. An `.npz` is a tuple, or a dict where its arrays have names."""
+    try:
+        if kind_of(path) is Kind.TORCH_SAVE:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        arrays = np.load(path, allow_pickle=False)
+        if isinstance(arrays, np.ndarray):
+            return torch.from_numpy(arrays)
+        with arrays:
+            named = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} holds objects other than tensors, and loading those could run code. "
+            "Save plain tensors, or a tuple, list or dict of them."
+        ) from error
+    except Exception as error:
+        raise InputError(
+            f"Cannot read tensors from {path}: {summarize(error)}\nSave numeric tensors again."
+        ) from error
+    unnamed = list(named) == [f"arr_{i}" for i in range(len(named))]
+    return tuple(named.values()) if unnamed else named
+
+
+def as_inputs(content: Any, path: Path) -> Inputs:
+    if isinstance(content, dict):
+        return content
+    if isinstance(content, tuple | list):
+        return tuple(content)
+    if isinstance(content, torch.Tensor):
+        return (content,)
+    raise InputError(f"{path} holds a {type(content).__name__}. Save a tuple of tensors.")
+
+
+def read_inputs(paths: Sequence[Path]) -> Inputs:
+    """The arguments that the files hold, one file after the other."""
+    parts = [as_inputs(read_tensors(path), path) for path in paths]
+    named = [part for part in parts if isinstance(part, dict)]
+    if not named:
+        return tuple(value for part in parts for value in part)
+    if len(named) < len(parts):
+        raise InputError("Some --inputs files name their tensors and some do not. Choose one way.")
+    return {name: value for part in named for name, value in part.items()}
+
+
+def write_tensors(path: Path, values: Sequence[Any]) -> None:
+    buffer = io.BytesIO()
+    if path.suffix.lower() == ".npz":
+        # NumPy has no bfloat16.
+        tensors = (torch.as_tensor(value) for value in values)
+        np.savez(buffer, *(t.float() if t.dtype is torch.bfloat16 else t for t in tensors))
+    else:
+        torch.save(list(values), buffer)
+    write_whole(path, buffer.getvalue())
