@@ -16,6 +16,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
 
 import fxmend
+from cases._model import Model
 from fxmend.runtime import Value, read_pte, render_pte
 
 
@@ -224,3 +225,14 @@ def test_the_text_shows_what_an_app_needs(programs):
 def test_a_name_in_the_file_cannot_steer_the_terminal(programs):
     shown = render_pte.render(read_pte(programs["portable"].replace(b"forward", b"\x1b[2J\n[b")))
     assert r"method \x1b[2J\n[b" in shown
+
+
+def test_a_qnn_program_names_its_soc():
+    model = Model(lambda m, x: m.conv(x), conv=torch.nn.Conv2d(3, 4, 3)).eval()
+    buffer = fxmend.lower(model, (torch.randn(1, 3, 8, 8),), target="qnn:SM8650:fp16").buffer
+    assert_agrees_with_executorch(buffer)
+    (method,) = read_pte(buffer).methods
+    assert method.delegate_calls == {"QnnBackend": 1}
+    assert [(each.soc, each.other_socs) for each in method.delegates] == [("SM8650", ())]
+    assert "built for SM8650" in render_pte.render(read_pte(buffer))
+    assert outcomes_of_mutations(buffer).keys() == {"read", "refused"}
