@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fxmend.diagnostics.finding import Finding, Source, Status
-from fxmend.diagnostics.report import Placement, Report, Verification
+from fxmend.diagnostics.report import CpuOperator, Placement, Report, Verification
 
 _OUTCOMES = {
     Status.REPAIRED: "repaired",
@@ -65,7 +65,9 @@ def label(finding: Finding) -> str:
 def remarks(finding: Finding) -> list[tuple[str, str]]:
     """What follows a finding's message, as (heading, text)."""
     lines = []
-    first = ", ".join(filter(None, (*finding.nodes[:1], finding.operator)))
+    name = "".join(finding.nodes[:1])
+    # The first node of its kind is named after its operator.
+    first = ", ".join(filter(None, (name, finding.operator.removeprefix(f"{name}, "))))
     if first:
         lines.append(("node", first))
     if len(finding.nodes) > 1:
@@ -129,16 +131,18 @@ def partition_rows(placement: Placement) -> list[tuple[str, ...]]:
 
 
 def cpu_rows(placement: Placement) -> list[tuple[str, str, str]]:
-    """The CPU operators as (operator, place, reason), the repeats of one line counted."""
-    repeats = Counter(
-        (op.op, op.source.file, op.source.line, op.method, op.reason)
-        for op in placement.cpu_operators
-    )
-    rows = []
+    """The CPU operators as (operators, place, reason), one row for each line and reason."""
+    groups: dict[tuple[object, ...], list[CpuOperator]] = {}
     for op in placement.cpu_operators:
-        if count := repeats.pop((op.op, op.source.file, op.source.line, op.method, op.reason), 0):
-            rows.append((_times({op.op: count}), place(op.source, op.method), op.reason))
-    return rows
+        groups.setdefault((op.source.file, op.source.line, op.method, op.reason), []).append(op)
+    return [
+        (
+            _times(Counter(op.op for op in same)),
+            place(same[0].source, same[0].method),
+            same[0].reason,
+        )
+        for same in groups.values()
+    ]
 
 
 def output_rows(report: Report, verification: Verification) -> list[tuple[str, ...]]:

@@ -14,6 +14,7 @@ from types import ModuleType
 
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.errors import summarize
+from fxmend.diagnostics.wording import short_path
 
 
 def call_factory(origin: Path | str, name: str) -> object:
@@ -58,7 +59,7 @@ def _users_code(what: str, file: Path | str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if Path(frame.filename) == Path(file).resolve()]
-        place = f" at {file}:{own[-1].lineno}" if own else ""
+        place = f" at {short_path(own[-1].filename)}:{own[-1].lineno}" if own else ""
         raise InputError(
             f"{what} raised {summarize(error)}{place}\nMend that first; -v shows the calls."
         ) from error

@@ -27,7 +27,9 @@ def load_arguments(files: ModelFiles) -> dict[str, Any]:
         call = _unpack(call_factory(files.origin, files.factory), files)
     if files.inputs:
         call |= _arranged(read_inputs(files.inputs), call)
-    if files.calibration:
+    if files.calibration and isinstance(call["model"], Mapping):
+        call["calibration"] = read_inputs(files.calibration)  # lists of samples, by method
+    elif files.calibration:
         samples = (sample for path in files.calibration for sample in _samples(path, call))
         call["calibration"] = [_as_sample(sample, call) for sample in samples]
     return call

@@ -60,7 +60,7 @@ def read_inputs(paths: Sequence[Path]) -> Inputs:
     if not named:
         return tuple(value for part in parts for value in part)
     if len(named) < len(parts):
-        raise InputError("Some --inputs files name their tensors and some do not. Choose one way.")
+        raise InputError("Some of the files name their tensors and some do not. Choose one way.")
     return {name: value for part in named for name, value in part.items()}
 
 

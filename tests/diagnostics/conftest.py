@@ -32,7 +32,7 @@ def crash():
         help="Use dilation 1.",
         source=line_of(41, "windows = F.unfold(x, 3, dilation=2, padding=2)", "up", "Upsampler"),
         nodes=("im2col",),
-        operator="float32[1, 4, 6, 10] -> [1, 36, 60]",
+        operator="im2col, float32[1, 4, 6, 10] -> [1, 36, 60]",
         fix=Remedy(description="gathers the windows with strided slices"),
     )
 
