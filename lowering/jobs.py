@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import logging
 import traceback
 import warnings
@@ -19,6 +20,8 @@ from fxmend.lowering import blame, wire
 from fxmend.lowering.backends import LoweringOptions, backend_of, to_bytes
 from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.quantize import quantize
+from fxmend.lowering.shortcuts import cache_operator_lists, code_on_demand
+from fxmend.lowering.toolchain import is_tested_executorch
 from fxmend.lowering.worker.client import Job
 from fxmend.partition.survey import Survey, survey
 from fxmend.runtime.execute import execute
@@ -43,7 +46,6 @@ class Quantize:
 class Compiled:
     buffer: bytes
     surveys: dict[str, Survey]
-    edge_programs: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,34 @@ class Compile:
     options: LoweringOptions = field(default_factory=LoweringOptions)
 
     def run(self) -> Compiled:
+        with code_on_demand() if is_tested_executorch() else contextlib.nullcontext():
+            edges, surveys = self.lower()
+            return Compiled(to_bytes(edges, self.options), surveys)
+
+    def lower(self) -> tuple[dict[str, Any], dict[str, Survey]]:
         backend, edges, surveys = backend_of(self.target), {}, {}
         for name, packed in self.methods.items():
             edges[name], permuted = backend.lower(name, wire.unpack(packed), self.target, self.options)
             surveys[name] = survey(edges[name].exported_program(name).graph_module, permuted)
-        return Compiled(to_bytes(edges, self.options), surveys)
+        return edges, surveys
+
+
+@dataclass(frozen=True)
+class LowerToEdge:
+    """The Edge programs of a compilation, delegates in place, as `executorch.exir.save` has them."""
+
+    stage: ClassVar[Stage] = "lower"
+    compilation: Compile
+
+    def run(self) -> dict[str, bytes]:
+        from executorch import exir
+
+        saved = {}
+        for name, edge in self.compilation.lower()[0].items():
+            with io.BytesIO() as file:
+                exir.save(edge.exported_program(name), file)
+                saved[name] = file.getvalue()
+        return saved
 
 
 @dataclass(frozen=True)
@@ -103,6 +128,8 @@ def warm_up() -> None:
     for name in ("qnn:SM8650", "xnnpack"):
         with contextlib.suppress(Exception):
             backend_of(Target.parse(name))
+    if is_tested_executorch():
+        cache_operator_lists()
     with contextlib.suppress(Exception):
         program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),))
         Compile({"forward": wire.dump(program)}, Target.parse("portable")).run()

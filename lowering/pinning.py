@@ -19,13 +19,14 @@ def disguise_pinned(graph: Graph) -> None:
     for node in graph.nodes:
         is_edge = hasattr(node.target, "to_out_variant") and not is_qdq(node)
         if is_edge and Mark.CPU.of(node) and _REAL_TARGET not in vars(node.target):
-            node.target = _twin(node.target)
+            node.target = twin_of(node.target, f"{node.target.__name__}_pinned")
 
 
-def _twin(target: Any) -> Any:
+def twin_of(target: Any, name: str) -> Any:
+    """An Edge operator that computes the same as `target`, and is not equal to it."""
     twin = object.__new__(type(target))
     twin.__dict__.update(target.__dict__, **{_REAL_TARGET: target})
-    twin.__name__ = f"{target.__name__}_pinned"
+    twin.__name__ = name
     return twin
 
 

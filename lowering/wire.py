@@ -17,9 +17,7 @@ from fxmend.passes.marks import Mark
 
 
 def pack(draft: Draft) -> bytes:
-    """The draft as a `.pt2`, each node marked with its name."""
-    for node in draft.calls:
-        Mark.NODE.set(node, node.name)
+    """The draft as a `.pt2`."""
     return dump(draft.finish())
 
 

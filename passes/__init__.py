@@ -1,0 +1,19 @@
+"""Rules, passes, and the one mechanism that rewrites a graph."""
+
+from fxmend.passes.base import Pass, Repaired
+from fxmend.passes.call import Call
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import Rule, Scope, Violation
+from fxmend.passes.witness import Witness
+
+__all__ = [
+    "Call",
+    "Declined",
+    "Pass",
+    "Repaired",
+    "Rewrite",
+    "Rule",
+    "Scope",
+    "Violation",
+    "Witness",
+]

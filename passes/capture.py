@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_on
 from fxmend.diagnostics.errors import InputError, summarize
 from fxmend.passes.containers import register_output_dataclasses
 from fxmend.passes.source import TORCH_FOLDER
+from fxmend.passes.tensors import dense_like
 
 MAX_NODES = 200_000
 # torch traces through process-wide state, so one thread at a time may work on graphs.
@@ -97,7 +98,7 @@ def flat_inputs(
                 raise ValueError(f"{node.name} is {value.dtype}, not {node.meta['val'].dtype}")
     except (RuntimeError, ValueError, AssertionError) as error:
         raise InputError(f"{what} does not fit the model: {error}") from None
-    return tuple(value for _, value in named)
+    return tree_map_only(Tensor, dense_like, tuple(value for _, value in named))  # type: ignore[no-any-return]
 
 
 def _as_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], Any]:
@@ -122,7 +123,7 @@ def _export(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
     # One tensor given twice would be traced as one input.
-    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
+    args, kwargs = tree_map_only(Tensor, dense_like, (args, kwargs))
     whole_stacks = mock.patch.object(
         torch.fx.proxy.TracerBase, "_filter_traceback_frames", _model_frames, create=True
     )

@@ -157,6 +157,12 @@ class Draft:
             verifiers=original.verifiers,
         )
 
+    def fork(self) -> Draft:
+        """A copy to try things on, with the same node names."""
+        fork = Draft(dataclasses.replace(self.subject, program=self.finish()))
+        fork.changed = self.changed
+        return fork
+
     def attribute(self, node: Node) -> Any:
         """What a `get_attr` node names: a branch of `torch.cond`, for instance."""
         return operator.attrgetter(str(node.target))(self.root)

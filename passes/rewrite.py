@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 from fxmend.diagnostics.errors import summarize
 from fxmend.passes.draft import ASSERT_METADATA, Draft
 from fxmend.passes.evaluate import NoValues, compute, constant_value, constants, is_random
 from fxmend.passes.marks import Mark
-from fxmend.passes.ops import BROADCASTS, aten, family_of, overload_of
+from fxmend.passes.ops import BROADCASTS, MOVES, aten, family_of, overload_of
 from fxmend.passes.qdq import is_dq, is_q, is_qdq, is_quantized, operand_of
 from fxmend.passes.tensors import describe, example_shape, example_size, is_static, tensors_in
 
@@ -116,8 +116,6 @@ def _trace(draft: Draft, rewrite: Rewrite, operands: list[Node | Tensor]) -> Gra
         args, kwargs = map_aggregate(
             rewrite.arguments, lambda a: tensors[places[a]] if isinstance(a, Node | Tensor) else a
         )
-        leaves, layout = tree_flatten((args, kwargs))
-        args, kwargs = tree_unflatten(leaves, layout)
         return tree_leaves(rewrite.function(*args, **kwargs))
 
     fakes = [_fake(draft, operand) for operand in operands]
@@ -170,33 +168,44 @@ def _check_types(draft: Draft, node: Node, template: GraphModule) -> None:
             raise Declined("it changes strides, which as_strided depends on")
 
 
-def _check_values(
-    draft: Draft, node: Node, template: GraphModule, operands: list[Node | Tensor]
-) -> None:
-    """Run the replaced region and its replacement on the same made-up operands."""
+def _run_region(
+    draft: Draft, node: Node, operands: list[Node | Tensor], integers: int
+) -> tuple[list[Any], Any]:
+    """Made-up operands, with integers below a bound, and what the replaced region makes of them."""
     generator = torch.Generator().manual_seed(0)
-    samples = {operand: _sample(draft, operand, generator) for operand in operands}
+    samples = {operand: _sample(draft, operand, generator, integers) for operand in operands}
     values = {operand: value for operand, value in samples.items() if isinstance(operand, Node)}
     pending = [node]
     while pending:
         current = pending[-1]
         if current.op == "placeholder" or current in draft.analysis(constants):
-            values.setdefault(current, _sample(draft, current, generator))
+            values.setdefault(current, _sample(draft, current, generator, integers))
         if missing := [a for a in current.all_input_nodes if a not in values and current not in values]:
             pending += missing
         elif pending.pop() not in values:
             inside = is_qdq(current) and not is_qdq(node)
             values[current] = values[operand_of(current)] if inside else compute(current, values)
-    replacement = _run(template, list(samples.values()))
+    return list(samples.values()), values[node]
+
+
+def _check_values(
+    draft: Draft, node: Node, template: GraphModule, operands: list[Node | Tensor]
+) -> None:
+    # An integer operand may be an index, and the size of its axis is not known here.
+    for integers in (100, 3, 1):
+        with contextlib.suppress(IndexError, RuntimeError) if integers > 1 else contextlib.nullcontext():
+            samples, results = _run_region(draft, node, operands, integers)
+            break
+    replacement = _run(template, samples)
     for place in _used_places(node):
-        want, got = tree_leaves(values[node])[place].double(), replacement[place].double()
-        precision = 2e-2 if tensors_in(values[node])[0].element_size() == 2 else 1e-3
+        want, got = tree_leaves(results)[place].double(), replacement[place].double()
+        precision = 2e-2 if tensors_in(results)[0].element_size() == 2 else 1e-3
         tolerance = precision * want.nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0
         if not torch.allclose(want, got, rtol=0, atol=tolerance + 1e-6, equal_nan=True):
             raise Declined("it computes something else than the node that it replaces")
 
 
-def _sample(draft: Draft, operand: Node | Tensor, generator: torch.Generator) -> Any:
+def _sample(draft: Draft, operand: Node | Tensor, generator: torch.Generator, integers: int) -> Any:
     if isinstance(operand, Tensor):
         return operand
     if operand in draft.stored or operand in draft.analysis(constants):
@@ -206,15 +215,8 @@ def _sample(draft: Draft, operand: Node | Tensor, generator: torch.Generator) ->
         return example_size(value)
     if value.is_floating_point():
         return torch.randn(example_shape(value), generator=generator).to(value.dtype)
-    # Zero is the one index that every axis has.
-    is_index = value.dtype in (torch.int64, torch.int32) and _may_index(operand)
-    codes = torch.randint(1 if is_index else 2 if value.dtype is torch.bool else 100, example_shape(value), generator=generator)
-    return codes.to(value.dtype)
-
-
-def _may_index(operand: Node) -> bool:
-    names = (str(family_of(user.target)) for user in operand.users)
-    return any(word in name for name in names for word in ("index", "scatter", "gather", "embed", "take", "one_hot"))
+    count = 2 if value.dtype is torch.bool else integers
+    return torch.randint(count, example_shape(value), generator=generator).to(value.dtype)
 
 
 def _run(template: GraphModule, operands: list[Any]) -> list[Any]:
@@ -264,8 +266,6 @@ def _is_foldable(traced: Node, folded: set[Node]) -> bool:
 
 
 def _computes(template: GraphModule, folded: _Folded) -> bool:
-    from fxmend.passes.ops import MOVES
-
     calls = [n for n in template.graph.nodes if n.op == "call_function" and n not in folded.nodes]
     return any(family_of(node.target) not in MOVES | {aten.pad} for node in calls[:-1])
 

@@ -65,3 +65,14 @@ def per_axis(sizes: int | Sequence[int], axes: int) -> tuple[int, ...]:
     """A kernel size, stride or padding, spelt out for each axis."""
     listed = (sizes,) if isinstance(sizes, int) else tuple(sizes)
     return listed * axes if len(listed) == 1 else listed
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether the strides say so, even where an axis of size 1 makes the tensor contiguous too."""
+    return tensor.dim() == 4 and tensor.dim_order() == (0, 2, 3, 1)
+
+
+def dense_like(tensor: Tensor) -> Tensor:
+    """A copy in one of the two memory formats that ExecuTorch's runtime takes."""
+    layout = torch.channels_last if is_channels_last(tensor) else torch.contiguous_format
+    return tensor.detach().clone(memory_format=layout)

@@ -18,8 +18,13 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from fxmend.lowering.pinning import twin_of
+from fxmend.passes.marks import Mark
 from fxmend.passes.fold_plan import FoldPlan, apply_fold, plan_fold
-from fxmend.passes.qdq import Encoding, is_dq, operand_of
+from fxmend.passes.qdq import Encoding, is_dq, is_qdq, operand_of
+from fxmend.passes.tensors import is_float
+
+_BOUNDARY = "fxmend_float_boundary"
 
 
 class FoldAdapter(ExportPass):
@@ -43,9 +48,14 @@ class FoldAdapter(ExportPass):
             else:
                 for node in (weight, *weight.all_input_nodes):
                     node.meta[QCOM_BYPASS_NODE] = True
+        for node in list(graph.nodes):
+            if self.force_fold and _BOUNDARY in node.meta:
+                _make_explicit(node)
+            elif not self.force_fold and Mark.FLOAT.of(node) and not is_qdq(node):
+                _fence_float(node)
         graph.eliminate_dead_code()
         # Block-wise encodings, which the plan does not know, are left to the stock pass.
-        if any("quantize_" in str(n.target) and n.name not in plan.weights for n in graph.nodes):
+        if any("quantize_" in str(n.target) and not is_qdq(n) for n in graph.nodes):
             return FoldQDQ(self.program, self.force_fold).call(module)
         return PassResult(module, True)
 
@@ -71,6 +81,43 @@ class FoldAdapter(ExportPass):
         node = quantize.graph.call_function(ops.edge.aten._to_copy.default, (tensor,))
         node.meta = {**quantize.meta, "val": tensor.meta["val"], QCOM_QUANT_ATTRS: encoding}
         return node
+
+
+def _fence_float(node: Node) -> None:
+    """Convert at the edges of an operator that is kept in float, so that it sees no encoding."""
+    for operand in node.all_input_nodes:
+        if operand.meta.get(QCOM_QUANT_ATTRS) and is_float(operand) and not Mark.FLOAT.of(operand):
+            with node.graph.inserting_before(node):
+                node.replace_input_with(operand, _boundary(operand, None))
+    encoding = node.meta.pop(QCOM_QUANT_ATTRS, None)
+    readers = [user for user in node.users if not Mark.FLOAT.of(user) and user.op != "output"]
+    if encoding and readers and is_float(node):
+        with node.graph.inserting_after(node):
+            quantized = _boundary(node, encoding)
+        for reader in readers:
+            reader.replace_input_with(node, quantized)
+
+
+def _boundary(tensor: Node, encoding: dict[str, Any] | None) -> Node:
+    """A copy, until the partition is made: a real q or dq would change the traced types."""
+    node = tensor.graph.call_function(ops.edge.aten._to_copy.default, (tensor,))
+    node.meta = {"val": tensor.meta["val"], QCOM_BYPASS_NODE: True, _BOUNDARY: True}
+    if encoding:
+        node.meta[QCOM_QUANT_ATTRS] = encoding
+    return node
+
+
+def _make_explicit(node: Node) -> None:
+    family = ops.edge.quantized_decomposed
+    if encoding := node.meta.get(QCOM_QUANT_ATTRS):
+        node.target = family.quantize_per_tensor.default
+        names = ("scale", "zero_point", "quant_min", "quant_max", "dtype")
+        node.args = (node.args[0], *(encoding[name] for name in names))
+    else:
+        # Builders look through a dequantize node, but not through its twin.
+        dequantize = family.dequantize_per_tensor.default
+        node.target = twin_of(dequantize, dequantize.__name__)
+    node.kwargs = {}
 
 
 def _span(quantize: Node) -> tuple[float, int]:

@@ -18,6 +18,7 @@ from fxmend.diagnostics import Target
 from fxmend.lowering.backends import LoweringOptions
 from fxmend.lowering.pinning import honouring_pins
 from fxmend.lowering.qnn.refusals import recording_refusals
+from fxmend.lowering.shortcuts import fewer_traces
 from fxmend.lowering.toolchain import is_tested_executorch
 
 
@@ -46,6 +47,7 @@ def lower(
             from fxmend.lowering.qnn.manager import own_passes
 
             stack.enter_context(own_passes(bytes_permuted))
+            stack.enter_context(fewer_traces())
         # Inside the delegate a mutated buffer has no initial value, so it stays outside.
         edge = qnn.to_edge_transform_and_lower_to_qnn(
             {method: program}, None, specs, skip_mutable_buffer=True

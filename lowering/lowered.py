@@ -1,0 +1,80 @@
+"""A lowered program, and running one."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_map_only, tree_unflatten
+
+from fxmend.diagnostics import FxmendError, InputError, Report
+from fxmend.diagnostics.files import write_whole
+from fxmend.diagnostics.logs import explain_log
+from fxmend.lowering.failure import Failure
+from fxmend.lowering.jobs import Compile, Execute, LowerToEdge
+from fxmend.lowering.worker.client import Job, submit
+from fxmend.passes.capture import flat_inputs, undisturbed
+from fxmend.passes.tensors import dense_like
+
+_RUN_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A `.pte`, and the report of how it was made."""
+
+    buffer: bytes = field(repr=False)
+    report: Report = field(repr=False)
+    _programs: Mapping[str, ExportedProgram] = field(repr=False)
+    _compilation: Compile = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_whole(path, self.buffer)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Execute the first method, from its initial state. It is called as the model is."""
+        return self.run_method(next(iter(self._programs)), *args, **kwargs)
+
+    def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if method not in self._programs:
+            raise InputError(f"No method {method!r}. There are: {', '.join(self._programs)}.")
+        program = self._programs[method]
+        inputs = flat_inputs(program, args, kwargs)
+        outputs = run_program(self.buffer, inputs, method)
+        structure = program.call_spec.out_spec
+        return tree_unflatten(outputs[len(outputs) - structure.num_leaves :], structure)
+
+    @functools.cached_property
+    def edge_programs(self) -> dict[str, ExportedProgram]:
+        """Each method in the Edge dialect, delegates in place. The first use lowers them again."""
+        from executorch import exir
+
+        saved = _submit(LowerToEdge(self._compilation), "The Edge program cannot be made")
+        return {name: exir.load(io.BytesIO(data)) for name, data in saved.items()}
+
+    @property
+    def edge_program(self) -> ExportedProgram:
+        return next(iter(self.edge_programs.values()))
+
+
+def run_program(buffer: bytes, inputs: Sequence[Any], method: str = "forward") -> list[Any]:
+    """Execute a `.pte` in the worker, on flat inputs."""
+    job = Execute(bytes(buffer), method, [tree_map_only(Tensor, dense_like, list(inputs))])
+    outputs: list[list[Any]] = _submit(job, "The program cannot be executed")
+    return outputs[0]
+
+
+def _submit(job: Job[Any], what: str) -> Any:
+    try:
+        with undisturbed():
+            return submit(job, _RUN_SECONDS)
+    except Failure as failure:
+        known = [e for e in explain_log(failure.log) if not e.harmless]
+        cause = f"\n{known[0].cause} {known[0].remedy}" if known else ""
+        raise FxmendError(f"{what}: {failure}{cause}") from None

@@ -1,0 +1,157 @@
+"""Some nodes of a draft as a program of their own, fed with the values that they really get."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import (
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_structure
+
+from fxmend.passes.capture import Subject
+from fxmend.passes.draft import ASSERT_METADATA, Draft
+from fxmend.passes.evaluate import Runner, compute, constants, data_operands
+from fxmend.passes.ops import aten
+from fxmend.passes.qdq import is_qdq, operand_of
+from fxmend.passes.tensors import is_float, tensors_of
+
+
+def is_unit(node: Node) -> bool:
+    """Whether a node can be at fault by itself. Its q/dq pairs and `getitem`s go with it."""
+    helper = node.target in (operator.getitem, aten.copy_.default) or is_qdq(node)
+    return node.op == "call_function" and not helper and bool(tensors_of(node)) and bool(node.users)
+
+
+def owner_of(node: Node) -> Node:
+    """The unit, input or weight that a q/dq or `getitem` node belongs to."""
+    while is_qdq(node) or node.target is operator.getitem:
+        node = operand_of(node)
+    return node
+
+
+class Cutter:
+    def __init__(self, draft: Draft, calls: Sequence[Sequence[Any]]) -> None:
+        self.draft = draft
+        self.values: list[dict[Node, Any]] = []
+
+        def record(node: Node, value: Any) -> Any:
+            written = node.op == "placeholder" and isinstance(value, Tensor) and node in run.written
+            self.values[-1][node] = value.clone() if written else value
+            return value
+
+        run = Runner(draft, record)
+        for call in calls:
+            self.values.append({})
+            run(call)
+
+    def cut(self, units: Collection[Node]) -> tuple[Draft, list[tuple[Any, ...]]] | None:
+        """The piece and its calls; None where it has no result to compare."""
+        piece = _Piece(self, set(units))
+        return piece.finish() if piece.outputs else None
+
+
+class _Piece:
+    def __init__(self, cutter: Cutter, units: set[Node]) -> None:
+        self.source, self.values = cutter.draft, cutter.values
+        self.constant = self.source.analysis(constants)
+        self.graph, self.mode = Graph(), FakeTensorMode(shape_env=ShapeEnv())
+        self.copies: dict[Node, Any] = {}
+        self.fakes: dict[Node, Any] = {}
+        self.stored: dict[Node, Tensor] = {}
+        self.inputs: dict[Node, list[Tensor]] = {}
+        self.varying: set[Node] = set()
+        inside = [n for n in self.source.calls if owner_of(n) in units and n.target is not ASSERT_METADATA]
+        members = set(inside)
+        self.end = self.graph.output(())
+        for node in inside:
+            self.copy(node)
+        leaving = [
+            node
+            for node in inside
+            if isinstance(node.meta["val"], Tensor)
+            and any(u not in members and u.target is not ASSERT_METADATA for u in node.users)
+        ]
+        self.outputs = [output for output in map(self.live, leaving) if output is not None]
+
+    def copy(self, node: Node) -> None:
+        args, kwargs = map_arg((node.args, node.kwargs), self.operand)
+        with self.graph.inserting_before(self.end):
+            copy = self.graph.create_node("call_function", node.target, args, kwargs, node.name)
+        copy.meta = {k: v for k, v in node.meta.items() if k not in ("tensor_meta", "unbacked_bindings")}
+        with self.mode:
+            copy.meta["val"] = self.fakes[copy] = compute(copy, self.fakes)
+        if any(operand in self.varying for operand in data_operands(copy)):
+            self.varying.add(copy)
+        self.copies[node] = copy
+
+    def operand(self, node: Node) -> Any:
+        if node not in self.copies:
+            values = [known[node] for known in self.values]
+            if is_qdq(node):
+                self.copy(node)
+            elif isinstance(values[0], Tensor):
+                self.copies[node] = self.placeholder(node.name, values, node in self.constant)
+            else:
+                self.copies[node] = values[0]
+        return self.copies[node]
+
+    def placeholder(self, name: str, values: list[Tensor], stored: bool) -> Node:
+        values = [value.detach().clone(memory_format=torch.contiguous_format) for value in values]
+        first = next(n for n in self.graph.nodes if n.op != "placeholder" or (stored and n in self.inputs))
+        with self.graph.inserting_before(first):
+            node = self.graph.placeholder(f"cut_{name}")
+        node.target = node.name
+        node.meta["val"] = self.fakes[node] = self.mode.from_tensor(values[0], static_shapes=True)
+        if stored:
+            self.stored[node] = values[0]
+        else:
+            self.inputs[node] = values
+            self.varying.add(node)
+        return node
+
+    def live(self, node: Node) -> Node | None:
+        """The node as an output. A backend takes a constant only on its way to something that varies."""
+        copy: Node = self.copies[node]
+        if copy in self.varying:
+            return copy
+        if not is_float(node) or is_qdq(node):
+            return None
+        zeros = [torch.zeros_like(known[node]) for known in self.values]
+        offset = self.placeholder(f"{node.name}_offset", zeros, stored=False)
+        with self.graph.inserting_before(self.end):
+            total = self.graph.call_function(aten.add.Tensor, (offset, copy))
+        total.meta = {"val": offset.meta["val"], "custom": copy.meta.get("custom", {})}
+        return total
+
+    def finish(self) -> tuple[Draft, list[tuple[Any, ...]]]:
+        self.end.args = (tuple(self.outputs),)
+        self.graph.eliminate_dead_code()
+        specs = [InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(n.name), n.name) for n in self.stored]
+        specs += [InputSpec(InputKind.USER_INPUT, TensorArgument(n.name), None) for n in self.inputs]
+        results = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in self.outputs]
+        calls = [tuple(values[call] for values in self.inputs.values()) for call in range(len(self.values))]
+        structure = tree_structure((calls[0], {})), tree_structure(tuple(self.outputs))
+        program = ExportedProgram(
+            root=torch.nn.Module(),
+            graph=self.graph,
+            graph_signature=ExportGraphSignature(specs, results),
+            state_dict={},
+            range_constraints={},
+            module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *structure))],
+            constants={node.name: value for node, value in self.stored.items()},
+        )
+        return Draft(Subject(program, calls[0])), calls

@@ -1,0 +1,66 @@
+"""What the recovery loop met, in the words of a report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch.fx import Node
+
+from fxmend.diagnostics import Effect, Finding, Status
+from fxmend.diagnostics.finding import Remedy
+from fxmend.lowering.failure import Failure
+from fxmend.lowering.recovery.search import Fault, GaveUp
+from fxmend.passes.findings import finding_at
+from fxmend.passes.marks import Mark
+from fxmend.passes.ops import op_name
+
+# Faults that were met and not foreseen. These codes name no rule, so nothing can switch them off.
+MET = {
+    "exception": ("RUN001", Effect.CRASH, "The toolchain raised an error."),
+    "abort": ("RUN002", Effect.CRASH, "Native code killed the worker process."),
+    "hang": ("RUN003", Effect.CRASH, "The toolchain gave no answer within the time limit."),
+    "mismatch": ("RUN004", Effect.WRONG_RESULT, "The program's result is off by more than rounding."),
+    "precision": ("RUN005", Effect.WRONG_RESULT, "fp16 or quantization alone ruins the result."),
+    "fallback": ("RUN006", Effect.CPU_FALLBACK, "The backend refused an operator."),
+}
+_STAGES = {"quantize": "quantizing", "lower": "lowering", "execute": "executing"}
+_STATUS = {None: Status.REPAIRED, Mark.CPU: Status.MOVED_TO_CPU, Mark.FLOAT: Status.KEPT_IN_FLOAT}
+_REPORT_IT = "`fxmend reduce` writes a reproducer for an upstream bug report."
+
+
+def cured(faults: Mapping[Node, Fault]) -> list[Finding]:
+    return [
+        _finding(
+            node,
+            fault.failure,
+            status=_STATUS[fault.cure.mark],
+            fix=Remedy(description=fault.cure.description),
+            help=f"`fxmend lower` {fault.cure.description}. {_REPORT_IT}",
+        )
+        for node, fault in faults.items()
+    ]
+
+
+def uncured(ending: GaveUp, suspects: list[Node]) -> Finding:
+    lossy = ending.failure.kind == "precision"
+    way_out = (
+        "Calibrate on more inputs, use a wider precision, or keep sensitive modules in float."
+        if lossy
+        else f"Write this part of the model another way. {_REPORT_IT}"
+    )
+    node = next(iter([*ending.nodes, *suspects]), None)
+    help_text = f"Not mended: {ending}. {way_out}"
+    return _finding(node, ending.failure, status=Status.NOT_REPAIRED, help=help_text)
+
+
+def _finding(node: Node | None, failure: Failure, **fields: object) -> Finding:
+    code, effect, _ = MET[failure.kind]
+    name = op_name(node) if node else "the model"
+    if failure.kind == "fallback":
+        message = f"the backend refused {name}: {failure}"
+    elif failure.is_wrong_result:
+        message = f"results first diverge at {name}: {failure}" if node else str(failure)
+    else:
+        message = f"{_STAGES[failure.stage]} {name} failed: {failure}"
+    fields |= {"code": code, "effect": effect, "message": message}
+    return finding_at(node, **fields) if node else Finding.model_validate(fields)
