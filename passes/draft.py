@@ -37,8 +37,7 @@ class Draft:
     def __init__(self, subject: Subject) -> None:
         program = subject.program
         self.subject = subject
-        self.graph = Graph()
-        self.graph.output(self.graph.graph_copy(program.graph, {}))
+        self.graph = _copied(program.graph)
         self.root = program.graph_module
         placeholders = self.graph.find_nodes(op="placeholder")
         self.specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
@@ -125,8 +124,7 @@ class Draft:
     def finish(self) -> ExportedProgram:
         """The draft as a program, which owns a copy of each buffer that a run would write to."""
         original = self.subject.program
-        graph = Graph()
-        graph.output(graph.graph_copy(self.graph, {}))
+        graph = _copied(self.graph)
         if self.changed:
             # A rewrite may change strides, and `view` refuses some that `reshape` takes.
             for node in graph.nodes:
@@ -139,10 +137,8 @@ class Draft:
             persistent = spec.kind is InputKind.PARAMETER or spec.persistent
             owned = copy.deepcopy(value) if node in written_placeholders(self) else value
             (state if persistent else constants)[str(spec.target)] = owned
-        placeholders = self.graph.find_nodes(op="placeholder", sort=False)
-        order = {node: place for place, node in enumerate(self.graph.nodes)}
         signature = ExportGraphSignature(
-            [copy.deepcopy(self.specs[node]) for node in sorted(placeholders, key=order.__getitem__)],
+            [copy.deepcopy(self.specs[node]) for node in self.graph.nodes if node in self.specs],
             list(map(_respecified, self.output_specs, self.output.args[0])),  # type: ignore[arg-type]
         )
         return _Program(
@@ -169,6 +165,16 @@ class Draft:
 
 
 ASSERT_METADATA = aten._assert_tensor_metadata.default
+
+
+def _copied(graph: Graph) -> Graph:
+    duplicate = Graph()
+    copies: dict[Node, Node] = {}
+    duplicate.output(duplicate.graph_copy(graph, copies))
+    # fx renames a node that is called as a builtin is, such as `input`.
+    for node, twin in copies.items():
+        twin.name = node.name
+    return duplicate
 
 
 def written_placeholders(draft: Draft) -> set[Node]:
