@@ -38,9 +38,11 @@ def errors_as_messages(command: Callable[..., None]) -> Callable[..., None]:
 @contextlib.contextmanager
 def working(verbose: bool) -> Iterator[Callable[[str], None]]:
     """Surround the long work. Yields a function that shows its progress, on a terminal only."""
+    # Bound to the stream itself, since the library swaps sys.stderr while it exports.
+    console = Console(file=sys.stderr, markup=False)
     # Standard output is for results, so what the user's own code prints goes beside the progress.
     with (
-        Console(stderr=True, markup=False).status(Text("loading")) as status,
+        console.status(Text("loading")) as status,
         contextlib.redirect_stdout(sys.stderr),
         _log_shown() if verbose else contextlib.nullcontext(),
     ):
