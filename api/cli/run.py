@@ -1,7 +1,8 @@
 """`fxmend run`."""
 
+import operator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, echo
 
@@ -9,7 +10,8 @@ from fxmend.cli import options
 from fxmend.cli.paths import check_outputs, check_tensor_file
 from fxmend.cli.terminal import tell, working
 from fxmend.diagnostics import InputError
-from fxmend.runtime import read_pte
+from fxmend.diagnostics.wording import counted
+from fxmend.runtime import Method, read_pte
 
 
 def run(
@@ -24,7 +26,7 @@ def run(
 ) -> None:
     """Execute a .pte on this machine."""
     inputs = inputs or []
-    methods = [each.name for each in read_pte(program).methods]
+    methods = {each.name: each for each in read_pte(program).methods}
     if method not in methods:
         raise InputError(f"{program} has no method {method!r}. Choose from {', '.join(methods)}.")
     for path in inputs:
@@ -39,6 +41,7 @@ def run(
         from fxmend.lowering import run_program
 
         values = tree_leaves(read_inputs(inputs))
+        _check_fit(values, methods[method])
         progress("executing")
         results = run_program(program.read_bytes(), values, method=method)
     for index, result in enumerate(results):
@@ -46,6 +49,25 @@ def run(
     if output:
         write_tensors(output, results)
         tell("wrote", str(output))
+
+
+def _check_fit(values: list[Any], method: Method) -> None:
+    way_out = "`fxmend inspect` lists what --inputs must hold."
+    if len(values) != len(method.inputs):
+        takes = counted(len(method.inputs), "input")
+        raise InputError(f"{method.name} takes {takes}, not {len(values)}. {way_out}")
+    for index, (value, wanted) in enumerate(zip(values, method.inputs, strict=True)):
+        if wanted.shape is None:
+            continue
+        dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
+        shape = list(getattr(value, "shape", ()))
+        fits = operator.le if wanted.dynamic else operator.eq
+        alike = dtype == wanted.dtype and len(shape) == len(wanted.shape)
+        if not (alike and all(map(fits, shape, wanted.shape))):
+            raise InputError(
+                f"Input {index} is {dtype}{shape}, and {method.name} takes "
+                f"{'at most ' * wanted.dynamic}{wanted.dtype}{list(wanted.shape)}. {way_out}"
+            )
 
 
 def _summary(value: object) -> str:

@@ -45,8 +45,8 @@ def test_flags_replace_the_projects_settings(cli, project, monkeypatch):
     diagnose = f"diagnose ../nets.py:dilated {QNN}"
     assert cli(diagnose).exit_code == 0
     assert cli(f"{diagnose} --ignore ''").exit_code == 1
-    assert cli(f"{diagnose} --ignore '' --select LAY").exit_code == 0
-    assert cli(f"{diagnose} --ignore '' --select LAY,COL").exit_code == 1
+    assert cli(f"{diagnose} --ignore '' --select ''").exit_code == 0
+    assert cli(f"{diagnose} --ignore '' --select COL").exit_code == 1
 
 
 def test_repair_writes_a_program_that_is_equal_and_passes(cli):
@@ -72,6 +72,9 @@ def test_lower_then_run(cli, refused):
 
     np.save("short.npy", x[:, :, :2])
     assert "[1, 3, 6, 10]" in refused("run m.pte --inputs short.npy")
+    np.save("wide.npy", x.double())
+    assert "is float64[1, 3, 6, 10]" in refused("run m.pte --inputs wide.npy")
+    assert "takes 1 input, not 0" in refused("run m.pte")
     assert "Choose from forward" in refused("run m.pte --method decode")
 
 
