@@ -1,0 +1,23 @@
+"""Property-based tests for graph passes: random valid models, and the invariants to hold."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fxmend.testing.drawing import operator_names, seeded_models
+    from fxmend.testing.strategies import models, single_operators
+
+__all__ = ["models", "operator_names", "seeded_models", "single_operators"]
+_HOMES = {
+    "models": "strategies",
+    "operator_names": "drawing",
+    "seeded_models": "drawing",
+    "single_operators": "strategies",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that only the strategies need hypothesis.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,41 @@
+"""The source of a model's random choices, which hypothesis or a seeded generator backs."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Chooser:
+    """Every choice comes from `below`, and 0 is the simplest, so failures shrink towards it."""
+
+    def __init__(
+        self,
+        below: Callable[[int], int],
+        together: Callable[[Callable[[], bool]], bool] = lambda choose: choose(),
+    ) -> None:
+        self.below = below
+        self.together = together
+        """Runs a function whose choices a shrinker may delete as one."""
+
+    def integer(self, least: int, greatest: int) -> int:
+        return least + self.below(greatest - least + 1)
+
+    def pick(self, *options: T) -> T:
+        """One of the options. Put the simplest first, and repeat one to favour it."""
+        return options[self.below(len(options))]
+
+    def weighted(self, weights: Mapping[T, int]) -> T:
+        ends = list(itertools.accumulate(weights.values()))
+        return list(weights)[bisect.bisect_right(ends, self.below(ends[-1]))]
+
+    def chance(self, probability: float) -> bool:
+        return self.below(100) >= round(100 * (1 - probability))
+
+    def shuffled(self, count: int) -> list[int]:
+        left = list(range(count))
+        return [left.pop(self.below(len(left))) for _ in range(count)]

@@ -1,0 +1,170 @@
+"""Draw a model: a chain of table entries, with branches, from any `Chooser`."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import random
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fxmend.diagnostics import InputError
+from fxmend.testing.builder import Builder
+from fxmend.testing.chooser import Chooser
+from fxmend.testing.fitting import conditioned, fitted, new_input
+from fxmend.testing.operators import TABLE, Operator
+from fxmend.testing.recipe import Case, Recipe
+from fxmend.testing.script import Value
+
+_RANK_WEIGHTS = {2: 8, 3: 12, 4: 16, 1: 2, 5: 3, 0: 1, 6: 1}
+_BATCHES = (1, 1, 1, 2, 2, 3)
+_CHANNELS = (3, 4, 8, 4, 6, 3, 8, 2, 1)
+_SIZES = (4, 5, 6, 8, 7, 3, 9, 6, 8, 12, 2, 1)
+
+
+def operator_names() -> list[str]:
+    """The names that `operators` arguments take."""
+    return sorted(TABLE)
+
+
+@dataclass(frozen=True)
+class Space:
+    """The models that may be drawn. With `corners`, odd ranks and sizes are as likely as any."""
+
+    operators: tuple[Operator, ...]
+    least: int
+    most: int
+    quantized: bool = False
+    corners: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        names: Iterable[str] | None,
+        least: int,
+        most: int,
+        quantized: bool = False,
+        corners: bool = False,
+    ) -> Space:
+        chosen = (
+            list(TABLE) if names is None else [names] if isinstance(names, str) else list(names)
+        )
+        for name in chosen:
+            if name not in TABLE:
+                near = difflib.get_close_matches(str(name), TABLE, n=3)
+                hint = f"Did you mean {' or '.join(near)}?" if near else "See operator_names()."
+                raise InputError(f"No operator is called {name!r}. {hint}")
+        if not chosen:
+            raise InputError("The list of operators is empty. Give None for all of them.")
+        if not 1 <= least <= most:
+            raise InputError(f"Need 1 <= min_operators <= max_operators, not {least} and {most}.")
+        return cls(tuple(TABLE[name] for name in chosen), least, most, quantized, corners)
+
+    def draw(self, chooser: Chooser) -> Recipe:
+        seed = chooser.below(1000)
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _Drawing(self, Builder(chooser, seed, self.quantized)).recipe(seed)
+
+    def nth(self, seed: int, index: int) -> Recipe:
+        return self.draw(Chooser(random.Random(f"{seed}/{index}").randrange))
+
+
+def seeded_models(
+    seed: int,
+    count: int | None = None,
+    operators: Iterable[str] | None = None,
+    *,
+    min_operators: int = 1,
+    max_operators: int = 6,
+    quantized: bool = False,
+    corners: bool = False,
+) -> Iterator[Case]:
+    """`(module, inputs)` pairs as `models` draws them, but evenly spread and without hypothesis.
+
+    Each depends on the seed and its place alone. Without a `count` they never end. With
+    `corners`, odd ranks and sizes are as likely as in `single_operators`.
+    """
+    space = Space.of(operators, min_operators, max_operators, quantized, corners)
+    return (space.nth(seed, i).build() for i in itertools.islice(itertools.count(), count))
+
+
+class _Drawing:
+    """A step makes the same choices wherever it stands, so a shrinker can delete any step."""
+
+    def __init__(self, space: Space, g: Builder) -> None:
+        self.space, self.g = space, g
+        self.used: list[Operator] = []
+        self.weights = {operator.name: operator.weight for operator in space.operators}
+        self.leading = {
+            n: w for n, w in self.weights.items() if n in ("conv2d", "conv1d", "conv3d")
+        }
+        small = (1, 2) * 2 * space.corners
+        self.sizes = [g.pick(*sizes, *small) for sizes in (_BATCHES, _CHANNELS, *[_SIZES] * 4)]
+
+    def recipe(self, seed: int) -> Recipe:
+        g = self.g
+        while len(self.used) < self.space.most and g.together(self._step):
+            pass
+        outputs = list(g.unread)
+        taken = {*outputs, *dict(g.inputs)}
+        if g.chance(0.12) and (read := [v.code for v in g.values if v.code not in taken]):
+            outputs.append(g.pick(*read))
+        return Recipe(
+            seed,
+            tuple(g.inputs),
+            tuple(g.weights),
+            tuple(g.steps),
+            tuple(outputs),
+            tuple(operator.name for operator in self.used),
+            self.space.quantized,
+        )
+
+    def _step(self) -> bool:
+        g, done = self.g, len(self.used)
+        left = self.space.most - done
+        # This makes every length as likely as any other.
+        if not g.chance(left / (left + 1)) and done >= self.space.least:
+            return False
+        x = self._operand()
+        operator = self._operator(x)
+        rank = self._rank(operator)
+        x = new_input(g, operator, rank, self.sizes) if x is None else fitted(g, x, operator, rank)
+        written = operator.write(g, x)
+        for result in [written] if isinstance(written, Value) else g.let_all(written):
+            result = conditioned(g, result)
+            if g.quantized:
+                result = g.encoded(result)
+                if g.chance(0.1):
+                    g.encoded(result, widen=g.pick(1, 2))
+        self.used.append(operator)
+        return True
+
+    def _operand(self) -> Value | None:
+        """Mostly the latest tensor. An earlier one starts a branch."""
+        g = self.g
+        back = g.pick(*[0] * 17, 1, 2, 3)
+        floats = [value for value in reversed(g.values) if value.tensor.dtype is torch.float32]
+        return floats[min(back, len(floats) - 1)] if floats else None
+
+    def _operator(self, x: Value | None) -> Operator:
+        """Of three candidates, mostly the first that takes the operand's rank as it is."""
+        g = self.g
+        candidates = [TABLE[g.weighted(self.weights)] for _ in range(3)]
+        reshapes = g.chance(0.15)
+        # Layout faults need a convolution in front.
+        leads, leader = g.chance(0.4), TABLE[g.weighted(self.leading or self.weights)]
+        if x is None:
+            return leader if leads and self.space.most > 1 else candidates[0]
+        fitting = (c for c in candidates if reshapes or x.rank in c.ranks)
+        return next(fitting, candidates[0])
+
+    def _rank(self, operator: Operator) -> int:
+        corners = self.space.corners
+        weights = {r: 1 if corners else w for r, w in _RANK_WEIGHTS.items() if r in operator.ranks}
+        rank = self.g.weighted(weights)
+        unbatched = self.g.chance(0.3 if corners else 0.08) and operator.unbatched
+        return min(operator.ranks) - 1 if unbatched else rank

@@ -1,0 +1,110 @@
+"""A drawn model as plain data, and the source and the module that are made of it."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import sys
+import textwrap
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+Case = tuple[nn.Module, tuple[Tensor, ...]]
+
+_IMPORTS = """\
+import torch
+import torch.nn.functional as F
+from torch import nn
+"""
+_QDQ = """\
+from torch.ao.quantization.fx import _decomposed  # registers the q/dq operators
+
+
+def qdq(x, scale, zero_point):
+    encoding = scale, zero_point, 0, 255, torch.uint8
+    ops = torch.ops.quantized_decomposed
+    return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *encoding), *encoding)
+"""
+_PROGRAM = """\
+{preamble}
+
+class Model(nn.Module):
+{constructor}{forward}
+
+def build():
+    torch.manual_seed({seed})
+    model = Model().eval()
+    torch.manual_seed({input_seed})
+{inputs}
+    return model, ({names})
+"""
+
+
+def preamble(quantized: bool) -> str:
+    """What the lines of a recipe may use."""
+    return _IMPORTS + (_QDQ if quantized else "")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Lines of PyTorch. Weights are drawn from `seed`, and inputs from the seed after it."""
+
+    seed: int
+    inputs: tuple[tuple[str, str], ...]
+    """Each input's name, and the expression that makes it."""
+    weights: tuple[str, ...]
+    steps: tuple[str, ...]
+    outputs: tuple[str, ...]
+    operators: tuple[str, ...]
+    """The entries of the operator table that the steps come from."""
+    quantized: bool = False
+
+    @property
+    def forward(self) -> str:
+        names = ", ".join(name for name, _ in self.inputs)
+        body = [*self.steps, f"return {', '.join(self.outputs)}"]
+        return _block(f"def forward(self, {names}):", body)
+
+    @property
+    def source(self) -> str:
+        """A Python file whose `build()` returns `(module, inputs)`."""
+        constructor = _block("def __init__(self):", ["super().__init__()", *self.weights]) + "\n"
+        names = [name for name, _ in self.inputs]
+        return _PROGRAM.format(
+            preamble=preamble(self.quantized),
+            constructor=textwrap.indent(constructor, "    ") if self.weights else "",
+            forward=textwrap.indent(self.forward, "    "),
+            seed=self.seed,
+            input_seed=self.seed + 1,
+            inputs="\n".join(f"    {name} = {making}" for name, making in self.inputs),
+            names=", ".join(names) + "," * (len(names) == 1),
+        )
+
+    def build(self) -> Case:
+        """Run the source. The module prints as that source."""
+        source = self.source
+        name = f"drawn_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+        file = f"{name}.py"
+        # Findings and tracebacks read lines from the cache, and a strict export imports by name.
+        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+        if name not in sys.modules:
+            sys.modules[name] = made = ModuleType(name)
+            exec(compile(source, file, "exec", dont_inherit=True), vars(made))
+            made.Model.recipe = self
+            made.Model.__repr__ = lambda _: source
+        with torch.random.fork_rng(devices=[]):
+            case: Case = sys.modules[name].build()
+        return case
+
+
+def recipe_of(module: nn.Module) -> Recipe | None:
+    """What a drawn model was made from; None for any other model."""
+    recipe = getattr(type(module), "recipe", None)
+    return recipe if isinstance(recipe, Recipe) else None
+
+
+def _block(heading: str, lines: list[str]) -> str:
+    return heading + "\n" + "".join(f"    {line}\n" for line in lines)
