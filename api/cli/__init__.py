@@ -11,6 +11,7 @@ import typer
 
 from fxmend.cli.diagnose import diagnose
 from fxmend.cli.explain import explain
+from fxmend.cli.fuzz import fuzz
 from fxmend.cli.inspect import inspect
 from fxmend.cli.lower import lower
 from fxmend.cli.reduce import reduce
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (diagnose, repair, lower, run, inspect, explain, reduce):
+for command in (diagnose, repair, lower, run, inspect, explain, reduce, fuzz):
     app.command()(errors_as_messages(command))
 
 

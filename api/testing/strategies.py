@@ -43,7 +43,6 @@ def _cases(draw: st.DrawFn, space: Space) -> Case:
     return space.draw(chooser).build()
 
 
-@st.composite
-def _together(draw: st.DrawFn, step: Callable[[], bool]) -> bool:
+def _together(step: Callable[[], bool]) -> st.SearchStrategy[bool]:
     """One draw around a step's choices, which tells the shrinker where the step begins and ends."""
-    return step()
+    return st.none().map(lambda _: step())
