@@ -8,8 +8,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from fxmend.diagnostics import Target, ToolchainError
+from fxmend.diagnostics import Target
 from fxmend.diagnostics.target import installed_executorch
+from fxmend.lowering.unfit import UnfitToolchain
 
 # The release whose passes fxmend's own were tested inside.
 TESTED_EXECUTORCH = Version("1.6.0")
@@ -30,13 +31,13 @@ def qnn_libraries() -> Path | None:
 
 def worker_environment(scratch: Path) -> dict[str, str]:
     """The loader reads its path when a process starts, so QNN needs a process of its own."""
-    # With QNN_SDK_ROOT unset, ExecuTorch would download an SDK. Empty, it does not.
-    environment = {**os.environ, "TMPDIR": str(scratch), "QNN_SDK_ROOT": ""}
+    # ExecuTorch downloads an SDK unless QNN_SDK_ROOT names a folder. Up to 1.4, "" is not enough.
+    root = scratch / "qnn"
+    environment = {**os.environ, "TMPDIR": str(scratch), "QNN_SDK_ROOT": str(root)}
     if libraries := qnn_libraries():
         if os.environ.get("QNN_SDK_ROOT"):
             root = libraries.parents[1]
         else:
-            root = scratch / "qnn"
             (root / HOST_LIBRARIES).parent.mkdir(parents=True)
             (root / HOST_LIBRARIES).symlink_to(libraries)
         paths = filter(None, (str(libraries), os.environ.get("LD_LIBRARY_PATH")))
@@ -46,15 +47,27 @@ def worker_environment(scratch: Path) -> dict[str, str]:
 
 def require_toolchain(target: Target) -> None:
     """Raise what can be known to be missing before any work is done."""
-    extra = "qnn" if target.backend == "qnn" else "executorch"
-    install = f"Install fxmend's [{extra}] extra: `pip install '.[{extra}]'` in its checkout."
+    require_executorch(target)
+    if target.backend == "qnn":
+        require_qnn_libraries()
+
+
+def require_executorch(target: Target) -> None:
     if installed_executorch() is None:
-        raise ToolchainError(f"ExecuTorch is not installed. {install}")
-    if target.backend != "qnn":
-        return
+        extra = "qnn" if target.backend == "qnn" else "executorch"
+        remedy = f"{_install(extra)} `diagnose` and `repair` work without it."
+        raise UnfitToolchain("ExecuTorch is not installed.", remedy)
+
+
+def require_qnn_libraries() -> None:
     libraries = qnn_libraries()
     if libraries is None:
-        raise ToolchainError(f"Qualcomm's QNN libraries are not installed. {install}")
+        remedy = f"{_install('qnn')} Or point QNN_SDK_ROOT at a QNN SDK."
+        raise UnfitToolchain("Qualcomm's QNN libraries are not installed.", remedy)
     if not (libraries / "libQnnHtp.so").is_file():
-        way_out = "Point QNN_SDK_ROOT at a QNN SDK, or unset it to use the [qnn] extra's libraries."
-        raise ToolchainError(f"There is no libQnnHtp.so in {libraries}. {way_out}")
+        remedy = "Point QNN_SDK_ROOT at a QNN SDK, or unset it to use the [qnn] extra's libraries."
+        raise UnfitToolchain(f"There is no libQnnHtp.so in {libraries}.", remedy)
+
+
+def _install(extra: str) -> str:
+    return f"Install fxmend's [{extra}] extra: `pip install '.[{extra}]'` in its checkout."

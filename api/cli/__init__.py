@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from fxmend.cli.diagnose import diagnose
+from fxmend.cli.doctor import doctor
 from fxmend.cli.explain import explain
 from fxmend.cli.fuzz import fuzz
 from fxmend.cli.inspect import inspect
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (diagnose, repair, lower, run, inspect, explain, reduce, fuzz):
+for command in (diagnose, repair, lower, run, inspect, explain, doctor, reduce, fuzz):
     app.command()(errors_as_messages(command))
 
 
