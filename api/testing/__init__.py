@@ -4,11 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fxmend.testing.backend_check import check_backend
     from fxmend.testing.drawing import operator_names, seeded_models
+    from fxmend.testing.pass_check import check_pass
     from fxmend.testing.strategies import models, single_operators
 
-__all__ = ["models", "operator_names", "seeded_models", "single_operators"]
+__all__ = [
+    "check_backend",
+    "check_pass",
+    "models",
+    "operator_names",
+    "seeded_models",
+    "single_operators",
+]
 _HOMES = {
+    "check_backend": "backend_check",
+    "check_pass": "pass_check",
     "models": "strategies",
     "operator_names": "drawing",
     "seeded_models": "drawing",

@@ -34,7 +34,7 @@ def run(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Any],
     """The flat outputs on a copy of the inputs, and that copy as the run left it."""
     copies = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), tuple(inputs))
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         return tree_leaves(function(*copies)), tree_leaves(copies)
 
 

@@ -14,7 +14,7 @@ from fxmend.testing.script import OMIT, Script, Value, call
 
 class Builder(Script, Chooser):
     def __init__(self, chooser: Chooser, seed: int, quantized: bool) -> None:
-        Chooser.__init__(self, chooser.below, chooser.together)
+        Chooser.__init__(self, chooser.below, chooser.nested)
         Script.__init__(self, seed, quantized)
         self.quantized = quantized
 
@@ -171,7 +171,10 @@ class Builder(Script, Chooser):
         low, high = min(0, x.tensor.min().item()), max(0, x.tensor.max().item())
         scale = float(f"{widen * 1.01 * max(high - low, 0.01) / 255:.3g}")
         code = f"qdq({x}, {scale}, {round(-low / scale)})"
-        return self.let(code) if x in self.values else Value(code, self.evaluate(code))
+        if x not in self.values:
+            return Value(code, self.evaluate(code))
+        self.values.remove(x)  # as after PT2E, no later step reads it but through the pair
+        return self.let(code)
 
 
 def _cancels(a: Value, b: Value) -> bool:

@@ -16,11 +16,11 @@ class Chooser:
     def __init__(
         self,
         below: Callable[[int], int],
-        together: Callable[[Callable[[], bool]], bool] = lambda choose: choose(),
+        nested: Callable[[Callable[[], None]], None] = lambda choose: choose(),
     ) -> None:
         self.below = below
-        self.together = together
-        """Runs a function whose choices a shrinker may delete as one."""
+        self.nested = nested
+        """Runs a function whose choices a shrinker sees as one part."""
 
     def integer(self, least: int, greatest: int) -> int:
         return least + self.below(greatest - least + 1)

@@ -20,6 +20,7 @@ from fxmend.testing.recipe import Case, Recipe
 from fxmend.testing.script import Value
 
 _RANK_WEIGHTS = {2: 8, 3: 12, 4: 16, 1: 2, 5: 3, 0: 1, 6: 1}
+_DEEPEST = 16  # hypothesis gives up on draws that are nested much deeper
 _BATCHES = (1, 1, 1, 2, 2, 3)
 _CHANNELS = (3, 4, 8, 4, 6, 3, 8, 2, 1)
 _SIZES = (4, 5, 6, 8, 7, 3, 9, 6, 8, 12, 2, 1)
@@ -107,8 +108,7 @@ class _Drawing:
 
     def recipe(self, seed: int) -> Recipe:
         g = self.g
-        while len(self.used) < self.space.most and g.together(self._step):
-            pass
+        g.nested(self._steps)
         outputs = list(g.unread)
         taken = {*outputs, *dict(g.inputs)}
         if g.chance(0.12) and (read := [v.code for v in g.values if v.code not in taken]):
@@ -122,6 +122,12 @@ class _Drawing:
             tuple(operator.name for operator in self.used),
             self.space.quantized,
         )
+
+    def _steps(self) -> None:
+        """Each step holds all later ones: a shrinker drops a step by moving an inner part up."""
+        while len(self.used) < self.space.most and self._step():
+            if len(self.used) < _DEEPEST:
+                return self.g.nested(self._steps)
 
     def _step(self) -> bool:
         g, done = self.g, len(self.used)

@@ -95,15 +95,19 @@ class Recipe:
             exec(compile(source, file, "exec", dont_inherit=True), vars(made))
             made.Model.recipe = self
             made.Model.__repr__ = lambda _: source
+            # Hypothesis would run the first and last line into the tuple around the module.
+            made.Model._repr_pretty_ = lambda _, printer, cycle: printer.text(f"\n{source}\n")
         with torch.random.fork_rng(devices=[]):
             case: Case = sys.modules[name].build()
         return case
 
 
-def recipe_of(module: nn.Module) -> Recipe | None:
-    """What a drawn model was made from; None for any other model."""
+def failure_on(module: nn.Module, message: str) -> AssertionError:
+    """A failed check, with the runnable source if the model was drawn."""
     recipe = getattr(type(module), "recipe", None)
-    return recipe if isinstance(recipe, Recipe) else None
+    return AssertionError(
+        f"{message}\n\n{recipe.source}" if isinstance(recipe, Recipe) else message
+    )
 
 
 def _block(heading: str, lines: list[str]) -> str:

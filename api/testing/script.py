@@ -64,8 +64,8 @@ class Script:
         self._counts: Counter[str] = Counter()
         exec(preamble(quantized), self._scope)
         # Two streams, as in the recipe's source, which makes all the weights before any input.
-        self._input_state = torch.manual_seed(seed + 1).get_state()
-        torch.manual_seed(seed)
+        self._input_state = torch.default_generator.manual_seed(seed + 1).get_state()
+        torch.default_generator.manual_seed(seed)
 
     def evaluate(self, code: str) -> Any:
         return eval(code, self._scope)

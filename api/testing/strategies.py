@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 
 from fxmend.testing.chooser import Chooser
@@ -37,12 +38,23 @@ def single_operators(*names: str, quantized: bool = False) -> st.SearchStrategy[
     return _cases(Space.of(names or None, 1, 1, quantized, corners=True))
 
 
+def _cases(space: Space) -> st.SearchStrategy[Case]:
+    # A closure, since hypothesis prints a strategy's arguments, and a space holds the whole table.
+    @st.composite
+    def models(draw: st.DrawFn) -> Case:
+        chooser = Chooser(lambda n: draw(_below(n)), lambda part: draw(_nested(part)))
+        return space.draw(chooser).build()
+
+    return models()
+
+
+@functools.cache
+def _below(bound: int) -> st.SearchStrategy[int]:
+    return st.integers(0, bound - 1)
+
+
 @st.composite
-def _cases(draw: st.DrawFn, space: Space) -> Case:
-    chooser = Chooser(lambda n: draw(st.integers(0, n - 1)), lambda step: draw(_together(step)))
-    return space.draw(chooser).build()
-
-
-def _together(step: Callable[[], bool]) -> st.SearchStrategy[bool]:
-    """One draw around a step's choices, which tells the shrinker where the step begins and ends."""
-    return st.none().map(lambda _: step())
+def _nested(draw: st.DrawFn, part: Callable[[], None]) -> None:
+    """One draw around several choices, which tells the shrinker where they begin and end."""
+    draw(st.none())  # hypothesis warns of a composite that draws only through another's `draw`
+    part()

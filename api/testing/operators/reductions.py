@@ -26,7 +26,9 @@ for _name, _weight in {"mean": 7, "sum": 4, "amax": 2, "amin": 2, "logsumexp": 1
 def _spread(name: str, g: Builder, x: Value) -> str:
     axis = g.axis(x, [axis for axis, size in enumerate(x.shape) if size > 2])
     x = g.varied(x, x.tensor.std(axis))
-    options = g.pick({}, {"unbiased": False}, {"correction": 0}, {"correction": 1})
+    options: dict[str, object] = g.pick(
+        {}, {"unbiased": False}, {"correction": 0}, {"correction": 1}
+    )
     return call(f"{x}.{name}", dim=axis, keepdim=_keepdim(g), **options)
 
 
