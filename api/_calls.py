@@ -51,7 +51,9 @@ def diagnose(
     with undisturbed():
         subjects = _methods(model, inputs, kwargs, dynamic_shapes, calibration)
         if not deep:
-            reports = {n: diagnose_draft(open_draft(s), target, chosen) for n, s in subjects.items()}
+            reports = {
+                n: diagnose_draft(open_draft(s), target, chosen) for n, s in subjects.items()
+            }
             return _joined(reports)
         from fxmend.lowering.program import Settings, lower_subjects
 
@@ -159,7 +161,9 @@ def lower(
     )
     _prepare(target)
     with undisturbed():
-        return lower_subjects(_methods(model, inputs, kwargs, dynamic_shapes, calibration), settings)
+        return lower_subjects(
+            _methods(model, inputs, kwargs, dynamic_shapes, calibration), settings
+        )
 
 
 def reduce(
@@ -200,11 +204,19 @@ def _prepare(target: Target) -> None:
 
 
 def _methods(model: Any, *given: Any) -> dict[str, Subject]:
-    if not isinstance(model, Mapping) or not model or any(map(torch.is_tensor, tree_leaves(dict(model)))):
+    if (
+        not isinstance(model, Mapping)
+        or not model
+        or any(map(torch.is_tensor, tree_leaves(dict(model))))
+    ):
         return {"forward": capture(model, *given)}
     for argument in given:
-        if argument is not None and not (isinstance(argument, Mapping) and set(argument) <= set(model)):
-            raise InputError(f"With several methods, give each argument by name: {', '.join(model)}.")
+        if argument is not None and not (
+            isinstance(argument, Mapping) and set(argument) <= set(model)
+        ):
+            raise InputError(
+                f"With several methods, give each argument by name: {', '.join(model)}."
+            )
     return {
         name: capture(method, *((argument or {}).get(name) for argument in given))
         for name, method in model.items()

@@ -8,12 +8,51 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from fxmend.diagnostics import InputError
+from fxmend.layout import LayoutTransform
+from fxmend.partition import Delegation
+from fxmend.passes import DecomposeColIm, FoldQDQ
 from fxmend.passes.base import Pass
 from fxmend.passes.rule import Rule
+from fxmend.passes.rules.arithmetic import Arithmetic
+from fxmend.passes.rules.casts import Casts
+from fxmend.passes.rules.constants import FoldConstants
+from fxmend.passes.rules.convolutions import Convolutions
+from fxmend.passes.rules.indexing import Indexing
+from fxmend.passes.rules.masks import Masks
+from fxmend.passes.rules.norms import Norms
+from fxmend.passes.rules.padding import Padding
+from fxmend.passes.rules.pooling import Pooling
+from fxmend.passes.rules.products import Products
+from fxmend.passes.rules.program import Program
+from fxmend.passes.rules.quantizer import Annotation, Quantizer
+from fxmend.passes.rules.rank import Ranks
+from fxmend.passes.rules.reductions import Reductions
+from fxmend.passes.rules.resizing import Resizing
 
 T = TypeVar("T")
 # Where a node breaks several rules, the first one's fix is applied first.
-PASSES: tuple[Pass, ...] = ()
+PASSES: tuple[Pass, ...] = (
+    Program(),
+    FoldConstants(),
+    Masks(),
+    DecomposeColIm(),
+    Convolutions(),
+    Pooling(),
+    Resizing(),
+    Padding(),
+    Norms(),
+    Arithmetic(),
+    Casts(),
+    Products(),
+    Reductions(),
+    Indexing(),
+    Quantizer(),
+    LayoutTransform(),
+    Ranks(),
+    Delegation(),
+    Annotation(),
+    FoldQDQ(),
+)
 
 
 @functools.cache

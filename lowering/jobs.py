@@ -65,7 +65,9 @@ class Compile:
     def lower(self) -> tuple[dict[str, Any], dict[str, Survey]]:
         backend, edges, surveys = backend_of(self.target), {}, {}
         for name, packed in self.methods.items():
-            edges[name], permuted = backend.lower(name, wire.unpack(packed), self.target, self.options)
+            edges[name], permuted = backend.lower(
+                name, wire.unpack(packed), self.target, self.options
+            )
             surveys[name] = survey(edges[name].exported_program(name).graph_module, permuted)
         return edges, surveys
 
@@ -131,5 +133,5 @@ def warm_up() -> None:
     if is_tested_executorch():
         cache_operator_lists()
     with contextlib.suppress(Exception):
-        program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),))
+        program = torch.export.export(torch.nn.Conv2d(1, 1, 1), (torch.ones(1, 1, 2, 2),))
         Compile({"forward": wire.dump(program)}, Target.parse("portable")).run()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fxmend.diagnostics import Finding, Report, Target, ToolchainError
+from fxmend.diagnostics import Effect, Finding, Report, Target, ToolchainError
 from fxmend.diagnostics.logs import explain_log
 from fxmend.diagnostics.report import OutputError
 from fxmend.lowering.failure import Failure
@@ -21,10 +21,13 @@ from fxmend.passes.capture import capture
 from fxmend.passes.draft import Draft
 from fxmend.passes.engine import Engine
 from fxmend.passes.evaluate import Runner, is_random
+from fxmend.passes.fold_qdq import float_regions
 from fxmend.passes.functional import open_draft
 from fxmend.passes.marks import Mark
+from fxmend.passes.ops import aten
 from fxmend.passes.qdq import is_quantized
 from fxmend.passes.rule import Rule
+from fxmend.passes.tensors import is_channels_last, tensors_of
 from fxmend.runtime.compare import ratios
 
 
@@ -53,11 +56,18 @@ class Method:
         self.not_executed = self._why_not_execute(verify)
         model = None if self.not_executed else Runner(self.draft)(self.draft.subject.inputs or ())
         self.clock.say("repairing")
+        _copy_channels_last_inputs(self.draft, self.target)
         report = repair_draft(self.draft, self.target, self.rules, self.passes)
         self.findings += report.findings
+        lasting = {rule.code for rule in self.rules if rule.in_the_model}
+        if any(f.stands and f.code in lasting and f.effect is Effect.CRASH for f in self.findings):
+            return report
         quantizes = self.target.quantized and not self.draft.analysis(is_quantized)
         if quantizes and not self._quantize():
             return report
+        if self.draft.analysis(is_quantized) and self.target.backend == "qnn":
+            for node in self.draft.analysis(float_regions):
+                Mark.FLOAT.set(node, Mark.FLOAT.of(node) or "it was not quantized")
         self.calls = () if self.not_executed else trial_calls(self.draft)
         self.clock.say("lowering and executing" if self.calls else "lowering")
         self._compile(min_partition_operators)
@@ -116,7 +126,9 @@ class Method:
                 self.result = self.trial.lower(self.draft, self.calls)
             return
         pinned = {node.name for node in self.draft.calls if Mark.CPU.of(node)}
-        refused = {op.node: op.reason for op in result.survey.cpu_operators if op.node not in pinned}
+        refused = {
+            op.node: op.reason for op in result.survey.cpu_operators if op.node not in pinned
+        }
         if refused and self.target.backend == "qnn":
             draft, result = search.win_back(draft, result, refused)
         self.findings += findings.cured(search.faults)
@@ -140,7 +152,9 @@ class Method:
         except Failure as failure:
             self.notes.append(f"Small partitions stay delegated, since the CPU fails: {failure}")
 
-    def _give_up(self, search: Search[object] | Search[Draft] | Search[Lowering], ending: GaveUp) -> None:
+    def _give_up(
+        self, search: Search[object] | Search[Draft] | Search[Lowering], ending: GaveUp
+    ) -> None:
         suspects = [unit for unit in search.units if unit.name in ending.failure.suspects]
         self.findings += [*findings.cured(search.faults), findings.uncured(ending, suspects)]
 
@@ -153,20 +167,51 @@ class Method:
             update = {"quantization_db": db} if quantized else {"db": min(db, output.db)}
             outputs.append(output.model_copy(update={**update, "method": self.trial.method}))
         self.result = dataclasses.replace(result, outputs=outputs)
-        floats = [db for db, v in zip(losses, model, strict=True) if torch.is_tensor(v) and v.is_floating_point()]
+        floats = [
+            db
+            for db, v in zip(losses, model, strict=True)
+            if torch.is_tensor(v) and v.is_floating_point()
+        ]
         least = 15.0 if quantized else 30.0
-        if min(floats, default=least) < least and not any(f.stands and f.code == "RUN005" for f in self.findings):
-            loss = Failure("quantize" if quantized else "lower", "precision", f"the mended graph is at {min(floats):.1f} dB against the model")
-            self.findings.append(findings.uncured(GaveUp("no single operator is at fault", loss), []))
+        if min(floats, default=least) < least and not any(
+            f.stands and f.code == "RUN005" for f in self.findings
+        ):
+            loss = Failure(
+                "quantize" if quantized else "lower",
+                "precision",
+                f"the mended graph is at {min(floats):.1f} dB against the model",
+            )
+            self.findings.append(
+                findings.uncured(GaveUp("no single operator is at fault", loss), [])
+            )
 
     def _check_toolchain(self, failure: Failure) -> None:
         """Where even one addition fails, no node of the model is to blame."""
         if failure.is_wrong_result:
             return
-        if problem := _canary(dataclasses.replace(self.trial, tolerance=None, quantizer=None), bool(self.calls)):
+        if problem := _canary(
+            dataclasses.replace(self.trial, tolerance=None, quantizer=None), bool(self.calls)
+        ):
             known = [e for e in explain_log(problem.log) if not e.harmless]
             cause = f"{known[0].cause} {known[0].remedy}" if known else "Run `fxmend doctor`."
-            raise ToolchainError(f"Even one addition fails for {self.target.name}: {problem}\n{cause}")
+            raise ToolchainError(
+                f"Even one addition fails for {self.target.name}: {problem}\n{cause}"
+            )
+
+
+def _copy_channels_last_inputs(draft: Draft, target: Target) -> None:
+    """A delegate takes its inputs' memory for contiguous, so the CPU makes it so."""
+    for node in draft.inputs if target.backend in ("qnn", "xnnpack") else ():
+        if (readers := list(node.users)) and any(map(is_channels_last, tensors_of(node))):
+            with draft.graph.inserting_before(min(readers)):
+                copy = draft.add(
+                    min(readers), aten.clone.default, node, memory_format=torch.contiguous_format
+                )
+            Mark.CPU.set(copy, "the input is in channels-last memory format")
+            for reader in readers:
+                if reader.target is not aten.copy_.default:
+                    reader.replace_input_with(node, copy)
+            draft.changed = True
 
 
 class _Addition(torch.nn.Module):
@@ -177,7 +222,9 @@ class _Addition(torch.nn.Module):
 def _canary(trial: Trial, execute: bool) -> Failure | None:
     inputs = (torch.linspace(-1, 1, 8),)
     try:
-        dataclasses.replace(trial, timeout=None).lower(open_draft(capture(_Addition(), inputs)), [inputs] if execute else [])
+        dataclasses.replace(trial, timeout=None).lower(
+            open_draft(capture(_Addition(), inputs)), [inputs] if execute else []
+        )
     except Failure as failure:
         return failure
     return None

@@ -33,6 +33,7 @@ from fxmend.passes.tensors import tensors_in
 from fxmend.runtime.pte import read_pte
 
 _BY_REQUEST = "kept there on request"
+_HAZARDS = (Effect.DEVICE_RISK, Effect.STAYS_FLOAT)
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,10 @@ class Settings:
 
 def lower_subjects(subjects: Mapping[str, Subject], settings: Settings) -> Lowered:
     target = settings.target
-    drafts = {name: open_draft(subject) for name, subject in subjects.items()}
+    drafts = {
+        name: open_draft(dataclasses.replace(subject, for_lowering=True))
+        for name, subject in subjects.items()
+    }
     for draft in drafts.values():
         _check_input(draft, settings)
     mark_modules(drafts.values(), settings.keep_float, Mark.FLOAT, _BY_REQUEST)
@@ -67,26 +71,45 @@ def lower_subjects(subjects: Mapping[str, Subject], settings: Settings) -> Lower
     trial = Trial(target, options, settings.tolerance, settings.quantizer, settings.timeout)
     clock = Clock(settings.budget, settings.progress)
     methods = {
-        name: Method(draft, dataclasses.replace(trial, method=name), settings.rules, settings.passes, clock)
+        name: Method(
+            draft, dataclasses.replace(trial, method=name), settings.rules, settings.passes, clock
+        )
         for name, draft in drafts.items()
     }
-    repairs = {name: m.lower(settings.verify, settings.min_partition_operators) for name, m in methods.items()}
+    repairs = {
+        name: m.lower(settings.verify, settings.min_partition_operators)
+        for name, m in methods.items()
+    }
     report = Report(
         command="lower",
         target=target,
-        findings=grouped(f.model_copy(update={"method": name}) for name, m in methods.items() for f in _settled(m)),
+        findings=grouped(
+            f.model_copy(update={"method": name})
+            for name, m in methods.items()
+            for f in _settled(m)
+        ),
         unchecked=tuple(dict.fromkeys(u for repair in repairs.values() for u in repair.unchecked)),
         notes=tuple(dict.fromkeys(_notes(methods, target))),
         graph=tuple(_placed(methods, repairs)),
     )
     results = {name: method.result for name, method in methods.items() if method.result}
     if len(results) < len(methods):
-        worst = next(f for f in reversed(report.findings) if f.stands and f.code.startswith("RUN"))
+        worst = max(
+            (f for f in report.findings if f.stands), key=lambda f: f.code.startswith("RUN")
+        )
         raise FxmendError(f"The model cannot be lowered for {target.name}: {worst.message}", report)
-    compilation = Compile({name: result.packed for name, result in results.items()}, target, options)
-    buffer = _joined(compilation, methods, report) if len(methods) > 1 else next(iter(results.values())).compiled.buffer
+    compilation = Compile(
+        {name: result.packed for name, result in results.items()}, target, options
+    )
+    buffer = (
+        _joined(compilation, methods, report)
+        if len(methods) > 1
+        else next(iter(results.values())).compiled.buffer
+    )
     placement = _placement(buffer, methods)
-    report = report.model_copy(update={"placement": placement, "verification": _verification(methods, target)})
+    report = report.model_copy(
+        update={"placement": placement, "verification": _verification(methods, target)}
+    )
     left = [op for op in placement.cpu_operators if op.reason != _BY_REQUEST]
     if settings.strict and left and target.backend != "portable":
         first = f"{left[0].op} at {left[0].source} ({left[0].reason})"
@@ -126,13 +149,17 @@ def _settled(method: Method) -> list[Finding]:
     on_cpu = {op.node for op in method.result.survey.cpu_operators}
     origins = {origin_of(node) for node in method.draft.calls if Mark.NODE.of(node) in on_cpu}
 
+    lasting = {rule.code for rule in method.rules if rule.in_the_model}
+
     def settle(finding: Finding) -> Finding:
         proven = bool(method.calls) or finding.effect is not Effect.WRONG_RESULT
-        hazard = finding.effect in (Effect.DEVICE_RISK, Effect.STAYS_FLOAT)
+        hazard = finding.code in lasting or finding.effect in _HAZARDS
         if not finding.stands or finding.code.startswith("RUN") or hazard or not proven:
             return finding
         moved = bool(origins.intersection(finding.nodes))
-        return finding.model_copy(update={"status": Status.MOVED_TO_CPU if moved else Status.REPAIRED})
+        return finding.model_copy(
+            update={"status": Status.MOVED_TO_CPU if moved else Status.REPAIRED}
+        )
 
     return list(map(settle, method.findings))
 

@@ -41,7 +41,9 @@ def quantize(
         for name, value in state.items():
             prepared.get_buffer(name).copy_(value)
     converted = convert_pt2e(prepared)
-    return torch.export.export(converted, tuple(samples[0]), dynamic_shapes=dynamic_shapes_of(program))
+    return torch.export.export(
+        converted, tuple(samples[0]), dynamic_shapes=dynamic_shapes_of(program)
+    )
 
 
 def _own_buffers(program: ExportedProgram, prepared: GraphModule) -> set[str]:

@@ -48,7 +48,9 @@ def _overriding_only(present: set[Any]) -> Any:
     keep_whole = torch._export.utils._special_op_to_preserve_cia
 
     def override_fewer(table: dict[Any, Any]) -> Any:
-        return override({op: how for op, how in table.items() if op in present or how is keep_whole})
+        return override(
+            {op: how for op, how in table.items() if op in present or how is keep_whole}
+        )
 
     return mock.patch.object(exported_program, override.__name__, override_fewer)
 

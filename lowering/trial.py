@@ -98,7 +98,9 @@ class Trial:
         """When to call it a hang: some ten times what the slowest step takes on one core."""
         if self.timeout is not None:
             return self.timeout
-        work = sum(map(multiply_adds, draft.calls)) / 2e6 + sum(map(bytes_of, draft.graph.nodes)) / 1e6
+        work = (
+            sum(map(multiply_adds, draft.calls)) / 2e6 + sum(map(bytes_of, draft.graph.nodes)) / 1e6
+        )
         return 90 + len(draft.graph.nodes) / 2 + work
 
     def _pack(self, draft: Draft, stage: Any) -> bytes:

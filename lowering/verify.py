@@ -80,7 +80,10 @@ class Reference:
             for place, value in enumerate(got[len(got) - count :]):
                 self._judge_one(call, place, value)
         dbs = ratios(self.expected[0], outputs[0])
-        return [OutputError(name=f"output {i}", db=db, required_db=self.least) for i, db in enumerate(dbs)]
+        return [
+            OutputError(name=f"output {i}", db=db, required_db=self.least)
+            for i, db in enumerate(dbs)
+        ]
 
     def _judge_one(self, call: int, place: int, got: Any) -> None:
         want, result = self.expected[call][place], self.results[place]
@@ -134,8 +137,14 @@ class Reference:
             if not self.half:
                 return value * (1 + noise * 1e-6)
             kept = value.half().float()
-            exact = (kept == value) & (value == value.round()) | (node.op == "placeholder" and node in self.draft.stored)
-            return value if self.quantized and node in self.draft.stored else torch.where(exact, kept, kept * (1 + noise * _FP16_NOISE))
+            exact = (kept == value) & (value == value.round()) | (
+                node.op == "placeholder" and node in self.draft.stored
+            )
+            return (
+                value
+                if self.quantized and node in self.draft.stored
+                else torch.where(exact, kept, kept * (1 + noise * _FP16_NOISE))
+            )
 
         runs = []
         for _ in range(_NOISY_RUNS):
@@ -156,7 +165,11 @@ def _saturated(got: Tensor, result: Any) -> Tensor:
 
 def _within_noise(want: Tensor, got: Tensor, noisy: list[Tensor]) -> Tensor:
     """Which elements are off by no more than rounding moves them."""
-    moves = [(n.double() - want.double()).abs().nan_to_num(math.inf, math.inf) for n in noisy if n.shape == want.shape]
+    moves = [
+        (n.double() - want.double()).abs().nan_to_num(math.inf, math.inf)
+        for n in noisy
+        if n.shape == want.shape
+    ]
     reach = torch.stack(moves).amax(0) if moves else torch.zeros(want.shape)
     error = (got.double() - want.double()).abs().nan_to_num(math.inf, math.inf)
     return error <= 2 * reach

@@ -51,12 +51,16 @@ def dynamic_shapes_of(program: ExportedProgram) -> tuple[Any, ...] | None:
         if isinstance(size, int):
             return Dim.STATIC
         bounds = program.range_constraints[size.node.expr]
-        return Dim.AUTO(min=int(bounds.lower), max=int(bounds.upper) if bounds.upper.is_Integer else None)
+        return Dim.AUTO(
+            min=int(bounds.lower), max=int(bounds.upper) if bounds.upper.is_Integer else None
+        )
 
     if not program.range_constraints:
         return None
     stored = {s.arg.name for s in program.graph_signature.input_specs if s.target}
-    values = [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name not in stored]
+    values = [
+        n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name not in stored
+    ]
     return tuple(list(map(dimension, v.shape)) if isinstance(v, Tensor) else None for v in values)
 
 

@@ -44,7 +44,9 @@ class Pass(BaseModel, frozen=True):
     ) -> Repaired:
         """Run this pass alone. `program` is not changed."""
         with undisturbed():
-            return repair_subject(capture(program), Target.parse(target), self.preconditions, [self])
+            return repair_subject(
+                capture(program), Target.parse(target), self.preconditions, [self]
+            )
 
 
 def repair_subject(

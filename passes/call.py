@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.fx import Node
 
 from fxmend.diagnostics import Target
@@ -16,11 +17,12 @@ from fxmend.passes.evaluate import (
     constant_value,
     constants,
     finite_range,
-    value_ranges,
+    sampled_values,
+    thinned,
 )
 from fxmend.passes.functional import WRITE, Write
 from fxmend.passes.ops import arguments_of, family_of, op_name, parameters_of
-from fxmend.passes.qdq import behind_qdq, is_quantized, readers_of
+from fxmend.passes.qdq import is_quantized, is_transparent, operand_of, readers_of
 from fxmend.passes.rewrite import Rewrite
 from fxmend.passes.tensors import values_of
 
@@ -84,16 +86,21 @@ class Call:
         return Call(node, self.draft, self.target)
 
     def producer(self, name: str = "input") -> Call:
-        """What computes an operand, seen through q/dq pairs."""
-        return self.at(behind_qdq(self[name]))
+        """What computes an operand, seen through q/dq pairs and copies that change nothing."""
+        return self.source_of(self[name])
+
+    def source_of(self, operand: Node) -> Call:
+        while is_transparent(operand):
+            operand = operand_of(operand)
+        return self.at(operand)
 
     @property
     def producers(self) -> list[Call]:
-        return [self.at(behind_qdq(operand)) for operand in self.node.all_input_nodes]
+        return list(map(self.source_of, self.node.all_input_nodes))
 
     @property
     def users(self) -> list[Call]:
-        """What reads the result, seen through q/dq pairs. The graph's output is one of them."""
+        """What reads the result, seen in the same way. The graph's output is one of them."""
         return [self.at(reader) for reader in readers_of(self.node)]
 
     def uses_result(self, place: int) -> bool:
@@ -125,20 +132,28 @@ class Call:
         """The value of a constant result."""
         return constant_value(self.draft, self.node)
 
-    def value_range(self) -> tuple[float, float]:
-        """The result's least and greatest finite value. The first use costs one eager run."""
+    def values(self) -> Tensor:
+        """A flat sample of the result's values. The first use costs one eager run of the model."""
         if self.is_constant:
-            return finite_range(self.constant())
-        ranges = self.analysis(value_ranges)
-        if isinstance(ranges, NoValues):
-            raise ranges
-        if self.node not in ranges:
+            return thinned(self.constant())
+        values = self.analysis(sampled_values)
+        if isinstance(values, NoValues):
+            raise values
+        if self.node not in values:
             raise NoValues("the tensor is new")
-        return ranges[self.node]
+        return values[self.node]
+
+    def value_range(self) -> tuple[float, float]:
+        """The least and greatest finite one of `values`."""
+        return finite_range(self.values())
 
     def analysis(self, analyse: Callable[[Draft], T]) -> T:
         """`analyse(draft)`, computed once for the whole graph."""
         return self.draft.analysis(analyse)
+
+    def again(self) -> Rewrite:
+        """The same call as a new node, which is out of place, folded if constant, and encoded."""
+        return Rewrite(self.node.target, *self.node.args, **self.node.kwargs)  # type: ignore[arg-type]
 
     def rewritten(self, function: Callable[..., Any], *leading: Any) -> Rewrite:
         """A rewrite by a function that has the operator's own signature, after `leading`."""

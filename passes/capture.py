@@ -42,6 +42,8 @@ class Subject:
     calibration: tuple[tuple[Any, ...], ...] = ()
     from_module: bool = False
     """Whether ExecuTorch would get the user's own module, and export it strictly itself."""
+    for_lowering: bool = False
+    """Whether the graph goes on into fxmend's own lowering, and not back to the user."""
 
     @property
     def samples(self) -> tuple[tuple[Any, ...], ...]:
@@ -59,7 +61,9 @@ def capture(
     given = None if inputs is None and kwargs is None else _as_call(inputs, kwargs)
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
-            raise InputError("An ExportedProgram's shapes are fixed. Give dynamic_shapes to export.")
+            raise InputError(
+                "An ExportedProgram's shapes are fixed. Give dynamic_shapes to export."
+            )
         program, given = model, given or model.example_inputs
     elif not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InputError(_not_a_model(model))

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch.export import default_decompositions
+from torch.fx import Node
+from torch.fx.node import map_aggregate
 
 from fxmend.passes.call import Call
-from fxmend.passes.ops import aten, ops
-from fxmend.passes.rewrite import Rewrite
+from fxmend.passes.ops import ops, overload_of
+from fxmend.passes.rewrite import Rewrite, trace
+from fxmend.passes.tensors import tensors_of
 
 # Core ATen keeps these whole, and torch can spell them out all the same.
 _SPELT_OUT = ops(
@@ -24,14 +27,17 @@ _SPELT_OUT = ops(
 
 @functools.cache
 def core_table() -> dict[Any, Any]:
-    """ExecuTorch's own decompositions, but for views, which every quantizer knows as they are."""
-    table = default_decompositions().decomp_table
-    return {op: how for op, how in table.items() if op is not aten.transpose.int}
+    """The decompositions that ExecuTorch applies, besides those that composite operators bring."""
+    return dict(default_decompositions().decomp_table)
 
 
 @functools.cache
 def _deep_table() -> dict[Any, Any]:
-    extra = {op: how for op, how in decomposition_table.items() if getattr(op, "overloadpacket", None) in _SPELT_OUT}
+    extra = {
+        op: how
+        for op, how in decomposition_table.items()
+        if getattr(op, "overloadpacket", None) in _SPELT_OUT
+    }
     return core_table() | extra
 
 
@@ -40,3 +46,25 @@ def decomposition(call: Call, deep: bool = False) -> Rewrite:
     target: torch._ops.OpOverload = call.node.target  # type: ignore[assignment]
     table = _deep_table() if deep else core_table()
     return Rewrite(target, *call.node.args, **call.node.kwargs).decomposed(table)
+
+
+_leaves: dict[Any, frozenset[str]] = {}
+
+
+def leaves_of(call: Call) -> frozenset[str]:
+    """The Core ATen operators that ExecuTorch would make of the node, as in `aten.add.Tensor`."""
+    target: Any = call.node.target
+    if torch.Tag.core in target.tags and target not in core_table():
+        return frozenset({str(target)})
+    # Sizes hardly ever change a decomposition, so one trace serves all nodes of a kind.
+    key = target, repr(map_aggregate((call.node.args, call.node.kwargs), _kind))
+    if key not in _leaves:
+        traced = trace(call.draft, decomposition(call)).graph.nodes
+        _leaves[key] = frozenset(str(node.target) for node in traced if overload_of(node.target))
+    return _leaves[key]
+
+
+def _kind(argument: Any) -> Any:
+    if isinstance(argument, Node):
+        return [(tensor.dtype, tensor.dim()) for tensor in tensors_of(argument)]
+    return min(argument, 2) if type(argument) is int else argument

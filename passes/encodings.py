@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.passes.draft import Draft
-from fxmend.passes.evaluate import finite_range, ranges_of
+from fxmend.passes.evaluate import finite_range, sample_values
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import CONVOLUTIONS, MOVES, PERMUTES, RESHAPES, aten, family_of, ops
 from fxmend.passes.qdq import Encoding, is_dq, is_q, is_qdq, operand_of
@@ -45,9 +45,9 @@ def encode_new_tensors(draft: Draft) -> None:
         if node not in chosen and (encoding := _of_reader(node, chosen)):
             chosen[node] = encoding
     if unknown := [node for node in activations if node not in chosen]:
-        ranges = ranges_of(draft, unknown)
+        values = sample_values(draft, unknown)
         for node in unknown:
-            chosen[node] = _of_operand(node, chosen) or codes.fitted(*ranges[node])
+            chosen[node] = _of_operand(node, chosen) or codes.fitted(*finite_range(values[node]))
     for node in activations:
         _insert_pair(draft, node, chosen[node])
     # A bias takes its scale from the input and the weight, so it comes last.
@@ -143,7 +143,9 @@ def _constant_encoding(
             return _per_channel(weight, value.flatten(1).abs().amax(1).clamp_min(1e-8) / 127)
         return weight
     if role in ("bias", "offset"):
-        wide = Encoding(value.abs().max().item() / 2**24 or 1.0, 0, _INT32.min, _INT32.max, torch.int32)
+        wide = Encoding(
+            value.abs().max().item() / 2**24 or 1.0, 0, _INT32.min, _INT32.max, torch.int32
+        )
         operands = user.all_input_nodes[:2]
         if role == "offset" or not all(map(is_dq, operands)):
             return wide

@@ -15,7 +15,7 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.finding import Remedy
 from fxmend.diagnostics.report import Unchecked
 from fxmend.passes.call import Call
-from fxmend.passes.draft import ASSERT_METADATA, Draft
+from fxmend.passes.draft import Draft
 from fxmend.passes.encodings import encode_new_tensors
 from fxmend.passes.evaluate import NoValues
 from fxmend.passes.findings import finding_at
@@ -119,7 +119,9 @@ class Engine:
                 prefix = f"The fix was not applied: {why}. " if why else ""
                 update = {"status": Status.NOT_REPAIRED, "help": prefix + breach.rule.help}
                 standing[_key(breach)] = finding.model_copy(update={**update, "fix": None})
-        repaired = {key: f.model_copy(update={"status": Status.REPAIRED}) for key, f in first.items()}
+        repaired = {
+            key: f.model_copy(update={"status": Status.REPAIRED}) for key, f in first.items()
+        }
         return list((repaired | standing).values())
 
     def _apply_fixes(
@@ -158,7 +160,5 @@ def _key(breach: Breach) -> tuple[str, str]:
 
 
 def _is_live(node: Node) -> bool:
-    """ExecuTorch drops what nothing reads, apart from writes."""
-    if node.target is ASSERT_METADATA:
-        return False
-    return bool(node.users) or node.is_impure()
+    """ExecuTorch drops what nothing reads."""
+    return bool(node.users)

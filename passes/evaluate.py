@@ -121,7 +121,8 @@ def constant_value(draft: Draft, node: Node) -> Any:
                 pending += missing
                 continue
             operands = {
-                a: known[a] if a in known else _blank(a.meta["val"]) for a in current.all_input_nodes
+                a: known[a] if a in known else _blank(a.meta["val"])
+                for a in current.all_input_nodes
             }
             known[current] = compute(current, operands)
         pending.pop()
@@ -136,27 +137,27 @@ def _blank(like: Tensor) -> Tensor:
     return torch.zeros((), dtype=like.dtype).expand(like.shape)
 
 
-def value_ranges(draft: Draft) -> dict[Node, tuple[float, float]] | NoValues:
-    """Each tensor's least and greatest finite value over the calibration data."""
+def sampled_values(draft: Draft) -> dict[Node, Tensor] | NoValues:
+    """`sample_values` of the whole graph, or why there are none."""
     try:
-        return ranges_of(draft, draft.graph.nodes)
+        return sample_values(draft, draft.graph.nodes)
     except NoValues as reason:
         return reason
 
 
-def ranges_of(draft: Draft, nodes: Iterable[Node]) -> dict[Node, tuple[float, float]]:
+def sample_values(draft: Draft, nodes: Iterable[Node]) -> dict[Node, Tensor]:
+    """Some of each tensor's values over the calibration data, its finite extremes among them."""
     samples, wanted = draft.subject.samples, set(nodes)
     if not samples:
         raise NoValues("there are no example inputs")
     if any(tensor.is_meta for tensor in tensors_in([samples, list(draft.stored.values())])):
         raise NoValues("the model is on the meta device")
-    ranges: dict[Node, tuple[float, float]] = {}
+    seen: dict[Node, Tensor] = {}
 
     def record(node: Node, value: Any) -> Any:
         if node in wanted and isinstance(value, Tensor) and node not in draft.stored:
-            low, high = finite_range(value)
-            before = ranges.get(node, (low, high))
-            ranges[node] = min(low, before[0]), max(high, before[1])
+            values = thinned(value)
+            seen[node] = thinned(torch.cat([seen[node], values])) if node in seen else values
         return value
 
     run = Runner(draft, record)
@@ -165,11 +166,21 @@ def ranges_of(draft: Draft, nodes: Iterable[Node]) -> dict[Node, tuple[float, fl
             run(sample)
     except Exception as error:
         raise NoValues(f"the model does not run on its inputs ({summarize(error)})") from error
-    return ranges
+    return seen
+
+
+def thinned(tensor: Tensor, count: int = 2048) -> Tensor:
+    """About `count` of a tensor's values as a flat float tensor, with its finite extremes."""
+    if tensor.is_complex():
+        tensor = tensor.abs()
+    flat = tensor.detach().flatten().float()
+    if len(flat) <= count:
+        return flat.clone()
+    return torch.cat([flat[:: len(flat) // count | 1], torch.tensor(finite_range(flat))])
 
 
 def finite_range(tensor: Tensor) -> tuple[float, float]:
-    if not tensor.numel() or tensor.is_complex():
+    if not tensor.numel():
         return 0.0, 0.0
     values = tensor.detach().float()
     low, high = values.aminmax()

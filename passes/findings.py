@@ -19,7 +19,9 @@ from fxmend.passes.tensors import describe
 def finding_at(node: Node, **fields: Any) -> Finding:
     """A finding that points at `node`'s source line."""
     # Inputs, weights and q/dq pairs have no line of their own.
-    near = [node, behind_qdq(node), *readers_of(node)] if is_qdq(node) else [node, *readers_of(node)]
+    near = (
+        [node, behind_qdq(node), *readers_of(node)] if is_qdq(node) else [node, *readers_of(node)]
+    )
     shown = next((n for n in near if n.meta.get("stack_trace") and not is_qdq(n)), node)
     operands = describe([a.meta.get("val") for a in node.all_input_nodes[:1]])
     shapes = " -> ".join(filter(None, (operands, describe(node.meta.get("val")))))

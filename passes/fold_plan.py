@@ -45,7 +45,9 @@ def _is_matched(node: Node) -> bool:
 def _plan_pair(plan: FoldPlan, quantize: Node) -> None:
     encoding, operand = Encoding.of(quantize), operand_of(quantize)
     tensor = plan.folded.get(operand.name, operand.name)
-    known = plan.encodings.get(tensor) or plan.requantizations.get(tensor) or plan.weights.get(tensor)
+    known = (
+        plan.encodings.get(tensor) or plan.requantizations.get(tensor) or plan.weights.get(tensor)
+    )
     if known is None and not is_dq(operand):
         readers = [user for user in operand.users if user.target is not ASSERT_METADATA]
         if all(_is_matched(user) and Encoding.of(user) == encoding for user in readers):

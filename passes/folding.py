@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx.node import map_aggregate, map_arg
 
 from fxmend.passes.call import Call
-from fxmend.passes.evaluate import constants
-from fxmend.passes.qdq import behind_qdq, is_dq, is_q, operand_of
+from fxmend.passes.ops import BROADCASTS, FILLS, FILLS_LIKE
+from fxmend.passes.qdq import is_dq, is_q, operand_of
 from fxmend.passes.rewrite import SMALL_CONSTANT, Declined, Rewrite
 from fxmend.passes.tensors import tensors_of
 
@@ -20,38 +20,39 @@ from fxmend.passes.tensors import tensors_of
 LARGEST_CONSTANT = 2**22
 
 
-def fold_forward(call: Call) -> Rewrite:
-    """Store the last tensor that is still constant downstream of a constant node.
+def is_compact(call: Call) -> bool:
+    """Whether a constant is already in its smallest form: stored, or a broadcast of what is."""
+    if call.is_stored or (is_dq(call.node) and call.at(operand_of(call.node)).is_stored):
+        return True
+    if is_dq(call.node) or is_q(call.node):
+        return not call.producer().is_stored and is_compact(call.producer())
+    is_large = isinstance(call.result, Tensor) and call.result.numel() > SMALL_CONSTANT
+    spreads = call.op in FILLS | FILLS_LIKE or (call.op in BROADCASTS and call.producer().is_stored)
+    return is_large and spreads
 
-    Other branches are folded when the rule is checked again.
-    """
-    constant, last = call.analysis(constants), call.node
-    while later := next((user for user in last.users if user in constant and user.users), None):
-        last = later
-    if is_dq(last) and is_q(operand_of(last)):
-        last = operand_of(last)
-    value = call.at(last).constant()
-    if value.numel() <= SMALL_CONSTANT or is_q(last) or _is_read_as_weight(last):
-        return Rewrite(torch.clone, last).at(last)
-    compact = _without_repeats(value)
-    if compact.numel() > max(LARGEST_CONSTANT, _elements_read(call, last)):
-        raise Declined(f"the constant would have {compact.numel():,} elements")
-    if compact.numel() == value.numel():
-        return Rewrite(torch.clone, last).at(last)
-    if last.target is torch.ops.aten.expand.default and call.at(last).producer().is_stored:
+
+def fold(call: Call) -> Rewrite:
+    """Store a constant node's value, and a large one without its repeats."""
+    node = call.node
+    if not isinstance(call.result, Tensor):
+        return call.again()
+    if is_compact(call):
         raise Declined("the constant is as small as it can be")
-    return Rewrite(Tensor.expand, compact, list(value.shape)).at(last)
-
-
-def _is_read_as_weight(node: Node) -> bool:
-    return any(node in user.args[1:2] and "conv" in str(user.target) for user in node.users)
+    if is_dq(node):
+        node = operand_of(node)
+    value = call.at(node).constant()
+    compact = value if is_q(node) or value.numel() <= SMALL_CONSTANT else _without_repeats(value)
+    if compact.numel() > max(LARGEST_CONSTANT, _elements_read(call, node)):
+        raise Declined(f"the constant would have {compact.numel():,} elements")
+    if compact is value:
+        return Rewrite(torch.clone, node).at(node)
+    return Rewrite(Tensor.expand, compact, list(value.shape)).at(node)
 
 
 def _without_repeats(value: Tensor) -> Tensor:
-    for dim in range(value.dim()):
-        first = value.narrow(dim, 0, 1)
-        if bool((value == first).all()):
-            value = first
+    for dim, size in enumerate(value.shape):
+        if size > 1 and bool((value == value.narrow(dim, 0, 1)).all()):
+            value = value.narrow(dim, 0, 1)
     return value
 
 
@@ -63,17 +64,19 @@ def _elements_read(call: Call, node: Node) -> int:
     return sum(t.numel() for n in seen if n in call.draft.stored for t in tensors_of(n))
 
 
-def with_own_constants(call: Call, *names: str) -> Rewrite:
-    """The same call, with a stored copy of each named constant operand; of all, if none is named."""
-    chosen = [call[name] for name in names] or call.node.all_input_nodes
-    copied = [a for a in chosen if a is not None and call.at(a).is_constant]
-    if not copied:
+def with_own_constants(call: Call) -> Rewrite:
+    """The same call, with a stored copy of each constant operand."""
+    constant = [call.at(operand).is_constant for operand in call.node.all_input_nodes]
+    if not any(constant):
         raise Declined("it has no constant operand")
-    if call.op is operator.getitem:
-        return fold_forward(call)
+    return with_operands(call, torch.clone, constant)
+
+
+def with_operands(call: Call, change: Callable[[Tensor], Tensor], chosen: list[bool]) -> Rewrite:
+    """The same call, with `change` applied to the chosen ones of its operands, at each use."""
     operands = call.node.all_input_nodes
     slots = map_arg((call.node.args, call.node.kwargs), lambda a: _Slot(operands.index(a)))
-    return Rewrite(_call_with_copies, call.node.target, slots, [a in copied for a in operands], operands)
+    return Rewrite(_call_changed, call.node.target, slots, change, chosen, operands)
 
 
 class _Slot(int):
@@ -83,16 +86,13 @@ class _Slot(int):
         return f"slot{int(self)}"
 
 
-def _call_with_copies(target: Any, slots: Any, copy: list[bool], operands: list[Any]) -> Any:
+def _call_changed(
+    target: Any, slots: Any, change: Any, chosen: list[bool], operands: list[Any]
+) -> Any:
     def fill(argument: Any) -> Any:
         if not isinstance(argument, _Slot):
             return argument
-        return operands[argument].clone() if copy[argument] else operands[argument]
+        return change(operands[argument]) if chosen[argument] else operands[argument]
 
-    args, kwargs = torch.fx.node.map_aggregate(slots, fill)  # type: ignore[misc]
+    args, kwargs = map_aggregate(slots, fill)
     return target(*args, **kwargs)
-
-
-def is_computed_constant(call: Call, operand: Node) -> bool:
-    source = call.at(behind_qdq(operand))
-    return source.is_constant and not source.is_stored

@@ -33,7 +33,7 @@ from fxmend.passes.ops import (
 )
 from fxmend.passes.tensors import values_of
 
-WRITE = "fxmend_write"
+WRITE, IN_PLACE_TARGET = "fxmend_write", "fxmend_in_place_target"
 
 
 class Write(Enum):
@@ -178,7 +178,9 @@ class _Functionalizer:
             if _aliases(view):
                 base = self.latest.get(self.parent[view], self.parent[view])
                 target = aten.reshape.default if view.target is aten.view.default else view.target
-                self.latest[view] = self.draft.add(view, target, base, *view.args[1:], **view.kwargs)
+                self.latest[view] = self.draft.add(
+                    view, target, base, *view.args[1:], **view.kwargs
+                )
         return self.latest.get(node, node)
 
     def out_of_place(self, node: Node, args: Any, kwargs: Any) -> Node:
@@ -189,7 +191,7 @@ class _Functionalizer:
             value = add(node, aten.full_like.default, args[0], (*args, 0)[1])
         else:
             value = add(node, _functional_overload(node), *args, **kwargs)
-            value.meta[WRITE] = Write.WHOLE
+            value.meta |= {WRITE: Write.WHOLE, IN_PLACE_TARGET: node.target}
         if value.meta["val"].dtype != before.dtype:
             value = add(node, aten.to.dtype, value, before.dtype)
         if str(value.meta["val"].shape) != str(before.shape):

@@ -11,7 +11,7 @@ import torch.ao.quantization.fx._decomposed  # registers the q/dq operators
 from torch.fx import Node
 
 from fxmend.passes.draft import Draft
-from fxmend.passes.ops import Ops, arguments_of, family_of
+from fxmend.passes.ops import CASTS, IDENTITIES, Ops, arguments_of, family_of
 
 quantized: Any = torch.ops.quantized_decomposed
 QUANTIZE: Ops = frozenset({quantized.quantize_per_tensor, quantized.quantize_per_channel})
@@ -43,11 +43,19 @@ def behind_qdq(node: Node) -> Node:
     return node
 
 
+def is_transparent(node: Node) -> bool:
+    """Whether ExecuTorch takes the node out: a q, a dq, or a copy that changes nothing."""
+    op = family_of(node.target)
+    if op in CASTS:
+        return bool(node.meta["val"].dtype == operand_of(node).meta["val"].dtype)
+    return op in QDQ or op in IDENTITIES
+
+
 def readers_of(node: Node) -> list[Node]:
-    """The nodes that read a tensor, directly or through q/dq pairs."""
+    """The nodes that read a tensor, directly or through transparent ones."""
     found, pending = [], list(node.users)
     for user in pending:
-        if is_qdq(user):
+        if is_transparent(user):
             pending += user.users
         elif user.target is not torch.ops.aten._assert_tensor_metadata.default:
             found.append(user)

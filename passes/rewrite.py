@@ -19,7 +19,7 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.passes.draft import ASSERT_METADATA, Draft
 from fxmend.passes.evaluate import NoValues, compute, constant_value, constants, is_random
 from fxmend.passes.marks import Mark
-from fxmend.passes.ops import BROADCASTS, MOVES, aten, family_of, overload_of
+from fxmend.passes.ops import BROADCASTS, FILLS, MOVES, aten, family_of, overload_of
 from fxmend.passes.qdq import is_dq, is_q, is_qdq, is_quantized, operand_of
 from fxmend.passes.tensors import describe, example_shape, example_size, is_static, tensors_in
 
@@ -44,6 +44,12 @@ class Rewrite:
         self.node: Node | None = None
         self.decompositions: dict[Any, Callable[..., Any]] | None = None
 
+    @property
+    def operands(self) -> list[Node | Tensor]:
+        found: list[Any] = []
+        map_aggregate(self.arguments, found.append)
+        return list(dict.fromkeys(a for a in found if isinstance(a, Node | Tensor)))
+
     def at(self, node: Node) -> Rewrite:
         """Replace `node`, not the node that was checked."""
         self.node = node
@@ -58,8 +64,7 @@ class Rewrite:
 def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> list[Node]:
     """Carry out a rewrite whole and return the new nodes, or raise `Declined`."""
     node = rewrite.node or node
-    leaves = _leaves(rewrite.arguments)
-    operands = list(dict.fromkeys(a for a in leaves if isinstance(a, Node | Tensor)))
+    operands = rewrite.operands
     try:
         template = _checked_template(draft, node, rewrite, operands, exact)
         folded = _fold(draft, template, operands)
@@ -72,12 +77,6 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
             raise Declined("it would specialize a dynamic dimension") from error
         raise Declined(f"it cannot be traced ({summarize(error)})") from error
     return _splice(draft, node, template, operands, folded)
-
-
-def _leaves(arguments: Any) -> list[Any]:
-    found: list[Any] = []
-    map_aggregate((arguments[0], dict(arguments[1])), found.append)
-    return found
 
 
 def _fake(draft: Draft, operand: Node | Tensor) -> Any:
@@ -101,7 +100,7 @@ def _checked_template(
     replaced = map_aggregate((node.args, node.kwargs), outline)
     key = rewrite.function, node.target, repr((map_aggregate(rewrite.arguments, outline), replaced))
     if key not in draft.templates:
-        template = _trace(draft, rewrite, operands)
+        template = trace(draft, rewrite)
         _check_types(draft, node, template)
         if exact and node not in operands and not is_random(node):
             _check_values(draft, node, template, operands)
@@ -109,7 +108,9 @@ def _checked_template(
     return draft.templates[key]  # type: ignore[no-any-return]
 
 
-def _trace(draft: Draft, rewrite: Rewrite, operands: list[Node | Tensor]) -> GraphModule:
+def trace(draft: Draft, rewrite: Rewrite) -> GraphModule:
+    """The rewrite's function as a graph of its operands."""
+    operands = rewrite.operands
     places = {operand: place for place, operand in enumerate(operands)}
 
     def flat(*tensors: Any) -> Any:
@@ -119,7 +120,8 @@ def _trace(draft: Draft, rewrite: Rewrite, operands: list[Node | Tensor]) -> Gra
         return tree_leaves(rewrite.function(*args, **kwargs))
 
     fakes = [_fake(draft, operand) for operand in operands]
-    with _no_new_guards(draft, fakes), torch.no_grad():
+    # With oneDNN on, an LSTM decomposes into an operator that only that library has.
+    with _no_new_guards(draft, fakes), torch.no_grad(), torch.backends.mkldnn.flags(False):
         with draft.fake_mode:
             fakes = [fake.detach() if isinstance(fake, Tensor) else fake for fake in fakes]
         table = rewrite.decompositions
@@ -180,7 +182,9 @@ def _run_region(
         current = pending[-1]
         if current.op == "placeholder" or current in draft.analysis(constants):
             values.setdefault(current, _sample(draft, current, generator, integers))
-        if missing := [a for a in current.all_input_nodes if a not in values and current not in values]:
+        if missing := [
+            a for a in current.all_input_nodes if a not in values and current not in values
+        ]:
             pending += missing
         elif pending.pop() not in values:
             inside = is_qdq(current) and not is_qdq(node)
@@ -193,7 +197,11 @@ def _check_values(
 ) -> None:
     # An integer operand may be an index, and the size of its axis is not known here.
     for integers in (100, 3, 1):
-        with contextlib.suppress(IndexError, RuntimeError) if integers > 1 else contextlib.nullcontext():
+        with (
+            contextlib.suppress(IndexError, RuntimeError)
+            if integers > 1
+            else contextlib.nullcontext()
+        ):
             samples, results = _run_region(draft, node, operands, integers)
             break
     replacement = _run(template, samples)
@@ -261,7 +269,7 @@ def _is_foldable(traced: Node, folded: set[Node]) -> bool:
     value = traced.meta.get("val")
     if not tensors_in(value) or not folded.issuperset(traced.all_input_nodes) or is_random(traced):
         return False
-    grows = family_of(traced.target) in BROADCASTS and value.numel() > SMALL_CONSTANT  # type: ignore[union-attr]
+    grows = family_of(traced.target) in BROADCASTS | FILLS and value.numel() > SMALL_CONSTANT  # type: ignore[union-attr]
     return is_static(value) and not grows
 
 
@@ -294,7 +302,7 @@ def _splice(
         return added[-1]
 
     encode = draft.analysis(is_quantized) and _is_among_qdq(node) and not is_qdq(node)
-    with draft.graph.inserting_before(node):
+    with draft.graph.inserting_before(node.next if node in operands else node):
         for traced in template.graph.nodes:
             if traced.op == "call_function" and traced not in folded.nodes:
                 args, kwargs = map_arg((traced.args, traced.kwargs), copy_of)
@@ -307,7 +315,9 @@ def _splice(
         if reader.users:
             place: Any = 0 if reader is node else reader.args[1]
             new = set(added)
-            reader.replace_all_uses_with(copy_of(results[place]), lambda user, new=new: user not in new)  # type: ignore[misc]
+            reader.replace_all_uses_with(
+                copy_of(results[place]), lambda user, new=new: user not in new
+            )  # type: ignore[misc]
     draft.sweep([*readers, node, *added])
     draft.changed = True
     added = [new for new in added if not new._erased]

@@ -52,8 +52,10 @@ class Scope(BaseModel, frozen=True):
             return False
         if self.since and release < Version(self.since):
             return False
-        return not self.until or release < Version(self.until) or (
-            between and release == Version(self.until)
+        return (
+            not self.until
+            or release < Version(self.until)
+            or (between and release == Version(self.until))
         )
 
 
@@ -87,6 +89,8 @@ class Rule(BaseModel, frozen=True):
     remedy: str = "rewrites it"
     """What the fix does, to follow the words "fxmend repair"."""
     exact: bool = True
+    in_the_model: bool = False
+    """The fault is the model's own, so a program that matches the model still has it."""
     help: str = "Write the operator another way, or let `fxmend lower` find a form that works."
     """What to do where there is no fix, or it declines."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from executorch.backends.qualcomm._passes import FoldQDQ
 from executorch.backends.qualcomm._passes.utils import get_quant_attrs
 from executorch.backends.qualcomm.builders.utils import is_parameter
 from executorch.backends.qualcomm.utils.constants import (
@@ -12,15 +13,14 @@ from executorch.backends.qualcomm.utils.constants import (
     QCOM_QUANT_ATTRS,
     QCOM_REQUANTIZE,
 )
-from executorch.backends.qualcomm._passes import FoldQDQ
 from executorch.exir.dialects._ops import ops
 from executorch.exir.pass_base import ExportPass, PassResult
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from fxmend.lowering.pinning import twin_of
-from fxmend.passes.marks import Mark
 from fxmend.passes.fold_plan import FoldPlan, apply_fold, plan_fold
+from fxmend.passes.marks import Mark
 from fxmend.passes.qdq import Encoding, is_dq, is_qdq, operand_of
 from fxmend.passes.tensors import is_float
 

@@ -21,6 +21,12 @@ from fxmend.lowering.qnn.refusals import recording_refusals
 from fxmend.lowering.shortcuts import fewer_traces
 from fxmend.lowering.toolchain import is_tested_executorch
 
+if is_tested_executorch():
+    from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
+
+    # This asks a subprocess for the processor's maker, once. The server pays, and no worker does.
+    disable_mkldnn_on_amd()
+
 
 def quantizer(target: Target, stock: bool) -> Any:
     made = QnnQuantizer(soc_model=QcomChipset[target.soc])

@@ -16,7 +16,12 @@ from fxmend.passes.marks import Mark
 from fxmend.passes.ops import op_name
 
 _PREFIXES = re.compile(r"\[(?:ERROR|Qnn ExecuTorch|QNN Delegate Op Builder|\d+)\]:?|<E>|QnnDsp")
-_SUMMARIES = ("validateOpConfig failed", "Failed to validate op", "Op validation failed", "option 66")
+_SUMMARIES = (
+    "validateOpConfig failed",
+    "Failed to validate op",
+    "Op validation failed",
+    "option 66",
+)
 
 
 def recording_refusals() -> Any:

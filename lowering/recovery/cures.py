@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxmend.passes.call import Call
 from fxmend.passes.decompose import decomposition
-from fxmend.passes.folding import fold_forward, with_own_constants
+from fxmend.passes.folding import fold, with_own_constants
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import aten, family_of
 from fxmend.passes.rewrite import Declined, Rewrite, apply
@@ -44,7 +44,7 @@ class Cure:
 def forms(call: Call, rules: Sequence[Rule]) -> Iterator[Cure]:
     """Other ways to say the same, which may stay on the accelerator."""
     if call.is_constant:
-        yield Cure("computes it ahead of time", fold_forward)
+        yield Cure("computes it ahead of time", fold)
         return
     shared = any(p.is_constant and (not p.is_stored or len(p.users) > 1) for p in call.producers)
     if shared:
@@ -61,7 +61,10 @@ def forms(call: Call, rules: Sequence[Rule]) -> Iterator[Cure]:
 def last_resorts(mark: Mark) -> list[Cure]:
     if mark is Mark.FLOAT:
         return [Cure("keeps it in float", mark=mark)]
-    return [Cure("runs it on the CPU", mark=mark), Cure("runs it on the CPU, decomposed", _deep, mark)]
+    return [
+        Cure("runs it on the CPU", mark=mark),
+        Cure("runs it on the CPU, decomposed", _deep, mark),
+    ]
 
 
 def _deep(call: Call) -> Rewrite:

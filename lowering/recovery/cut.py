@@ -74,7 +74,9 @@ class _Piece:
         self.stored: dict[Node, Tensor] = {}
         self.inputs: dict[Node, list[Tensor]] = {}
         self.varying: set[Node] = set()
-        inside = [n for n in self.source.calls if owner_of(n) in units and n.target is not ASSERT_METADATA]
+        inside = [
+            n for n in self.source.calls if owner_of(n) in units and n.target is not ASSERT_METADATA
+        ]
         members = set(inside)
         self.end = self.graph.output(())
         for node in inside:
@@ -91,7 +93,9 @@ class _Piece:
         args, kwargs = map_arg((node.args, node.kwargs), self.operand)
         with self.graph.inserting_before(self.end):
             copy = self.graph.create_node("call_function", node.target, args, kwargs, node.name)
-        copy.meta = {k: v for k, v in node.meta.items() if k not in ("tensor_meta", "unbacked_bindings")}
+        copy.meta = {
+            k: v for k, v in node.meta.items() if k not in ("tensor_meta", "unbacked_bindings")
+        }
         with self.mode:
             copy.meta["val"] = self.fakes[copy] = compute(copy, self.fakes)
         if any(operand in self.varying for operand in data_operands(copy)):
@@ -111,7 +115,9 @@ class _Piece:
 
     def placeholder(self, name: str, values: list[Tensor], stored: bool) -> Node:
         values = [value.detach().clone(memory_format=torch.contiguous_format) for value in values]
-        first = next(n for n in self.graph.nodes if n.op != "placeholder" or (stored and n in self.inputs))
+        first = next(
+            n for n in self.graph.nodes if n.op != "placeholder" or (stored and n in self.inputs)
+        )
         with self.graph.inserting_before(first):
             node = self.graph.placeholder(f"cut_{name}")
         node.target = node.name
@@ -140,10 +146,20 @@ class _Piece:
     def finish(self) -> tuple[Draft, list[tuple[Any, ...]]]:
         self.end.args = (tuple(self.outputs),)
         self.graph.eliminate_dead_code()
-        specs = [InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(n.name), n.name) for n in self.stored]
-        specs += [InputSpec(InputKind.USER_INPUT, TensorArgument(n.name), None) for n in self.inputs]
-        results = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in self.outputs]
-        calls = [tuple(values[call] for values in self.inputs.values()) for call in range(len(self.values))]
+        specs = [
+            InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(n.name), n.name)
+            for n in self.stored
+        ]
+        specs += [
+            InputSpec(InputKind.USER_INPUT, TensorArgument(n.name), None) for n in self.inputs
+        ]
+        results = [
+            OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in self.outputs
+        ]
+        calls = [
+            tuple(values[call] for values in self.inputs.values())
+            for call in range(len(self.values))
+        ]
         structure = tree_structure((calls[0], {})), tree_structure(tuple(self.outputs))
         program = ExportedProgram(
             root=torch.nn.Module(),

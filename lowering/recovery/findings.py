@@ -19,7 +19,11 @@ MET = {
     "exception": ("RUN001", Effect.CRASH, "The toolchain raised an error."),
     "abort": ("RUN002", Effect.CRASH, "Native code killed the worker process."),
     "hang": ("RUN003", Effect.CRASH, "The toolchain gave no answer within the time limit."),
-    "mismatch": ("RUN004", Effect.WRONG_RESULT, "The program's result is off by more than rounding."),
+    "mismatch": (
+        "RUN004",
+        Effect.WRONG_RESULT,
+        "The program's result is off by more than rounding.",
+    ),
     "precision": ("RUN005", Effect.WRONG_RESULT, "fp16 or quantization alone ruins the result."),
     "fallback": ("RUN006", Effect.CPU_FALLBACK, "The backend refused an operator."),
 }

@@ -142,7 +142,9 @@ class Search(Generic[T]):
     def _outcome(self, units: Sequence[Node], trying: dict[Node, Fault]) -> Failure | int | None:
         """How a piece fails, or how many operators it leaves; None where it cannot be made."""
         try:
-            piece = (self.draft.fork(), self.calls) if units is self.units else self.cutter.cut(units)
+            piece = (
+                (self.draft.fork(), self.calls) if units is self.units else self.cutter.cut(units)
+            )
             if piece is None:
                 return None
             cured = self._cured(piece[0], trying)

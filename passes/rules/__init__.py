@@ -1,0 +1,1 @@
+"""The rules about operators, one file for each subject."""

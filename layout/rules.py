@@ -1,0 +1,453 @@
+"""What the stock LayoutTransform assumes, with fixes that get a graph through it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from fxmend.diagnostics import Effect
+from fxmend.layout.demands import LAST_AXIS_OPS, MAX_RANK, SOFTMAXES, laid_out_operands
+from fxmend.layout.stock import RANK_EXPANDING, flood, on_device_last
+from fxmend.passes.call import Call
+from fxmend.passes.draft import Draft
+from fxmend.passes.folding import with_operands, with_own_constants
+from fxmend.passes.forms import (
+    around_axis,
+    per_channel,
+    raised,
+)
+from fxmend.passes.low_rank import repeat
+from fxmend.passes.ops import (
+    PERMUTES,
+    RESHAPES,
+    SPLITS,
+    Ops,
+    call_by_name,
+    is_elementwise,
+    ops,
+)
+from fxmend.passes.qdq import (
+    is_qdq,
+    is_transparent,
+    readers_of,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rules import padding
+from fxmend.passes.rules.quantizer import stack_by_cat
+from fxmend.passes.tensors import (
+    is_float,
+    rank_of,
+    tensors_in,
+    tensors_of,
+)
+from fxmend.passes.witness import IMAGE, Witness, conv
+
+# The pass takes two Python frames for each node, of the thousand that there are.
+_DEEPEST, _FENCE_EVERY = 470, 150
+
+
+class _LayoutRule(Rule):
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+
+
+class ReductionDropsAxis(_LayoutRule):
+    """LayoutTransform checks `keepdim` for every reduction but `amin`.
+
+    It then permutes the operand by the result's rank, and raises "permute(sparse_coo): number of
+    dimensions in the tensor input does not match". No sparse tensor is involved.
+    """
+
+    code: str = "LAY001"
+    ops: Ops = ops("amin")
+    remedy: str = "keeps the axis, and drops it with a reshape"
+    witness = Witness(lambda x, conv: conv(x).amin(1), IMAGE, conv=conv)
+
+    def check(self, call: Call) -> Violation | None:
+        if on_device_last(call) and not call.keepdim and call.input.dim() > 1:
+            return Violation(
+                f"amin takes a channels-last tensor from rank {call.input.dim()} to {call.result.dim()}"
+            )
+        return None
+
+    @staticmethod
+    def fix(x: Tensor, dim: Sequence[int], keepdim: bool) -> Tensor:
+        return x.amin(dim, True).reshape(x.amin(dim, keepdim).shape)
+
+
+class StackAddsAxis(_LayoutRule):
+    """Some builds from source hold `stack` for layout-agnostic, though it changes the rank.
+
+    No released wheel does.
+    """
+
+    code: str = "LAY002"
+    ops: Ops = ops("stack")
+    scope: Scope = Scope(backend="qnn", source_builds_only=True)
+    remedy: str = "concatenates unsqueezed operands"
+    fix = staticmethod(stack_by_cat)
+
+    def check(self, call: Call) -> Violation | None:
+        if any(map(_is_fed_channels_last, (call, *call.users))):
+            return Violation(f"stack takes channels-last tensors to rank {call.result.dim()}")
+        return None
+
+
+def _is_fed_channels_last(call: Call) -> bool:
+    return on_device_last(call) or any(map(on_device_last, call.producers))
+
+
+class Repeat(_LayoutRule):
+    """The repeat builder neither raises its operand's rank, nor puts the counts in the node's layout.
+
+    QNN refuses it then. Where a channels-last tensor gains an axis, LayoutTransform raises an error.
+    """
+
+    code: str = "LAY003"
+    ops: Ops = ops("repeat tile")
+    remedy: str = "expands between reshapes"
+    witness = Witness(lambda x, conv: conv(x).repeat(2, 1, 1, 1, 1), IMAGE, conv=conv)
+
+    def check(self, call: Call) -> Violation | None:
+        last, rank = on_device_last(call), call.result.dim()
+        if rank != call.input.dim():
+            effect = None if last and call.input.dim() > 1 else Effect.CPU_FALLBACK
+            return Violation(
+                f"{call.name} takes a tensor from rank {call.input.dim()} to {rank}", effect
+            )
+        counts = [new // old for old, new in zip(call.input.shape, call.result.shape, strict=True)]
+        if last and len(set(counts[1:])) > 1:
+            return Violation(
+                f"{call.name} has the counts {counts} on a channels-last tensor",
+                Effect.CPU_FALLBACK,
+            )
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(repeat, call["input"], list(call.result.shape))
+
+
+class LowerRankOperand(_LayoutRule):
+    """LayoutTransform permutes all operands of a node alike, and only + - * / get their ranks raised.
+
+    For `maximum`, `where`, `masked_fill` or a comparison, a lower-rank operand raises an error. A
+    vector is not permuted at all, and then lies along the channels.
+    """
+
+    code: str = "LAY004"
+    remedy: str = "raises the operand's rank"
+    witness = Witness(
+        lambda x, conv, floor: torch.maximum(conv(x), floor), IMAGE, conv=conv, floor=(4, 1, 1)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if (
+            len(call.node.all_input_nodes) < 2
+            or call.op in RANK_EXPANDING
+            or not is_elementwise(call.node)
+        ):
+            return None
+        rank = call.result.dim()
+        lower = [
+            t
+            for a in call.node.all_input_nodes
+            for t in tensors_of(a)
+            if 0 < t.dim() < rank and tuple(t.shape) != (1,)
+        ]
+        if not lower or rank < 3 or is_qdq(call.node):
+            return None
+        message = f"{call.name} broadcasts an operand of rank {lower[0].dim()} over a channels-last tensor"
+        if not on_device_last(call):
+            # fxmend's own pass may then run it in either layout.
+            return Violation(message, quiet=True) if call.draft.subject.for_lowering else None
+        if any(tensor.dim() > 1 for tensor in lower):
+            return Violation(message)
+        fits = lower[0].shape[0] == call.result.shape[1]
+        return Violation(message, Effect.WRONG_RESULT if fits else Effect.CPU_FALLBACK)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(
+            _with_equal_ranks,
+            call.node.target,
+            call.result.dim(),
+            *call.node.args,
+            **call.node.kwargs,
+        )
+
+
+def _with_equal_ranks(target: Any, rank: int, *args: Any, **kwargs: Any) -> Tensor:
+    return target(
+        *(raised(a, rank) if isinstance(a, Tensor) and a.dim() else a for a in args), **kwargs
+    )  # type: ignore[no-any-return]
+
+
+class TransposedProduct(_LayoutRule):
+    """LayoutTransform holds `bmm` for layout-agnostic, and so transposes both its operands.
+
+    With square matrices the shapes still fit, and the result is wrong.
+    """
+
+    code: str = "LAY005"
+    ops: Ops = ops("bmm")
+    effect: Effect = Effect.WRONG_RESULT
+    remedy: str = "uses matmul, which keeps PyTorch's layout"
+    witness = Witness(lambda x, y: torch.bmm(x.softmax(1), y), (1, 6, 6), (1, 6, 6))
+    fix = staticmethod(torch.matmul)
+
+    def check(self, call: Call) -> Violation | None:
+        if not on_device_last(call):
+            return None
+        square = len({*call.input.shape[1:], *call.mat2.shape[1:]}) == 1
+        return Violation(
+            "bmm reads channels-last matrices", None if square else Effect.CPU_FALLBACK
+        )
+
+
+class OperandTwice(_LayoutRule):
+    """LayoutTransform permutes a channels-last tensor once for each place where a node reads it."""
+
+    code: str = "LAY006"
+    effect: Effect = Effect.WRONG_RESULT
+    remedy: str = "reads the tensor through a reshape"
+    witness = Witness(lambda x, conv: torch.stack([y := conv(x), y], 2), IMAGE, conv=conv)
+
+    def check(self, call: Call) -> Violation | None:
+        if _doubled(call) and not on_device_last(call):
+            return Violation(f"{call.name} reads one channels-last tensor twice")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        operands = call.node.all_input_nodes
+        return with_operands(
+            call, _fenced, [call.source_of(a).node in _doubled(call) for a in operands]
+        )
+
+
+def _doubled(call: Call) -> set[Node]:
+    reads: list[Node] = []
+    torch.fx.node.map_arg(call.node.args, lambda a: reads.append(call.source_of(a).node))
+    twice = {node for node in reads if reads.count(node) > 1} if len(reads) > 1 else set()
+    return {node for node in twice if rank_of(node) > 2 and on_device_last(call.at(node))}
+
+
+def _fenced(x: Tensor) -> Tensor:
+    """The same tensor behind a reshape, where the stock pass's flood ends."""
+    return x.reshape(-1).reshape(x.shape)
+
+
+class ConstantInBothLayouts(_LayoutRule):
+    """A builder lays a constant out for its first reader, and hands that copy to all the others."""
+
+    code: str = "LAY007"
+    effect: Effect = Effect.WRONG_RESULT
+    remedy: str = "gives each layout its own copy"
+    witness = Witness(
+        lambda x, conv, w: (conv(x) + w, w.flatten(2) * x.mean(dim=(2, 3), keepdim=True)[:, :1, 0]),
+        IMAGE,
+        conv=conv,
+        w=(1, 4, 5, 7),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        for operand in map(call.source_of, laid_out_operands(call.node)):
+            if not operand.is_stored or is_transparent(call.node) or len(operand.users) < 2:
+                continue
+            if _reads_last(call, operand) and not all(
+                _reads_last(u, operand) for u in operand.users
+            ):
+                return Violation(
+                    f"{call.name} reads a constant channels-last, and another operator does not"
+                )
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return with_own_constants(call)
+
+
+def _reads_last(reader: Call, constant: Call) -> bool:
+    return on_device_last(reader) and rank_of(reader.node) == rank_of(constant.node)
+
+
+class DeepChain(_LayoutRule):
+    """LayoutTransform recurses along channels-last operators, and Python's stack ends near 500."""
+
+    code: str = "LAY008"
+    remedy: str = "breaks the chain with a reshape every 150 operators"
+    witness = Witness(
+        lambda x, conv: functools.reduce(lambda y, _: (-y).abs(), range(260), conv(x)),
+        IMAGE,
+        conv=conv,
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        deepest = call.analysis(_deepest)
+        if deepest <= _DEEPEST or call.node not in call.analysis(_fences):
+            return None
+        return Violation(f"a chain of {deepest} channels-last operators runs through {call.name}")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.draft.subject.for_lowering:
+            raise Declined("fxmend's own LayoutTransform does not recurse")
+        return Rewrite(_fenced, call.node)
+
+
+def _deepest(draft: Draft) -> int:
+    return max(draft.analysis(flood).depth.values(), default=0)
+
+
+def _fences(draft: Draft) -> set[Node]:
+    """The channels-last tensors that are alive at every so many operators, so that no path is left."""
+    marked = draft.analysis(flood).channels_last
+    block = {
+        node: i // _FENCE_EVERY for i, node in enumerate(n for n in draft.calls if n in marked)
+    }
+    crossing = (
+        n for n in block if any(block.get(reader, block[n]) != block[n] for reader in readers_of(n))
+    )
+    return {node for node in crossing if isinstance(node.meta["val"], Tensor)}
+
+
+class NotTheLastAxis(_LayoutRule):
+    """QNN's softmax, top-k and sort work along the last axis, as it lies on the device.
+
+    A softmax becomes channels-last, so it may take axis 1 too. Beside an image operator, top-k and
+    sort become channels-last whatever their axis. The CPU has no sort, and LayoutTransform knows no
+    rank above 5.
+    """
+
+    code: str = "LAY009"
+    ops: Ops = LAST_AXIS_OPS
+    effect: Effect = Effect.CPU_FALLBACK
+    remedy: str = "moves the axis last, and works on the rows of a matrix"
+    witness = Witness(lambda x: x.softmax(2) * 2, (1, 2, 8, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        rank = call.input.dim()
+        last = 1 if on_device_last(call) and rank > 2 else rank - 1
+        if rank == 0 or (call.dim % rank == last and (rank <= MAX_RANK or last == rank - 1)):
+            return None
+        crashes = call.op in ops("sort _safe_softmax") or (rank > MAX_RANK and call.op in SOFTMAXES)
+        message = f"{call.name} works along axis {call.dim % rank} of {rank}, which is not last on the device"
+        return Violation(message, Effect.CRASH if crashes else None)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        shapes = [list(tensor.shape) for tensor in tensors_in(call.result)]
+        return Rewrite(_on_rows, call.node.target, shapes, **call.arguments)
+
+
+def _on_rows(target: Any, shapes: list[list[int]], **arguments: Any) -> list[Tensor]:
+    lines = around_axis(arguments["input"], arguments["dim"])
+    turned = lines if lines.dim() == 2 else lines.transpose(1, 2)
+    rows = call_by_name(
+        target, {**arguments, "input": turned.reshape(-1, lines.shape[1]), "dim": -1}
+    )
+    results = [r.reshape(*turned.shape[:-1], -1) for r in tensors_in(rows)]
+    return [
+        (r if r.dim() == 2 else r.transpose(1, 2)).reshape(s)
+        for r, s in zip(results, shapes, strict=True)
+    ]
+
+
+class NegativeSliceAxis(_LayoutRule):
+    """The slice builder looks a negative axis up in the node's layout, and does not find it."""
+
+    code: str = "LAY010"
+    ops: Ops = ops("slice narrow")
+    remedy: str = "counts the axis from the front"
+    witness = Witness(lambda x, conv: conv(x).narrow(-1, 1, 3), IMAGE, conv=conv)
+
+    def check(self, call: Call) -> Violation | None:
+        whole = call.result.shape == call.input.shape
+        if call.dim < 0 and on_device_last(call) and not whole:
+            return Violation(f"{call.name} has the axis {call.dim} on a channels-last tensor")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(
+            call.node.target, call["input"], call.dim % call.input.dim(), *call.node.args[2:]
+        )  # type: ignore[arg-type]
+
+
+class SlopesOnLastAxis(_LayoutRule):
+    """QNN lays PReLU's slopes along the last axis, which holds the channels only beside an image operator.
+
+    XNNPACK takes PReLU only at rank 4. Neither takes slopes that depend on the inputs.
+    """
+
+    code: str = "LAY011"
+    ops: Ops = ops("prelu")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = Scope(backend=("qnn", "xnnpack"))
+    remedy: str = "multiplies the negative part by the slopes"
+    witness = Witness(F.prelu, (2, 4, 5, 3), weight=(4,))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.target.backend == "xnnpack":
+            return (
+                Violation(f"prelu reads rank {call.input.dim()}", Effect.CRASH)
+                if call.input.dim() != 4
+                else None
+            )
+        if not call.producer("weight").is_constant:
+            return Violation("the slopes of prelu depend on the inputs", Effect.CRASH)
+        if call.weight.numel() > 1 and call.input.dim() > 2 and not on_device_last(call):
+            return Violation(
+                "prelu has a slope for each channel, and its operand is not channels-last"
+            )
+        return None
+
+    @staticmethod
+    def fix(x: Tensor, weight: Tensor) -> Tensor:
+        slopes = per_channel(weight, x.dim()) if x.dim() > 1 else weight.reshape(x.dim() * [1])
+        return x.relu() + x.clamp(max=0) * slopes
+
+
+class PadAfterLastChannel(_LayoutRule):
+    """HTP stores the last axis in blocks of 32, and a pad that stays inside the last block writes nothing.
+
+    The new places hold what the block held: zeros, or the channels that a slice cut off.
+    """
+
+    code: str = "PAD005"
+    ops: Ops = padding.CONSTANT_PADS
+    effect: Effect = Effect.WRONG_RESULT
+    remedy: str = "concatenates a constant"
+    witness = Witness(
+        lambda x, conv: F.pad(conv(x), (0, 0, 0, 0, 0, 1), value=1.0), IMAGE, conv=conv
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        rank, source = call.input.dim(), call.producer()
+        if padding.mode_of(call) != "constant" or not is_float(call.node):
+            return None
+        last = 1 if on_device_last(call) and rank > 2 else rank - 1
+        # fxmend's own pass may give the node either layout.
+        for dim in (last, 1, rank - 1) if call.draft.subject.for_lowering else (last,):
+            before, after = padding.amounts_of(call).get(dim, (0, 0))
+            if before or after <= 0 or after > -call.input.shape[dim] % 32:
+                continue
+            cut = source.op in SPLITS | ops("slice narrow") | {operator.getitem}
+            if call.value or cut:
+                while source.op in RESHAPES | SPLITS | ops("slice narrow") | {operator.getitem}:
+                    source = source.producer()
+                fresh = (
+                    source.node.op == "placeholder"
+                    or source.op in PERMUTES
+                    or on_device_last(source) != on_device_last(call)
+                )
+                return Violation(
+                    f"{call.name} adds {after} places after the last of {call.input.shape[dim]} channels",
+                    quiet=fresh or dim != last,
+                )
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return padding.by_cat(call)

@@ -1,0 +1,88 @@
+"""Operators that a backend lacks, in operators that it has. Each takes the operator's own arguments."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxmend.passes.forms import (
+    around_axis,
+    raised,
+    take,
+)
+from fxmend.passes.ops import (
+    aten,
+)
+
+
+def _windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    dim = dimension % x.dim()
+    starts = range(0, x.shape[dim] - size + 1, step)
+    taps = take(around_axis(x, dim), 1, [start + tap for start in starts for tap in range(size)])
+    framed = taps.reshape(-1, size, math.prod(x.shape[dim + 1 :]))
+    return (framed.transpose(1, 2) if framed.shape[2] > 1 else framed).reshape(
+        x.unfold(dim, size, step).shape
+    )
+
+
+def _triangle(keep: Callable[..., Tensor], x: Tensor, diagonal: int) -> Tensor:
+    mask = raised(keep(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal), x.dim())
+    return (
+        x & mask if x.dtype is torch.bool else torch.where(mask, x, torch.zeros(1, dtype=x.dtype))
+    )
+
+
+def _clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    x = x if low is None else torch.maximum(x, low)
+    return x if high is None else torch.minimum(x, high)
+
+
+def _truth(x: Tensor) -> Tensor:
+    return x if x.dtype is torch.bool else x != 0
+
+
+def _spread(x: Tensor, dim: Any, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dims = list(dim or range(x.dim()))
+    count, mean = math.prod(x.shape[d] for d in dims), x.mean(dims, True)
+    centred = x - mean
+    variance = (centred * centred).mean(dims, keepdim) * (
+        count / (count - (1 if correction is None else correction))
+    )
+    return variance, mean.reshape(variance.shape)
+
+
+def _bucketize(x: Tensor, edges: Tensor, *, out_int32: bool, right: bool) -> Tensor:
+    column, row = x.reshape(-1, 1), edges.reshape(1, -1)
+    passed = (column >= row if right else column > row).to(torch.int32).sum(1, dtype=torch.int32)
+    return passed.reshape(x.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
+def _sort(x: Tensor, dim: int, descending: bool) -> Any:
+    return x.topk(x.shape[dim], dim, descending)
+
+
+EQUIVALENTS: dict[Any, Callable[..., Any]] = {
+    aten.bitwise_not.default: lambda x: x.logical_not() if x.dtype is torch.bool else x * -1 - 1,
+    aten.bucketize.Tensor: _bucketize,
+    aten.clamp.Tensor: _clamp,
+    aten.erfc.default: lambda x: x.erf() * -1 + 1,
+    aten.exp2.default: lambda x: (x * math.log(2)).exp(),
+    aten.fmod.Scalar: lambda x, other: x - (x / other).trunc() * other,
+    aten.fmod.Tensor: lambda x, other: x - (x / other).trunc() * other,
+    aten.log1p.default: lambda x: (x + 1).log(),
+    aten.log_sigmoid.default: lambda x: x.clamp(max=0) + x.abs().sigmoid().log(),
+    aten.logical_or.default: lambda x, other: _truth(x) | _truth(other),
+    aten.logical_xor.default: lambda x, other: _truth(x) ^ _truth(other),
+    aten.sort.default: _sort,
+    aten.tril.default: functools.partial(_triangle, torch.tril),
+    aten.triu.default: functools.partial(_triangle, torch.triu),
+    aten.unfold.default: _windows,
+    aten.var_mean.correction: lambda x, dim, *, correction, keepdim: _spread(
+        x, dim, correction, keepdim
+    ),
+}

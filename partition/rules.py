@@ -1,0 +1,183 @@
+"""Operators that a backend has no builder for, and those that the CPU has no kernel for either."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fxmend.diagnostics import Effect
+from fxmend.partition.equivalents import EQUIVALENTS
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.decompose import decomposition, leaves_of
+from fxmend.passes.folding import fold
+from fxmend.passes.ops import (
+    CASTS,
+    CONVOLUTIONS,
+    FILLS,
+    FILLS_LIKE,
+    IDENTITIES,
+    MOVES,
+    aten,
+    ops,
+    overload_of,
+    supported,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rules.pooling import ADAPTIVE_MAX, UnevenAdaptiveMax
+from fxmend.passes.witness import Witness
+
+# What every backend either takes or never sees, and the composite operators whose parts have
+# rules of their own. Listing them saves tracing their decompositions.
+_SHAPING = MOVES | CASTS | FILLS | FILLS_LIKE | ops("cat stack sym_size arange copy")
+_COMMON = CONVOLUTIONS | ops(
+    "adaptive_avg_pool1d adaptive_avg_pool2d add avg_pool1d avg_pool2d batch_norm div gelu gru lstm"
+    " group_norm hardswish layer_norm linear matmul max_pool1d max_pool2d mul pad relu relu6"
+    " scaled_dot_product_attention sigmoid silu softmax sub"
+)
+# Qualcomm's own passes decompose these, or lift the number that they take.
+_QNN_PREPARES = ops(
+    "acos acosh addmm any as_strided asinh atan2 atanh cdist cosh diagonal einsum eq expm1 fill ge glu"
+    " gt le leaky_relu linalg_vector_norm log10 log1p log2 lt masked_fill ne pdist pow reciprocal"
+    " remainder roll rsub select_scatter sinh square tan threshold triu trunc var where"
+)
+# The rules of their subjects speak for these.
+_QNN_ELSEWHERE = ops(
+    "_upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d"
+    " _upsample_nearest_exact2d _upsample_nearest_exact3d adaptive_avg_pool3d adaptive_max_pool1d"
+    " adaptive_max_pool3d avg_pool3d celu erf max max_pool3d max_pool3d_with_indices mean min mish"
+    " replication_pad1d replication_pad2d replication_pad3d selu softplus sum upsample_linear1d"
+    " upsample_nearest1d upsample_nearest3d upsample_trilinear3d"
+)
+# Gone before partitioning, or replaced by the passes that run on the Edge graph.
+_FREE = IDENTITIES | ops(
+    "_assert_tensor_metadata _assert_scalar _assert_async sym_size sym_numel sym_constrain_range_for_size"
+)
+_QNN_EDGE_PASSES = ops(
+    "addmm any acos atan2 diagonal log10 log1p log2 reciprocal remainder tan trunc scalar_tensor"
+)
+# ExecuTorch's verifier lets these pass, though they are not in Core ATen.
+_EXEMPT = ("max", "min", "unfold", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
+
+
+def _as_in_edge(leaf: str) -> set[str]:
+    """A view is a `_copy` operator in the Edge dialect."""
+    _, name, overload = leaf.split(".")
+    return {leaf, f"aten.{name}_copy.{overload}"}
+
+
+def _family(leaf: str) -> Any:
+    return getattr(aten, leaf.split(".")[1], None)
+
+
+def _is_delegated(leaf: str, backend: str) -> bool:
+    if _family(leaf) in _FREE or (backend == "qnn" and _family(leaf) in _QNN_EDGE_PASSES):
+        return True
+    table = {"qnn": "qnn_builders"}.get(backend, backend)
+    return backend != "portable" and bool(_as_in_edge(leaf) & supported(table))
+
+
+def _has_kernel(leaf: str) -> bool:
+    return any(name.rpartition(".")[0] in supported("cpu_kernels") for name in _as_in_edge(leaf))
+
+
+def _left_over(call: Call) -> list[str]:
+    """The operators that the node becomes, and that the backend does not take."""
+    overload, backend = overload_of(call.node.target), call.target.backend
+    if overload is None or overload.namespace != "aten" or call.op in _COMMON | _FREE:
+        return []
+    if call.op in _SHAPING or _is_delegated(str(overload), backend):
+        return []
+    if backend == "qnn" and (
+        call.op in _QNN_PREPARES | _QNN_ELSEWHERE or str(overload) in supported("qnn_kept_whole")
+    ):
+        return []
+    leaves = (leaf for leaf in leaves_of(call) if leaf.startswith("aten."))
+    return sorted(leaf for leaf in leaves if not _is_delegated(leaf, backend))
+
+
+def _is_outside_core(leaf: str) -> bool:
+    _, name, overload = leaf.split(".")
+    tags = getattr(getattr(aten, name), overload).tags
+    return torch.Tag.core not in tags and torch.Tag.view_copy not in tags and name not in _EXEMPT
+
+
+def _names(leaves: Iterable[str]) -> str:
+    return ", ".join(leaf.removeprefix("aten.").removesuffix(".default") for leaf in leaves)
+
+
+class _Respelling(Rule):
+    remedy: str = "spells it in operators that the backend has"
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.is_constant:
+            return fold(call)
+        if call.node.target in EQUIVALENTS:
+            return call.rewritten(EQUIVALENTS[call.node.target])
+        if call.op in ADAPTIVE_MAX:
+            return UnevenAdaptiveMax().rewrite(call)
+        if leaves_of(call) == {str(call.node.target)}:
+            raise Declined("it has no decomposition")
+        return decomposition(call)
+
+
+class NoKernel(_Respelling):
+    """An operator with neither a builder nor a CPU kernel gives a program that cannot be loaded.
+
+    Lowering succeeds, and the runtime then says "kernel not found". Except on QNN, an operator
+    outside Core ATen stops the lowering even where a kernel exists.
+    """
+
+    code: str = "OPS001"
+    effect: Effect = Effect.CRASH
+    help: str = "Write it with other operators, or build a runtime that has its kernel."
+    witness = Witness(lambda x: x.sort().values, (3, 7), target="xnnpack")
+
+    def check(self, call: Call) -> Violation | None:
+        left = _left_over(call)
+        if missing := [leaf for leaf in left if not _has_kernel(leaf)]:
+            return Violation(f"neither {call.target.backend} nor the CPU has {_names(missing)}")
+        if call.target.backend != "qnn" and (outside := list(filter(_is_outside_core, left))):
+            return Violation(f"{_names(outside)} is not in Core ATen")
+        return None
+
+
+class NoBuilder(_Respelling):
+    """QNN has no builder for the operator, or for one that it falls apart into.
+
+    A comparison or product with a number is among those: it appears only after the pass that turns
+    numbers into tensors has run.
+    """
+
+    code: str = "OPS002"
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    help: str = "Write it with other operators, or accept the CPU."
+    witness = Witness(lambda x: x.unfold(-1, 6, 4) * 2, (2, 22))
+
+    def check(self, call: Call) -> Violation | None:
+        left = [leaf for leaf in _left_over(call) if _has_kernel(leaf)]
+        return Violation(f"QNN has no builder for {_names(left)}") if left else None
+
+
+class NotDelegated(Rule):
+    """XNNPACK or Vulkan does not take the operator, so it runs on ExecuTorch's portable kernels."""
+
+    code: str = "OPS003"
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend=("xnnpack", "vulkan"))
+    help: str = "Write it with other operators, or accept the portable kernel."
+    witness = Witness(lambda x: x.cumsum(1), (3, 7))
+
+    def check(self, call: Call) -> Violation | None:
+        left = [leaf for leaf in _left_over(call) if _has_kernel(leaf)]
+        return Violation(f"{call.target.backend} does not take {_names(left)}") if left else None
+
+
+class Delegation(Pass):
+    """The last resort for an operator, after each subject's own rules."""
+
+    preconditions: tuple[Rule, ...] = (NoKernel(), NoBuilder(), NotDelegated())

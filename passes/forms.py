@@ -1,0 +1,74 @@
+"""Pieces that many fixes are made of, each in operators that the NPU runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def take(x: Tensor, dim: int, indices: Sequence[int]) -> Tensor:
+    """The given places of one axis."""
+    dim, indices = dim % x.dim(), list(indices)
+    first, count = indices[0], len(indices)
+    if indices != list(range(first, first + count)):
+        return x.index_select(dim, torch.tensor(indices, dtype=torch.int32))
+    return x if count == x.shape[dim] else x.narrow(dim, first, count)
+
+
+def mix(x: Tensor, dim: int, weights: Tensor) -> Tensor:
+    """Each new place of one axis as a weighted sum of the old ones. `weights` is (new, old)."""
+    if dim % x.dim() == x.dim() - 1:
+        return F.linear(x, weights)
+    return F.linear(x.transpose(dim, -1), weights).transpose(dim, -1)
+
+
+def around_axis(x: Tensor, dim: int) -> Tensor:
+    """`x` as (before, axis, after), or as (before, axis) where nothing comes after."""
+    dim %= x.dim()
+    after = [math.prod(x.shape[dim + 1 :])] if dim < x.dim() - 1 else []
+    return x.reshape(math.prod(x.shape[:dim]), x.shape[dim], *after)
+
+
+def with_size(shape: Sequence[Any], dim: int, size: Any) -> list[Any]:
+    resized = list(shape)
+    resized[dim] = size
+    return resized
+
+
+def over_windows(x: Tensor, dim: int, windows: Sequence[Sequence[int]], reduce: Any) -> Tensor:
+    """Gather equally long windows along one axis, and `reduce(tensor, dim)` each to one place."""
+    if len(windows[0]) == 1:
+        return take(x, dim, [place for (place,) in windows])
+    lines = around_axis(x, dim)
+    taps = take(lines, 1, [place for tap in zip(*windows, strict=True) for place in tap])
+    stacked = taps.reshape(lines.shape[0], len(windows[0]), -1)
+    return reduce(stacked, 1).reshape(with_size(x.shape, dim, len(windows)))  # type: ignore[no-any-return]
+
+
+def joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
+    """`cat` of the pieces that are not empty."""
+    kept = [piece for piece in pieces if piece.shape[dim]]
+    # The quantizers observe every operand of `cat`, integers too, but do not know this alias.
+    cat = torch.cat if kept[0].is_floating_point() else torch.concatenate
+    return kept[0] if len(kept) == 1 else cat(kept, dim)
+
+
+def pad_amounts(pad: Sequence[int], rank: int) -> dict[int, tuple[int, int]]:
+    """F.pad's list as what goes before and after each axis that changes."""
+    pairs = {rank - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}
+    return {dim: pair for dim, pair in pairs.items() if any(pair)}
+
+
+def per_channel(values: Tensor, rank: int) -> Tensor:
+    """One value for each channel, shaped to broadcast over a tensor of this rank."""
+    return values.reshape(1, -1, *[1] * (rank - 2))
+
+
+def raised(x: Tensor, rank: int) -> Tensor:
+    """`x` with leading axes of size 1, as broadcasting reads it."""
+    return x if x.dim() >= rank else x.reshape(*[1] * (rank - x.dim()), *x.shape)

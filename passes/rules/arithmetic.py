@@ -1,0 +1,249 @@
+"""Activations and elementwise arithmetic."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.evaluate import NoValues
+from fxmend.passes.ops import (
+    Ops,
+    aten,
+    ops,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.tensors import (
+    is_float,
+)
+from fxmend.passes.witness import Witness
+
+_FP16_LARGEST_EXPONENT = math.log(torch.finfo(torch.float16).max)
+
+
+class ScaledElu(Rule):
+    """The elu builder reads alpha, and ignores the `scale` and `input_scale` that SELU and CELU set."""
+
+    code: str = "ARI001"
+    ops: Ops = ops("elu selu celu")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "multiplies around a plain elu"
+    witness = Witness(F.selu, (3, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        _, scale, input_scale = _elu_arguments(call)
+        if scale == input_scale == 1:
+            return None
+        if call.will_be_quantized and call.op is aten.selu:
+            return Violation(
+                "selu is not annotated, and becomes an elu that QNN refuses", Effect.CRASH
+            )
+        # CELU has a decomposition of its own, which never reaches the builder.
+        return Violation(f"{call.name} scales its elu", quiet=call.op is aten.celu)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_scaled_elu, call["input"], *_elu_arguments(call))
+
+
+def _elu_arguments(call: Call) -> tuple[float, float, float]:
+    if call.op is aten.selu:
+        return 1.6732632423543772, 1.0507009873554805, 1
+    if call.op is aten.celu:
+        return call.alpha, 1, 1 / call.alpha
+    return call.alpha, call.scale, call.input_scale
+
+
+def _scaled_elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    if input_scale == 1:
+        return F.elu(x, alpha) * scale
+    return F.elu(x * input_scale, alpha * input_scale) * (scale / input_scale)
+
+
+class DroppedAlpha(Rule):
+    """The add and sub builders ignore `alpha`, and DecomposeBinaryAlpha misses the in-place forms.
+
+    With a number for its other operand, lifting the number leaves `alpha` in the wrong place.
+    XNNPACK leaves any operator with an `alpha` to the CPU.
+    """
+
+    code: str = "ARI002"
+    ops: Ops = ops("add sub rsub")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = Scope(backend=("qnn", "xnnpack"))
+    remedy: str = "multiplies by alpha explicitly"
+    witness = Witness(lambda x, y: x.relu().add_(y, alpha=0.2), (3, 5), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.get("alpha", 1) == 1:
+            return None
+        message = f"{call.name} has alpha={call.alpha:g}"
+        if call.target.backend == "xnnpack":
+            return Violation(message, Effect.CPU_FALLBACK)
+        if "alpha" not in call.node.kwargs:
+            return Violation(message, Effect.CRASH)
+        if call.write or call.node.target not in (aten.add.Tensor, aten.sub.Tensor):
+            return Violation(message)
+        # DecomposeBinaryAlpha scales both operands where they are one tensor.
+        return Violation(message) if call["input"] is call["other"] else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_with_alpha, call.name, call["input"], call["other"], call.alpha)
+
+
+def _with_alpha(name: str, x: Tensor, other: Any, alpha: float) -> Tensor:
+    if name == "rsub":
+        return x * -alpha + other  # type: ignore[no-any-return]
+    return x + other * (alpha if name == "add" else -alpha)  # type: ignore[no-any-return]
+
+
+class Softplus(Rule):
+    """QNN has no softplus, and its decomposition compares with a number, which runs on the CPU.
+
+    It also takes `exp` of values up to 20, where fp16 ends at `exp(11)`. Mish has it inside.
+    """
+
+    code: str = "ARI003"
+    ops: Ops = ops("softplus mish")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "uses the stable form, relu(x) - log(sigmoid(|x|))"
+    witness = Witness(F.softplus, (3, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.op is aten.softplus and not call.target.quantized:
+            with contextlib.suppress(NoValues):
+                scaled = call.producer().values() * call.beta
+                if bool(((scaled > _FP16_LARGEST_EXPONENT) & (scaled <= call.threshold)).any()):
+                    return Violation(
+                        "softplus reads values whose exp overflows fp16", Effect.WRONG_RESULT
+                    )
+        return Violation(f"QNN has no builder for {call.name}")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_softplus if call.op is aten.softplus else _mish)
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    z = x if beta == 1 else x * beta
+    smooth = z.relu() - z.abs().sigmoid().log()
+    # Past 17 the two branches are the same float32.
+    smooth = smooth if threshold >= 17 else torch.where(z > threshold, z, smooth)
+    return smooth if beta == 1 else smooth * (1 / beta)
+
+
+def _mish(x: Tensor) -> Tensor:
+    return x * _softplus(x).tanh()
+
+
+class ErrorFunction(Rule):
+    """QNN has no erf, so a GELU that is written with it splits the program."""
+
+    code: str = "ARI004"
+    ops: Ops = ops("erf")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "uses the tanh of a polynomial, which is within 0.00005 of it"
+    exact: bool = False
+    witness = Witness(torch.erf, (3, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        return Violation("QNN has no builder for erf")
+
+    @staticmethod
+    def fix(x: Tensor) -> Tensor:
+        # A least-squares fit of atanh(erf(x)). Past 3.5, erf is 1 to six places.
+        x = x.clamp(-3.5, 3.5)
+        square = x * x
+        return (x * ((square * -0.00181541 + 0.10414432) * square + 1.12812333)).tanh()
+
+
+class QuantizedPowerOfNumber(Rule):
+    """The quantizer observes only the base of a power, so `2 ** x` reads codes for its exponent."""
+
+    code: str = "ARI005"
+    ops: Ops = ops("pow")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "writes it as exp(x * log(base))"
+    witness = Witness(lambda x: 2.0**x, (2, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if not is_float(call.node) or not isinstance(call.exponent, Tensor) or call.is_constant:
+            return None
+        if not isinstance(call.input, Tensor) or (
+            call.producer().is_constant and call.input.numel() == 1
+        ):
+            return Violation("a number is raised to a quantized power")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        base = (
+            call.at(call["input"]).constant().item()
+            if isinstance(call.input, Tensor)
+            else call.input
+        )
+        if base <= 0:
+            raise Declined("the base is not positive")
+        return Rewrite(_exponential, call["exponent"], math.log(base))
+
+
+def _exponential(x: Tensor, log_base: float) -> Tensor:
+    return (x * log_base).exp()
+
+
+class Reciprocal(Rule):
+    """DecomposeReciprocal adds a constant that the program's signature then lacks.
+
+    A number divided by a tensor is a reciprocal times that number.
+    """
+
+    code: str = "ARI006"
+    ops: Ops = ops("reciprocal")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN_FLOAT
+    remedy: str = "divides"
+    witness = Witness(lambda x: 2.0 / (x.abs() + 1), (2, 8))
+    fix = staticmethod(lambda x: torch.ones(1 if x.dim() else (), dtype=x.dtype) / x)
+
+    def check(self, call: Call) -> Violation | None:
+        return Violation("reciprocal is decomposed with a constant")
+
+
+class IntegerDivision(Rule):
+    """DecomposeFloorDivide takes the divisor of integers for a tensor, and fails on a number."""
+
+    code: str = "ARI007"
+    ops: Ops = ops("floor_divide")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "divides with rounding_mode='floor', which runs on the CPU"
+    witness = Witness(lambda i: i // 2, lambda: torch.randint(9, (3, 5)))
+
+    def check(self, call: Call) -> Violation | None:
+        if not is_float(call.node) and not isinstance(call.other, Tensor):
+            return Violation("integers are floor-divided by a number")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(torch.div, call["input"], call["other"], rounding_mode="floor")
+
+
+class Arithmetic(Pass):
+    preconditions: tuple[Rule, ...] = (
+        ScaledElu(),
+        DroppedAlpha(),
+        Softplus(),
+        ErrorFunction(),
+        QuantizedPowerOfNumber(),
+        Reciprocal(),
+        IntegerDivision(),
+    )

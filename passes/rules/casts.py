@@ -1,0 +1,132 @@
+"""Casts, written or implied."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.evaluate import NoValues
+from fxmend.passes.ops import (
+    CASTS,
+    Ops,
+    aten,
+    ops,
+)
+from fxmend.passes.rewrite import Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.tensors import (
+    is_float,
+)
+from fxmend.passes.witness import Witness
+
+_WHOLE_NUMBERS = ops("floor ceil round trunc sign floor_divide")
+
+
+class CastRounds(Rule):
+    """HTP's cast from float to integer rounds to the nearest, where PyTorch's cuts towards zero."""
+
+    code: str = "CAS001"
+    ops: Ops = CASTS
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "truncates before the cast"
+    witness = Witness(lambda x: (x * 3).long(), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        to_integer = not is_float(call.node) and call.result.dtype is not torch.bool
+        if (
+            not to_integer
+            or not call.input.is_floating_point()
+            or call.producer().op in _WHOLE_NUMBERS
+        ):
+            return None
+        values = call.producer().values()
+        whole = bool((values == values.round()).all())
+        return Violation(f"fractions are cast to {call.result.dtype}", quiet=whole)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_truncated, call["input"], call.result.dtype)
+
+
+def _truncated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.trunc().to(dtype)
+
+
+class CastToBool(Rule):
+    """HTP's cast to bool keeps the number, so only 0 and 1 come out as false and true."""
+
+    code: str = "CAS002"
+    ops: Ops = CASTS
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "compares with zero"
+    witness = Witness(lambda x: x.bool().float(), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.result.dtype is not torch.bool or call.input.dtype is torch.bool:
+            return None
+        if call.draft.changed or call.draft.subject.for_lowering:
+            # Other inputs may hold other numbers than the examples do.
+            with contextlib.suppress(NoValues):
+                return Violation(
+                    "numbers other than 0 and 1 are cast to bool", quiet=_is_binary(call)
+                )
+        return (
+            None if _is_binary(call) else Violation("numbers other than 0 and 1 are cast to bool")
+        )
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(torch.ne, call["input"], 0)
+
+
+def _is_binary(call: Call) -> bool:
+    values = call.producer().values()
+    return bool(((values == 0) | (values == 1)).all())
+
+
+class PromotedOperand(Rule):
+    """An integer or boolean operand of float arithmetic is cast only after the quantizer has run.
+
+    The cast has no encoding, so QNN refuses the operator that reads it. The quantizers also observe
+    every operand of `cat` and `stack`, and fail on one that is not float.
+    """
+
+    code: str = "CAS003"
+    ops: Ops = ops("add sub mul div maximum minimum cat stack")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(precisions=("8a8w", "16a8w", "int8"))
+    remedy: str = "casts the operand explicitly"
+    witness = Witness(lambda x, mask: x * mask, (3, 5), lambda: torch.rand(3, 5) > 0.5)
+
+    def check(self, call: Call) -> Violation | None:
+        operands = [
+            t for t in (a.meta["val"] for a in call.node.all_input_nodes) if isinstance(t, Tensor)
+        ]
+        if not is_float(call.node) or all(tensor.is_floating_point() for tensor in operands):
+            return None
+        message = f"{call.name} promotes an integer or boolean operand to float"
+        if call.op is aten.cat or (call.op is aten.stack and call.target.backend == "qnn"):
+            return Violation(message, Effect.CRASH if call.will_be_quantized else None)
+        return Violation(message) if call.target.backend == "qnn" else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(
+            _promoted, call.node.target, call.result.dtype, *call.node.args, **call.node.kwargs
+        )
+
+
+def _promoted(target: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
+    def cast(a: Any) -> Any:
+        return a.to(dtype) if isinstance(a, Tensor) and a.dtype != dtype else a
+
+    return target(*torch.fx.node.map_aggregate(args, cast), **kwargs)  # type: ignore[no-any-return, misc]
+
+
+class Casts(Pass):
+    preconditions: tuple[Rule, ...] = (CastRounds(), CastToBool(), PromotedOperand())

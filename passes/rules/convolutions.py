@@ -1,0 +1,274 @@
+"""Convolutions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.col_im import col2im, im2col
+from fxmend.passes.forms import (
+    raised,
+    take,
+)
+from fxmend.passes.ops import (
+    CONVOLUTIONS,
+    Ops,
+    ops,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.tensors import (
+    example_shape,
+    per_axis,
+)
+from fxmend.passes.witness import IMAGE, Witness
+
+
+def _spatial(call: Call, name: str) -> tuple[int, ...]:
+    return per_axis(call.get(name, 0), call.weight.dim() - 2)
+
+
+def is_transposed(call: Call) -> bool:
+    return bool(call.get("transposed", "transpose" in call.name))
+
+
+def _margins(call: Call) -> list[tuple[int, int]]:
+    """The padding before and after each spatial axis."""
+    if not isinstance(call.padding, str):
+        return [(amount, amount) for amount in _spatial(call, "padding")]
+    spans = [
+        d * (k - 1) for d, k in zip(_spatial(call, "dilation"), call.weight.shape[2:], strict=True)
+    ]
+    return [(span // 2, span - span // 2) if call.padding == "same" else (0, 0) for span in spans]
+
+
+def _by(function: Callable[..., Tensor], call: Call, *extra: Any) -> Rewrite:
+    geometry = _spatial(call, "stride"), _margins(call), _spatial(call, "dilation"), call.groups
+    return Rewrite(function, call["input"], call["weight"], call["bias"], *geometry, *extra)
+
+
+def _padded(x: Tensor, margins: Sequence[tuple[int, int]]) -> Tensor:
+    amounts = [amount for margin in reversed(margins) for amount in margin]
+    return F.pad(x, amounts) if any(amounts) else x
+
+
+def _explicit(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, margins: Any, dilation: Any, groups: int
+) -> Tensor:
+    x = _padded(x, [(0, after - before) for before, after in margins])
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[len(margins) - 1]
+    return convolve(x, weight, bias, stride, [before for before, _ in margins], dilation, groups)
+
+
+def with_explicit_padding(call: Call) -> Rewrite:
+    return _by(_explicit, call)
+
+
+class UnevenSamePadding(Rule):
+    """`padding="same"` with an even kernel becomes a pad whose value is left out.
+
+    The pad builder reads the value all the same, and raises "tuple index out of range".
+    """
+
+    code: str = "CNV001"
+    ops: Ops = ops("conv1d conv2d conv3d")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "spells the padding out"
+    witness = Witness(lambda x, w: F.conv2d(x, w, padding="same"), IMAGE, w=(4, 3, 4, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        if any(before != after for before, after in _margins(call)):
+            return Violation(
+                f"'same' padding is uneven for the kernel {list(call.weight.shape[2:])}"
+            )
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return with_explicit_padding(call)
+
+
+class KernelFromInput(Rule):
+    """QNN takes a convolution's filter and bias from the program's weights, never from an input.
+
+    Template matching and dynamic filters trip the builder's assertion.
+    """
+
+    code: str = "CNV002"
+    ops: Ops = CONVOLUTIONS
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "multiplies the unfolded image by the kernel"
+    witness = Witness(F.conv2d, IMAGE, (2, 3, 2, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        for name in ("weight", "bias"):
+            if call[name] is not None and not call.producer(name).is_constant:
+                return Violation(f"the {name} of {call.name} depends on the model's inputs")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.producer("weight").is_constant:
+            return call.rewritten(_bias_apart, call.node.target)
+        if call.weight.dim() == 5:
+            if is_transposed(call):
+                raise Declined("the convolution is 3-D and transposed")
+            return _by(_by_planes, call)
+        return _by(_by_matmul, call, is_transposed(call), list(call.result.shape))
+
+
+def _bias_apart(target: Any, x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
+    return _biased(target(x, weight, None, *rest), bias, weight.dim() - 2)
+
+
+def _biased(result: Tensor, bias: Tensor | None, axes: int) -> Tensor:
+    return result if bias is None else result + raised(bias.reshape(-1, *[1] * axes), result.dim())
+
+
+def _by_matmul(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    stride: Any,
+    margins: Any,
+    dilation: Any,
+    groups: int,
+    transposed: bool,
+    shape: list[int],
+) -> Tensor:
+    axes = weight.dim() - 2
+    kernel, stride, dilation = ([1, *v][-2:] for v in (weight.shape[2:], stride, dilation))
+    margins = [(0, 0), *margins][-2:]
+    images = x.reshape(-1, x.shape[-axes - 1], *[1, *x.shape[-axes:]][-2:])
+    filters = weight.reshape(1, groups, weight.shape[0] // groups, -1)
+    if transposed:
+        columns = filters.transpose(2, 3) @ images.reshape(
+            images.shape[0], groups, filters.shape[2], -1
+        )
+        wanted = [1, *shape[-axes:]][-2:]
+        spans = zip(images.shape[2:], stride, dilation, kernel, strict=True)
+        full = [(size - 1) * s + d * (k - 1) + 1 for size, s, d, k in spans]
+        result = col2im(columns.flatten(1, 2), full, kernel, dilation, [0, 0], stride)
+        crops = zip(margins, wanted, full, strict=True)
+        result = _padded(
+            result, [(-before, size + before - had) for (before, _), size, had in crops]
+        )
+    else:
+        columns = im2col(_padded(images, margins), kernel, dilation, [0, 0], stride)
+        result = filters @ columns.reshape(images.shape[0], groups, filters.shape[3], -1)
+    return _biased(result.reshape(shape), bias, axes)
+
+
+class GroupedVolume(Rule):
+    """QNN has no depthwise 3-D convolution, and refuses a dilated or grouped one.
+
+    The builder asserts "DepthWise only supports Conv2d"; the others run on the CPU.
+    """
+
+    code: str = "CNV003"
+    ops: Ops = ops("conv3d convolution")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "sums 2-D convolutions over the depth of the kernel"
+    witness = Witness(lambda x, w: F.conv3d(x, w, groups=4), (1, 4, 4, 5, 6), w=(4, 1, 3, 3, 3))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.weight.dim() != 5 or is_transposed(call):
+            return None
+        if call.groups > 2 and call.weight.shape[1] == 1:
+            return Violation("the 3-D convolution is depthwise")
+        if call.groups > 1 or set(call.dilation) != {1}:
+            return Violation("the 3-D convolution is grouped or dilated", Effect.CPU_FALLBACK)
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return _by(_by_planes, call)
+
+
+def _by_planes(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, margins: Any, dilation: Any, groups: int
+) -> Tensor:
+    volume = _padded(raised(x, 5), [margins[0], (0, 0), (0, 0)]).transpose(1, 2)
+    depth = (volume.shape[1] - dilation[0] * (weight.shape[2] - 1) - 1) // stride[0] + 1
+    total = None
+    for tap in range(weight.shape[2]):
+        planes = take(volume, 1, [tap * dilation[0] + i * stride[0] for i in range(depth)])
+        flat = (stride[1:], margins[1:], dilation[1:], groups)
+        term = _explicit(planes.flatten(0, 1), weight[:, :, tap], None if tap else bias, *flat)
+        total = term if total is None else total + term
+    assert total is not None
+    result = total.reshape(-1, depth, *total.shape[1:]).transpose(1, 2)
+    return result if x.dim() == 5 else result.squeeze(0)
+
+
+class DilatedOverMemory(Rule):
+    """An fp16 dilated convolution that does not fit the NPU's memory compiles, and hangs a device.
+
+    One output pixel needs the weights and its whole receptive field on the chip at once. The
+    emulator does not show it. Source: `warn_if_dilated_conv_may_not_fit_vtcm` in ExecuTorch's
+    `backends/qualcomm/partition/utils.py`.
+    """
+
+    code: str = "CNV004"
+    ops: Ops = ops("conv1d conv2d convolution")
+    effect: Effect = Effect.DEVICE_RISK
+    scope: Scope = QNN_FLOAT
+    remedy: str = "splits it along its input channels, and sums the parts"
+
+    def check(self, call: Call) -> Violation | None:
+        if (parts := _parts_needed(call)) > 1:
+            return Violation(f"the dilated convolution needs about {parts} times the NPU's memory")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return _by(_in_parts, call, _parts_needed(call))
+
+
+def _parts_needed(call: Call) -> int:
+    chip, axes = call.target.chip, call.weight.dim() - 2
+    if not chip or is_transposed(call) or call.groups != 1 or set(call.dilation) == {1}:
+        return 1
+    spans = zip(
+        example_shape(call.input)[-axes:],
+        _margins(call),
+        _spatial(call, "dilation"),
+        call.weight.shape[2:],
+        strict=True,
+    )
+    field = math.prod(min(size + sum(margin), d * (k - 1) + 1) for size, margin, d, k in spans)
+    needed = 2 * (call.weight.shape[1] * field + call.weight.numel())
+    return int(min(call.weight.shape[1], math.ceil(needed / (chip.vtcm_mb * 2**20))))
+
+
+def _in_parts(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    stride: Any,
+    margins: Any,
+    dilation: Any,
+    groups: int,
+    parts: int,
+) -> Tensor:
+    pieces = zip(x.chunk(parts, x.dim() - weight.dim() + 1), weight.chunk(parts, 1), strict=True)
+    first, *rest = (
+        _explicit(piece, part, None if i else bias, stride, margins, dilation, groups)
+        for i, (piece, part) in enumerate(pieces)
+    )
+    return sum(rest, first)
+
+
+class Convolutions(Pass):
+    preconditions: tuple[Rule, ...] = (
+        KernelFromInput(),
+        GroupedVolume(),
+        UnevenSamePadding(),
+        DilatedOverMemory(),
+    )

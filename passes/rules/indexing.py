@@ -1,0 +1,238 @@
+"""Indexing, slicing and scattering."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.forms import (
+    raised,
+    take,
+    with_size,
+)
+from fxmend.passes.ops import (
+    SPLITS,
+    Ops,
+    aten,
+    ops,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.witness import Witness
+
+# A one-hot sum compares every index with every place.
+_MOST_COMPARISONS = 2**24
+
+
+class IndexTensors(Rule):
+    """QNN's index builder takes one index tensor, in the last place of the list.
+
+    With several, as in every transformers mask, the operator runs on the CPU. With None in the last
+    place, the builder raises an error.
+    """
+
+    code: str = "IDX001"
+    ops: Ops = ops("index _unsafe_index")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "computes one flat index for an index_select"
+    help: str = "Use torch.where, which keeps the shape, in place of a boolean index."
+    witness = Witness(lambda x, i, j: x[i, j], (4, 5), *[lambda: torch.randint(4, (3,))] * 2)
+
+    def check(self, call: Call) -> Violation | None:
+        given = [index for index in call.indices if index is not None]
+        if any(index.dtype is torch.bool for index in given):
+            return Violation("a boolean index gives a shape that depends on the data")
+        if call.indices[-1] is None:
+            return Violation("the last entry of an index is None", Effect.CRASH)
+        if len(given) > 1 or call.input.dtype is torch.bool:
+            return Violation(f"{len(given)} index tensors read a {call.input.dtype} tensor")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if any(index is not None and index.dtype is torch.bool for index in call.indices):
+            raise Declined("its shape depends on the data")
+        return call.rewritten(_flat_index)
+
+
+def _flat_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    first, flat = min(given), None
+    if list(given) != list(range(first, first + len(given))):
+        # Indexed axes that are apart come to the front.
+        x, first = x.permute(*given, *(d for d in range(x.dim()) if d not in given)), 0
+    sizes = x.shape[first : first + len(given)]
+    shape = torch.broadcast_shapes(*(index.shape for index in given.values()))
+    for index, size in zip(given.values(), sizes, strict=True):
+        index = raised(index.to(torch.int32), len(shape))
+        index = index + (index < 0).to(torch.int32) * size
+        flat = index if flat is None else flat * size + index
+    assert flat is not None
+    before, after = x.shape[:first], x.shape[first + len(given) :]
+    table = x.reshape(math.prod(before), math.prod(sizes), math.prod(after))
+    return _selected(table, 1, flat.reshape(-1)).reshape([*before, *shape, *after])
+
+
+def _selected(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    if x.dtype is torch.bool:
+        return x.to(torch.int32).index_select(dim, index) != 0
+    return x.index_select(dim, index)
+
+
+class GatherOfBooleans(Rule):
+    """QNN's Gather refuses booleans."""
+
+    code: str = "IDX002"
+    ops: Ops = ops("index_select")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "gathers them as integers"
+    witness = Witness(
+        lambda x, i: (x > 0).index_select(1, i), (3, 5), lambda: torch.randint(5, (4,))
+    )
+    fix = staticmethod(_selected)
+
+    def check(self, call: Call) -> Violation | None:
+        return Violation("index_select reads booleans") if call.input.dtype is torch.bool else None
+
+
+class ScatterWithReduction(Rule):
+    """QNN refuses a scatter that adds or multiplies in fp16, yet the operator is kept whole for it."""
+
+    code: str = "IDX003"
+    ops: Ops = ops("scatter_add scatter_reduce")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "sums over a one-hot comparison of the indices"
+    witness = Witness(
+        lambda x, i, v: x.scatter_add(1, i, v), (3, 7), lambda: torch.randint(7, (3, 4)), (3, 4)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        adds = call.get("reduce", "sum") == "sum" and call.get("include_self", True)
+        quiet = adds and call.target.quantized
+        return Violation(f"{call.name} reduces with {call.get('reduce', 'sum')}", quiet=quiet)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.get("reduce", "sum") != "sum" or not call.get("include_self", True):
+            raise Declined("it does not simply add")
+        if call.index.numel() * call.input.shape[call.dim] > _MOST_COMPARISONS:
+            raise Declined("there are too many indices to compare one by one")
+        return Rewrite(
+            _one_hot_sum, call["input"], call.dim % call.input.dim(), call["index"], call["src"]
+        )
+
+
+def _one_hot_sum(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    for axis, size in enumerate(index.shape):
+        source = take(source, axis, range(size))
+    lines = math.prod(index.shape[:dim]), 1, index.shape[dim], math.prod(index.shape[dim + 1 :])
+    places = torch.arange(x.shape[dim], dtype=torch.int32).reshape(1, -1, 1, 1)
+    hits = (index.to(torch.int32).reshape(lines) == places).to(x.dtype)
+    sums = (hits * source.reshape(lines)).sum(2).reshape(with_size(index.shape, dim, x.shape[dim]))
+    missing = [
+        n
+        for have, want in reversed(list(zip(sums.shape, x.shape, strict=True)))
+        for n in (0, want - have)
+    ]
+    return x + (F.pad(sums, missing) if any(missing) else sums)
+
+
+class MaskedAssignment(Rule):
+    """`x[mask] = value` becomes an index_put with a boolean index, which QNN refuses."""
+
+    code: str = "IDX004"
+    ops: Ops = ops("index_put")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "chooses with torch.where"
+    witness = Witness(lambda x: x.index_put((x > 0,), torch.tensor(1.0)), (4, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        masked = any(index is not None and index.dtype is torch.bool for index in call.indices)
+        return Violation("index_put has a boolean index") if masked else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        *before, mask = call["indices"]
+        if any(before) or call["values"].meta["val"].numel() != 1 or call.accumulate:
+            raise Declined("it writes more than one value")
+        return Rewrite(_put_where, call["input"], len(before), mask, call["values"])
+
+
+def _put_where(x: Tensor, first: int, mask: Tensor, value: Tensor) -> Tensor:
+    shape = [*[1] * first, *mask.shape, *[1] * (x.dim() - first - mask.dim())]
+    return torch.where(mask.reshape(shape), value.reshape([1] * x.dim()), x)
+
+
+class SliceBounds(Rule):
+    """The slice builder wraps a start or end that lies before the axis around, where PyTorch clips it.
+
+    QNN also refuses to select the one element of a vector's result, or to split into one piece.
+    """
+
+    code: str = "IDX005"
+    ops: Ops = ops("slice select") | SPLITS
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "slices within the axis"
+    witness = Witness(lambda x: x[:, -9:3] * 2, (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.op in SPLITS:
+            return Violation(f"{call.name} gives one piece") if len(call.result) == 1 else None
+        if call.op is aten.select:
+            lone = call.input.dim() == 1 and call.input.shape[0] != 1
+            return Violation("select gives a tensor of rank 0") if lone else None
+        size = call.input.shape[call.dim]
+        if isinstance(size, int) and isinstance(call.start, int) and call.start < -size:
+            return Violation(f"a slice starts at {call.start} of an axis of {size}")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.op in SPLITS:
+            return Rewrite(_whole, call["input"])
+        if call.op is aten.select:
+            return Rewrite(_element, call["input"], call.index)
+        return Rewrite(aten.slice.Tensor, call["input"], call.dim, 0, call["end"], call.step)
+
+
+def _whole(x: Tensor) -> list[Tensor]:
+    return [x]
+
+
+def _element(x: Tensor, index: int) -> Tensor:
+    return take(x, 0, [index % x.shape[0]]).reshape(())
+
+
+class RollOfNegativeAxis(Rule):
+    """DecomposeRoll counts an axis from the front, so for a negative one it slices the first axis."""
+
+    code: str = "IDX006"
+    ops: Ops = ops("roll")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "counts the axes from the front"
+    witness = Witness(lambda x: x.roll(1, -1), (3, 5))
+    fix = staticmethod(lambda x, shifts, dims: x.roll(shifts, [dim % x.dim() for dim in dims]))
+
+    def check(self, call: Call) -> Violation | None:
+        wrong = [dim for dim in call.dims if dim < 0 and dim != -call.input.dim()]
+        return Violation(f"roll has the negative axis {wrong[0]}") if wrong else None
+
+
+class Indexing(Pass):
+    preconditions: tuple[Rule, ...] = (
+        IndexTensors(),
+        GatherOfBooleans(),
+        ScatterWithReduction(),
+        MaskedAssignment(),
+        SliceBounds(),
+        RollOfNegativeAxis(),
+    )

@@ -1,0 +1,186 @@
+"""Attention masks in a graph that is to be quantized."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.forms import (
+    raised,
+    take,
+)
+from fxmend.passes.ops import (
+    CASTS,
+    MOVES,
+    Ops,
+    aten,
+    ops,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.tensors import (
+    is_float,
+)
+from fxmend.passes.witness import Witness
+
+_SOFTMAXES = ops("softmax _softmax _safe_softmax")
+# A fill below this takes most of an 8-bit range. Swin's -100 still leaves a step of 0.4.
+_HUGE = -200.0
+# A masked score this far below the least real one keeps a weight under 0.00001.
+_MARGIN = 12.0
+_CARRIES = MOVES | CASTS | ops("add masked_fill where maximum max clamp") | {operator.getitem}
+
+
+def _is_huge(value: Any) -> bool:
+    return isinstance(value, int | float) and value <= _HUGE
+
+
+def _softmax_after(call: Call) -> tuple[Call, bool] | None:
+    """The softmax that a filled tensor reaches, and whether it is added to the scores on the way."""
+    pending = [(call, call.op is aten.add)]
+    seen = {call.node}
+    for current, added in pending:
+        for user in current.users:
+            if user.op in _SOFTMAXES:
+                return user, added
+            if user.op in _CARRIES and user.node not in seen:
+                seen.add(user.node)
+                pending.append((user, added or user.op is aten.add))
+    return None
+
+
+class MaskTakesTheRange(Rule):
+    """A mask of minus infinity, or of a huge number, sets the range that the scores are quantized in.
+
+    The quantizer turns infinity into minus the number of codes, so real scores get a step of about
+    1. The fix changes a row that is wholly masked, and lets masked places keep a weight of at most
+    0.00001 while the scores stay within their calibrated range.
+    """
+
+    code: str = "MSK001"
+    ops: Ops = ops("masked_fill where add mul")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "fills with a finite number, sized from the calibrated scores"
+    exact: bool = False
+    help: str = "Fill with a number some 20 below the scores before quantizing."
+    witness = Witness(
+        lambda x, hide: x.masked_fill(hide, -torch.inf).softmax(-1),
+        (4, 8),
+        lambda: torch.arange(8).expand(4, 8) > 5,
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if not call.will_be_quantized or not is_float(call.node) or not _softmax_after(call):
+            return None
+        if any(_is_huge(_least(call, argument)) for argument in call.node.args):
+            return Violation(
+                f"{call.name} masks the scores of a softmax with a huge negative number"
+            )
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        found = _softmax_after(call)
+        assert found
+        softmax, added = found
+        scores = softmax.producer().values()
+        scores = scores[scores > _HUGE]
+        if not len(scores):
+            raise Declined("all the scores are masked")
+        # The sample may lack the least score, whose place the mask's fill has taken.
+        low, high = (
+            float(scores.min()) - 0.1 * float(scores.max() - scores.min()),
+            float(scores.max()),
+        )
+        fill = float(math.floor((low - high if added else min(low, 0)) - _MARGIN))
+        if _is_huge(fill):
+            raise Declined("the scores themselves span too wide a range")
+        huge = [_is_huge(_least(call, argument)) for argument in call.node.args]
+        return Rewrite(_with_fill, call.node.target, fill, huge, *call.node.args)
+
+
+def _least(call: Call, argument: Any) -> Any:
+    if not isinstance(argument, Node):
+        return argument
+    operand = call.at(argument)
+    return float(operand.constant().min()) if operand.is_constant and is_float(argument) else None
+
+
+def _with_fill(target: Any, fill: float, huge: list[bool], *args: Any) -> Tensor:
+    filled = (
+        a if not is_huge else a.clamp(min=fill) if isinstance(a, Tensor) else fill
+        for a, is_huge in zip(args, huge, strict=True)
+    )
+    return target(*filled)  # type: ignore[no-any-return]
+
+
+class MaskedAttention(Rule):
+    """Fused attention masks with minus infinity, which then takes the whole quantized range.
+
+    Spelt out, its mask gets the finite fill of MSK001.
+    """
+
+    code: str = "MSK002"
+    ops: Ops = ops("scaled_dot_product_attention")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "spells the attention out, with a finite fill sized from the calibrated scores"
+    exact: bool = False
+    witness = Witness(
+        lambda q, k, v: F.scaled_dot_product_attention(q * 0.5, k, v, is_causal=True),
+        *[(1, 2, 16, 8)] * 3,
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if not call.will_be_quantized or (call["attn_mask"] is None and not call.is_causal):
+            return None
+        if (
+            call.is_causal
+            or call.attn_mask.dtype is torch.bool
+            or _is_huge(float(call.producer("attn_mask").values().min()))
+        ):
+            return Violation("attention masks its scores with minus infinity")
+        return None
+
+    @staticmethod
+    def fix(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        is_causal: bool,
+        *,
+        scale: float | None,
+        enable_gqa: bool,
+    ) -> Tensor:
+        if dropout:
+            raise Declined("it has dropout")
+        if enable_gqa:
+            heads = [h * key.shape[-3] // query.shape[-3] for h in range(query.shape[-3])]
+            key, value = take(key, -3, heads), take(value, -3, heads)
+        scores = (query @ key.transpose(-2, -1)) * (
+            query.shape[-1] ** -0.5 if scale is None else scale
+        )
+        if mask is None:
+            mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        mask = raised(mask, scores.dim())
+        masked = (
+            scores + mask
+            if mask.is_floating_point()
+            else scores.masked_fill(mask.logical_not(), -torch.inf)
+        )
+        return masked.softmax(-1) @ value
+
+
+class Masks(Pass):
+    preconditions: tuple[Rule, ...] = (MaskedAttention(), MaskTakesTheRange())

@@ -1,0 +1,295 @@
+"""Batch, instance, group, layer and RMS normalization."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.forms import (
+    per_channel,
+)
+from fxmend.passes.ops import (
+    CONVOLUTIONS,
+    Ops,
+    aten,
+    ops,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rules.constants import weights_of
+from fxmend.passes.rules.convolutions import is_transposed
+from fxmend.passes.witness import Witness
+
+_BATCH_NORMS = ops("batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit")
+_GROUP_NORMS = ops("group_norm native_group_norm")
+_LAYER_NORMS = ops("layer_norm native_layer_norm rms_norm")
+# The relative errors from which a result counts as wrong, and from which it is mended anyway.
+_WRONG, _WORTH_MENDING = 0.03, 1e-3
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    if weight is not None:
+        x = x * per_channel(weight, x.dim())
+    return x if bias is None else x + per_channel(bias, x.dim())
+
+
+def _by_running_statistics(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float
+) -> Tensor:
+    scale = torch.rsqrt(variance + eps) * (1 if weight is None else weight)
+    return _affine(x, scale, (0 if bias is None else bias) - mean * scale)
+
+
+def by_running_statistics(call: Call) -> Rewrite:
+    operands = (call[name] for name in ("input", "weight", "bias", "running_mean", "running_var"))
+    return Rewrite(_by_running_statistics, *operands, call.eps)
+
+
+def _uses_own_statistics(call: Call) -> bool:
+    return bool(call.get("training") or call.get("use_input_stats"))
+
+
+def _is_fused(call: Call) -> bool:
+    """Whether the norm is folded into the convolution before it, eps and all."""
+    before = call.producer()
+    if before.op not in CONVOLUTIONS or len(before.users) > 1:
+        return False
+    if call.will_be_quantized:
+        return True
+    return call["weight"] is not None and not is_transposed(before) and not call.is_quantized
+
+
+def _graded(error: float, message: str) -> Violation | None:
+    return Violation(message, quiet=error < _WRONG) if error > _WORTH_MENDING else None
+
+
+class BatchNormStatistics(Rule):
+    """The batch norm builder hard-codes eps to 1e-9, and subtracts the mean only from a bias.
+
+    In a quantized graph it also rescales the weight and bias each time that it visits them, which
+    is twice. A convolution in front absorbs the norm, and then none of this matters.
+    """
+
+    code: str = "NRM001"
+    ops: Ops = _BATCH_NORMS
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "multiplies and adds"
+    witness = Witness(
+        lambda x, mean, variance: F.batch_norm(x, mean, variance),
+        (2, 3, 5, 7),
+        mean=(3,),
+        variance=lambda: torch.rand(3) + 0.5,
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if _uses_own_statistics(call) or _is_fused(call):
+            return None
+        if call.input.dim() == 5:
+            return Violation("QNN has no 3-D batch norm", Effect.CPU_FALLBACK)
+        weights = weights_of(call)
+        if not all(weight.is_constant for weight in weights.values()):
+            return Violation("the weights of batch_norm depend on the model's inputs", Effect.CRASH)
+        mean, variance = (
+            weights[name].constant().float() for name in ("running_mean", "running_var")
+        )
+        drift = _rms((1 + call.eps / variance.clamp_min(1e-12)).sqrt() - 1)
+        shift = mean * (variance + call.eps).rsqrt()
+        if call["bias"] is None and _rms(shift) > drift:
+            return _graded(_rms(shift), "batch_norm has no bias, so the builder drops its mean")
+        if call.target.quantized and call["bias"] is not None:
+            bias = call.at(call["bias"]).constant()
+            changed = max(_rms(bias), _rms(shift), _rms(variance.sqrt() - 1))
+            message = "batch_norm is quantized, and has no convolution to be folded into"
+            return Violation(message, quiet=changed < 0.15)
+        return _graded(drift, f"the variance is near eps={call.eps:g}, and the builder uses 1e-9")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if _uses_own_statistics(call):
+            raise Declined("it normalizes by the batch's own statistics")
+        return by_running_statistics(call)
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())
+
+
+class BatchStatistics(Rule):
+    """For a batch norm without running statistics, the builder takes momentum and eps for them."""
+
+    code: str = "NRM002"
+    ops: Ops = _BATCH_NORMS
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "normalizes each channel of the whole batch with a group norm"
+    witness = Witness(lambda x: F.batch_norm(x, None, None, training=True), (2, 3, 5, 7))
+
+    def check(self, call: Call) -> Violation | None:
+        if _uses_own_statistics(call) and call.get("running_mean") is None:
+            return Violation("batch_norm has no running statistics")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_over_batch, call["input"], call["weight"], call["bias"], call.eps)
+
+
+def _over_batch(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
+    by_channel = x.transpose(0, 1)
+    image = by_channel.reshape(1, x.shape[1], x.shape[0], -1)
+    normal = torch.group_norm(image, x.shape[1], None, None, eps)
+    return _affine(normal.reshape(by_channel.shape).transpose(0, 1), weight, bias)
+
+
+class InstanceNormArguments(Rule):
+    """The instance norm builder ignores running statistics and eps.
+
+    QNN also refuses the operator at rank 5, and at rank 3 with a batch, though it is kept whole.
+    """
+
+    code: str = "NRM003"
+    ops: Ops = ops("instance_norm")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "writes it as a group norm of rank 4, or multiplies and adds"
+    witness = Witness(lambda x: F.instance_norm(x, eps=0.5), (2, 3, 4, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.input.dim() == 5 or (call.input.dim() == 3 and call.input.shape[0] > 1):
+            return Violation(
+                f"instance_norm reads {list(call.input.shape)}, not an image", Effect.CRASH
+            )
+        if not all(weight.is_constant for weight in weights_of(call).values()):
+            return Violation("the weights of instance_norm depend on the inputs", Effect.CRASH)
+        if not call.use_input_stats:
+            return Violation("instance_norm uses running statistics, which the builder ignores")
+        drift = math.sqrt(1 + call.eps / max(float(call.producer().values().var()), 1e-12)) - 1
+        return _graded(drift, f"the variance is near eps={call.eps:g}, which the builder ignores")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return (
+            _as_image(call, call.input.shape[1])
+            if call.use_input_stats
+            else by_running_statistics(call)
+        )
+
+
+def _as_image(call: Call, groups: int) -> Rewrite:
+    stored = all(weight.is_constant for weight in weights_of(call).values())
+    return Rewrite(
+        _group_norm_4d, call["input"], groups, call["weight"], call["bias"], call.eps, stored
+    )
+
+
+def _group_norm_4d(
+    x: Tensor, groups: int, weight: Any, bias: Any, eps: float, stored: bool
+) -> Tensor:
+    image = x if x.dim() == 4 else x.reshape(*x.shape[:2], 1, -1)
+    if stored and weight is not None:
+        image = torch.group_norm(
+            image, groups, weight.clone(), None if bias is None else bias.clone(), eps
+        )
+    else:
+        image = _affine(torch.group_norm(image, groups, None, None, eps), weight, bias)
+    return image if x.dim() == 4 else image.reshape(x.shape)
+
+
+class GroupNormRank(Rule):
+    """Below rank 4, QNN's group norm mixes the samples of a batch. It refuses rank 5."""
+
+    code: str = "NRM004"
+    ops: Ops = _GROUP_NORMS
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "reshapes the tensor to rank 4 around it"
+    witness = Witness(lambda x: F.group_norm(x, 2), (2, 4, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if not all(weight.is_constant for weight in weights_of(call).values()):
+            return Violation("the weights of group_norm depend on the inputs", Effect.CRASH)
+        if call.input.dim() > 4:
+            return Violation(f"group_norm reads rank {call.input.dim()}", Effect.CPU_FALLBACK)
+        if call["weight"] is None and call["bias"] is not None:
+            return Violation("group_norm has a bias and no weight, and QNN takes one for the other")
+        if call.input.dim() < 4 and call.input.shape[0] > 1:
+            return Violation(f"group_norm reads a batch of rank {call.input.dim()}")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return _as_image(call, call.get("num_groups") or call.group)
+
+
+class LayerNormAxes(Rule):
+    """QNN's layer and RMS norms take the last axis alone, up to rank 4, with stored weights.
+
+    A layer norm that it refuses runs on the CPU. An RMS norm is kept whole, and lowering fails.
+    """
+
+    code: str = "NRM005"
+    ops: Ops = _LAYER_NORMS
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "normalizes the rows of a matrix"
+    witness = Witness(lambda x: F.layer_norm(x, (5, 7)), (2, 3, 5, 7))
+
+    def check(self, call: Call) -> Violation | None:
+        if not all(weight.is_constant for weight in weights_of(call).values()):
+            return Violation(f"the weights of {call.name} depend on the inputs", Effect.CRASH)
+        effect = Effect.CRASH if call.op is aten.rms_norm else None
+        if (axes := len(call.normalized_shape)) > 1:
+            return Violation(f"{call.name} normalizes over {axes} axes", effect)
+        if call.input.dim() > 4:
+            return Violation(f"{call.name} reads rank {call.input.dim()}", effect)
+        if _needs_newer_chip(call):
+            return Violation("layer_norm has 16-bit weights, which need HTP v73")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        inside = all(w.is_constant for w in weights_of(call).values()) and not _needs_newer_chip(
+            call
+        )
+        bias = call["bias"] if "bias" in call else None
+        width = math.prod(call.normalized_shape)
+        return Rewrite(
+            _over_rows,
+            call["input"],
+            width,
+            call["weight"],
+            bias,
+            call.eps,
+            call.op is aten.rms_norm,
+            inside,
+        )
+
+
+def _needs_newer_chip(call: Call) -> bool:
+    old = call.target.precision == "16a8w" and call.target.chip and call.target.chip.htp < 73
+    return bool(old) and call.op is not aten.rms_norm and call["weight"] is not None
+
+
+def _over_rows(
+    x: Tensor, width: int, weight: Any, bias: Any, eps: Any, is_rms: bool, inside: bool
+) -> Tensor:
+    rows = x.reshape(-1, width)
+    weights = [w.reshape(width) if inside and w is not None else None for w in (weight, bias)]
+    if is_rms:
+        rows = F.rms_norm(rows, (width,), weights[0], eps)
+    else:
+        rows = F.layer_norm(rows, (width,), weights[0], weights[1], eps)
+    return (rows if inside else _affine(rows, weight, bias)).reshape(x.shape)
+
+
+class Norms(Pass):
+    preconditions: tuple[Rule, ...] = (
+        BatchNormStatistics(),
+        BatchStatistics(),
+        InstanceNormArguments(),
+        GroupNormRank(),
+        LayerNormAxes(),
+    )

@@ -1,0 +1,336 @@
+"""Max and average pooling, plain and adaptive, over one to three axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.forms import (
+    over_windows,
+)
+from fxmend.passes.ops import (
+    Ops,
+    aten,
+    ops,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rules.resizing import axis_by_axis
+from fxmend.passes.tensors import (
+    per_axis,
+    tensors_in,
+)
+from fxmend.passes.witness import Witness
+
+MAX_POOLS = ops(
+    "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices"
+    " max_pool3d_with_indices"
+)
+AVG_POOLS = ops("avg_pool1d avg_pool2d avg_pool3d")
+ADAPTIVE_MAX = ops("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
+ADAPTIVE_AVG = ops(
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d"
+    " _adaptive_avg_pool3d"
+)
+
+
+def _axes(call: Call) -> int:
+    return int(call.name.partition("pool")[2][0])
+
+
+def _sizes(call: Call) -> list[tuple[int, int]]:
+    """Each pooled axis's size before and after."""
+    axes, result = _axes(call), tensors_in(call.result)[0]
+    return list(zip(call.input.shape[-axes:], result.shape[-axes:], strict=True))
+
+
+def _sliding(call: Call) -> list[tuple[int, ...]]:
+    """Each pooled axis's kernel, stride, padding and dilation."""
+    given = call.kernel_size, call.stride or call.kernel_size, call.padding, call.get("dilation", 1)
+    return list(zip(*(per_axis(values, _axes(call)) for values in given), strict=True))
+
+
+def _overhangs(call: Call) -> list[int]:
+    """How far the last window reaches past the padding, as it may in ceil mode."""
+    return [
+        max(0, (count - 1) * stride + dilation * (kernel - 1) + 1 - size - 2 * padding)
+        for (size, count), (kernel, stride, padding, dilation) in zip(
+            _sizes(call), _sliding(call), strict=True
+        )
+    ]
+
+
+class OmittedStride(Rule):
+    """Export leaves out a pool's stride where the call did, and QNN's builders need it.
+
+    They raise "tuple index out of range", or refuse the empty list that stands in its place.
+    """
+
+    code: str = "POL001"
+    ops: Ops = ops("max_pool2d max_pool2d_with_indices avg_pool1d avg_pool2d avg_pool3d")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "spells the stride out"
+    witness = Witness(lambda x: F.max_pool2d(x, 2), (1, 3, 6, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.stride or call.op is aten.avg_pool1d:
+            return None
+        if not call.omits("stride"):
+            return Violation(f"{call.name} has an empty stride", Effect.CPU_FALLBACK)
+        return None if call.op is aten.avg_pool2d else Violation(f"{call.name} omits its stride")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        spelt = {**call.arguments, "stride": call["kernel_size"]}
+        return Rewrite(call.node.target, *spelt.values())  # type: ignore[arg-type]
+
+
+class UnbatchedImage(Rule):
+    """Backends move channels last by rank, so they need a pooled or shuffled image to have a batch axis.
+
+    Without one, QNN and XNNPACK raise an error or refuse the operator.
+    """
+
+    code: str = "POL002"
+    ops: Ops = (
+        MAX_POOLS | AVG_POOLS | ADAPTIVE_MAX | ADAPTIVE_AVG | ops("pixel_shuffle pixel_unshuffle")
+    )
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend=("qnn", "xnnpack"))
+    remedy: str = "gives the image one batch axis"
+    witness = Witness(lambda x: F.max_pool2d(x, 3, 2, 1), (3, 6, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.input.dim() == _image_rank(call) + 1:
+            return None
+        message = (
+            f"{call.name} reads a tensor of rank {call.input.dim()}, not {_image_rank(call) + 1}"
+        )
+        if call.target.backend == "xnnpack":
+            return Violation(message) if _is_for_xnnpack(call) else None
+        padded = call.op in MAX_POOLS and (any(call.padding) or _axes(call) == 3)
+        has_kernel = call.op in (MAX_POOLS | AVG_POOLS) - {aten.avg_pool3d} and not padded
+        return Violation(message, Effect.CPU_FALLBACK if has_kernel else None)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_batched, call.node.target, _image_rank(call))
+
+
+def _image_rank(call: Call) -> int:
+    return _axes(call) + 1 if "pool" in call.name else 3
+
+
+def _is_for_xnnpack(call: Call) -> bool:
+    if call.op in ops("avg_pool1d avg_pool2d"):
+        return not call.count_include_pad and not call.ceil_mode
+    return call.op in ops("max_pool1d max_pool2d") and all(s <= k for k, s, *_ in _sliding(call))
+
+
+def _batched(target: Any, rank: int, x: Tensor, *arguments: Any) -> list[Tensor]:
+    results = tensors_in(target(x.reshape(-1, *x.shape[-rank:]), *arguments))
+    return [result.reshape(*x.shape[:-rank], *result.shape[1:]) for result in results]
+
+
+class AveragePoolDivisor(Rule):
+    """QNN divides by its own count of a window's elements.
+
+    That is wrong for a window that overhangs in ceil mode. The 3-D builder also takes
+    `count_include_pad` for False where it is left out, and ignores `divisor_override`.
+    """
+
+    code: str = "POL003"
+    ops: Ops = AVG_POOLS
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "pads explicitly, pools in floor mode, and multiplies by a constant"
+    witness = Witness(lambda x: F.avg_pool2d(x, 2, 2, ceil_mode=True), (1, 3, 5, 7))
+
+    def check(self, call: Call) -> Violation | None:
+        volume = call.op is aten.avg_pool3d
+        if call.get("divisor_override") not in (None, math.prod(k for k, *_ in _sliding(call))):
+            effect = None if volume else Effect.CPU_FALLBACK
+            return Violation(f"{call.name} has divisor_override={call.divisor_override}", effect)
+        if any(_overhangs(call)):
+            return Violation(f"the last windows of {call.name} overhang the image (ceil_mode=True)")
+        if _drops_a_window(call):
+            effect = Effect.CRASH if volume else Effect.CPU_FALLBACK
+            return Violation(f"ceil mode leaves out a last window of {call.name}", effect)
+        if (
+            volume
+            and any(call.padding)
+            and call.count_include_pad
+            and not call.get("divisor_override")
+        ):
+            return Violation(
+                "avg_pool3d counts its padding, and the builder assumes that it does not"
+            )
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        kernel, stride, padding, _ = zip(*_sliding(call), strict=True)
+        margins = zip(reversed(padding), reversed(_overhangs(call)), strict=True)
+        pad = [amount for before, extra in margins for amount in (before, before + extra)]
+        ones = torch.ones(1, 1, *call.input.shape[-len(kernel) :])
+        true = call.node.target(ones, *call.node.args[1:], **call.node.kwargs)  # type: ignore[operator]
+        factor = true / _floor_average(ones, pad, kernel, stride)
+        factor = factor.reshape(factor.shape[-call.input.dim() :]).to(call.input.dtype)
+        exact = bool(torch.allclose(factor, torch.ones(()).to(factor)))
+        return Rewrite(
+            _floor_average, call["input"], pad, kernel, stride, None if exact else factor
+        )
+
+
+def _floor_average(
+    x: Tensor, pad: list[int], kernel: Any, stride: Any, factor: Tensor | None = None
+) -> Tensor:
+    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(kernel) - 1]
+    pooled = pool(F.pad(x, pad) if any(pad) else x, kernel, stride)
+    return pooled if factor is None else pooled * factor
+
+
+def _drops_a_window(call: Call) -> bool:
+    """PyTorch leaves out a ceil-mode window that would start past the image. QNN keeps it."""
+    return call.ceil_mode and any(
+        -(-(size + 2 * padding - dilation * (kernel - 1) - 1) // stride) + 1 != count
+        for (size, count), (kernel, stride, padding, dilation) in zip(
+            _sizes(call), _sliding(call), strict=True
+        )
+    )
+
+
+class _MaxOverWindows(Rule):
+    scope: Scope = QNN
+    remedy: str = "gathers each axis's windows and takes their maximum"
+
+    def windows(self, call: Call) -> list[list[list[int]]]:
+        raise NotImplementedError
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.uses_result(1):
+            raise Declined("the indices of the maxima are used")
+        return Rewrite(_max_over, call["input"], self.windows(call))
+
+
+def _max_over(x: Tensor, windows: list[list[list[int]]]) -> Tensor:
+    for dim, of_axis in enumerate(windows, x.dim() - len(windows)):
+        longest = max(map(len, of_axis))
+        # Reading a place twice changes no maximum.
+        even = [[*window, *[window[0]] * (longest - len(window))] for window in of_axis]
+        x = over_windows(x, dim, even, torch.amax)
+    return x
+
+
+class MaxPoolWindows(_MaxOverWindows):
+    """QNN's max pool has no dilation and no third axis, and keeps a window that ceil mode drops.
+
+    DecomposeMaxPool3d makes two 2-D pools of a 3-D one. It ignores dilation, and in a float graph
+    it loses the last reshape.
+    """
+
+    code: str = "POL004"
+    ops: Ops = MAX_POOLS
+    effect: Effect = Effect.CPU_FALLBACK
+    witness = Witness(lambda x: F.max_pool2d(x, 2, 1, dilation=2), (1, 3, 6, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        dilated, volume = set(call.dilation) != {1}, _axes(call) == 3
+        if call.uses_result(1):
+            effect = Effect.CRASH if volume else None
+            return Violation(f"the indices of {call.name} are used, and QNN gives none", effect)
+        if volume and (dilated or not call.will_be_quantized):
+            return Violation(
+                "DecomposeMaxPool3d gives this max_pool3d another shape", Effect.WRONG_RESULT
+            )
+        if _drops_a_window(call):
+            effect = Effect.WRONG_RESULT if any(call.padding) else None
+            return Violation(f"ceil mode leaves out a last window of {call.name}", effect)
+        return Violation(f"{call.name} is dilated (dilation={call.dilation})") if dilated else None
+
+    def windows(self, call: Call) -> list[list[list[int]]]:
+        return [
+            [
+                [
+                    p
+                    for tap in range(kernel)
+                    if 0 <= (p := i * stride - padding + tap * dilation) < size
+                ]
+                for i in range(count)
+            ]
+            for (size, count), (kernel, stride, padding, dilation) in zip(
+                _sizes(call), _sliding(call), strict=True
+            )
+        ]
+
+
+def _adaptive_windows(size: int, count: int) -> list[list[int]]:
+    return [list(range(i * size // count, -(-(i + 1) * size // count))) for i in range(count)]
+
+
+class UnevenAdaptiveMax(_MaxOverWindows):
+    """QNN makes an adaptive max pool one fixed window, and has no 3-D form. The CPU has no kernel."""
+
+    code: str = "POL005"
+    ops: Ops = ADAPTIVE_MAX
+    effect: Effect = Effect.WRONG_RESULT
+
+    witness = Witness(lambda x: F.adaptive_max_pool2d(x, (3, 4)), (1, 2, 8, 10))
+
+    def check(self, call: Call) -> Violation | None:
+        if (
+            _axes(call) == 3
+            or call.uses_result(1)
+            or any(count > size for size, count in _sizes(call))
+        ):
+            return Violation(f"neither QNN nor the CPU has this {call.name}", Effect.CRASH)
+        for size, count in _sizes(call):
+            step = size // count
+            fixed = [list(range(i * step, size - (count - 1 - i) * step)) for i in range(count)]
+            if fixed != _adaptive_windows(size, count):
+                return Violation(f"{call.name} splits {size} into {count} uneven windows")
+        return None
+
+    def windows(self, call: Call) -> list[list[list[int]]]:
+        return list(itertools.starmap(_adaptive_windows, _sizes(call)))
+
+
+class UnevenAdaptiveAverage(Rule):
+    """QNN takes an adaptive average pool only where the output's size divides the input's.
+
+    The operator is kept whole for it all the same, or has no CPU kernel.
+    """
+
+    code: str = "POL006"
+    ops: Ops = ADAPTIVE_AVG
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "averages by one matrix product for each axis"
+    witness = Witness(lambda x: F.adaptive_avg_pool2d(x, (3, 4)), (1, 2, 8, 10))
+
+    def check(self, call: Call) -> Violation | None:
+        for size, count in _sizes(call):
+            if count != 1 and size % count:
+                return Violation(f"{call.name} splits {size} into {count} uneven windows")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        matrices = [F.adaptive_avg_pool1d(torch.eye(size), count).T for size, count in _sizes(call)]
+        return axis_by_axis(call, matrices)
+
+
+class Pooling(Pass):
+    preconditions: tuple[Rule, ...] = (
+        MaxPoolWindows(),
+        UnevenAdaptiveMax(),
+        UnevenAdaptiveAverage(),
+        AveragePoolDivisor(),
+        UnbatchedImage(),
+        OmittedStride(),
+    )

@@ -1,0 +1,128 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.decompose import decomposition
+from fxmend.passes.forms import (
+    raised,
+)
+from fxmend.passes.ops import (
+    Ops,
+    aten,
+    ops,
+)
+from fxmend.passes.qdq import (
+    Encoding,
+    is_dq,
+    quantized,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.tensors import (
+    tensors_in,
+)
+from fxmend.passes.witness import Witness
+
+# A product by broadcasting holds every term at once.
+_MOST_TERMS = 2**22
+
+
+class VectorOperand(Rule):
+    """QNN's matrix products need operands of rank 2 or more, and the operators are kept whole."""
+
+    code: str = "MAT001"
+    ops: Ops = ops("linear matmul")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "makes the vector a matrix"
+    witness = Witness(F.linear, (3, 7), weight=(7,))
+
+    def check(self, call: Call) -> Violation | None:
+        vectors = [call.weight] if call.op is aten.linear else [call.input, call.other]
+        if any(tensor.dim() == 1 for tensor in vectors):
+            return Violation(f"an operand of {call.name} is a vector")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(
+            _linear if call.op is aten.linear else _matmul, list(call.result.shape)
+        )
+
+
+def _linear(shape: list[int], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    own_bias = None if bias is None else bias.reshape(1)
+    return F.linear(raised(x, 2), weight.reshape(1, -1), own_bias).reshape(shape)
+
+
+def _matmul(shape: list[int], x: Tensor, other: Tensor) -> Tensor:
+    return (raised(x, 2) @ (other.reshape(-1, 1) if other.dim() == 1 else other)).reshape(shape)
+
+
+class WideProductOnOldChip(Rule):
+    """A product of two 16-bit activations needs HTP v73, and the quantizer asks for it on any chip.
+
+    On an older one the matmul is kept whole and refused. In a q/dq graph, fxmend requantizes the
+    second operand to 8 bits. A float graph cannot say that, so there it multiplies and sums.
+    """
+
+    code: str = "MAT002"
+    ops: Ops = ops("matmul mm bmm scaled_dot_product_attention")
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend="qnn", precisions=("16a8w",))
+    remedy: str = "gives the second operand 8 bits, or multiplies and sums"
+    exact: bool = False
+    help: str = "Use `fxmend lower`, 8a8w, or a chip with HTP v73 or later."
+    witness = Witness(torch.matmul, (3, 6), (6, 4), target="qnn:SA8295:16a8w")
+
+    def check(self, call: Call) -> Violation | None:
+        if (
+            not call.target.chip
+            or call.target.chip.htp >= 73
+            or not tensors_in(call.result)[0].is_floating_point()
+        ):
+            return None
+        second: Any = call.node.args[1]
+        if call.is_quantized and not (is_dq(second) and _is_wide(Encoding.of(second))):
+            return None
+        if call.will_be_quantized and call.draft.subject.for_lowering:
+            return None
+        effect = None if call.op is aten.matmul else Effect.CPU_FALLBACK
+        return Violation(f"{call.name} multiplies 16-bit tensors, which needs HTP v73", effect)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        second: Any = call.node.args[1]
+        if call.is_quantized:
+            narrow = Encoding(1.0, 0, 0, 255, torch.uint8).fitted(*call.at(second).value_range())
+            return Rewrite(_requantized, call.node.target, call["input"], second, narrow.arguments)
+        if call.op is aten.scaled_dot_product_attention:
+            return decomposition(call)
+        if call.result.numel() * call.input.shape[-1] > _MOST_TERMS:
+            raise Declined("the product is too large to multiply out")
+        return Rewrite(_multiplied_out, call["input"], second)
+
+
+def _is_wide(encoding: Encoding) -> bool:
+    return encoding.quant_max - encoding.quant_min > 255
+
+
+def _requantized(target: Any, x: Tensor, other: Tensor, encoding: Any) -> Tensor:
+    codes = quantized.quantize_per_tensor(other, *encoding)
+    return target(x, quantized.dequantize_per_tensor(codes, *encoding))  # type: ignore[no-any-return]
+
+
+def _multiplied_out(x: Tensor, other: Tensor) -> Tensor:
+    rank = max(x.dim(), other.dim())
+    return (raised(x, rank).unsqueeze(-2) * raised(other, rank).mT.unsqueeze(-3)).sum(-1)
+
+
+class Products(Pass):
+    preconditions: tuple[Rule, ...] = (VectorOperand(), WideProductOnOldChip())

@@ -1,0 +1,254 @@
+"""The program as a whole: its inputs, state and outputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.decompose import decomposition, leaves_of
+from fxmend.passes.draft import written_placeholders
+from fxmend.passes.engine import PLACEHOLDER
+from fxmend.passes.evaluate import is_random
+from fxmend.passes.folding import with_own_constants
+from fxmend.passes.marks import Mark
+from fxmend.passes.ops import (
+    CASTS,
+    CONVOLUTIONS,
+    Ops,
+    aten,
+    ops,
+    overload_of,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.tensors import (
+    is_channels_last,
+    is_float,
+    is_static,
+    tensors_of,
+)
+from fxmend.passes.witness import IMAGE, Witness, conv
+
+
+class MutatedBuffer(Rule):
+    """ExecuTorch stores only the shape of a buffer that the model writes to, such as a KV cache.
+
+    On the CPU it happens to start as zeros. Inside the QNN delegate it starts as arbitrary memory.
+    No rewrite of the graph can change that; `fxmend lower` stores the initial value, and keeps the
+    buffer outside the delegate.
+    """
+
+    code: str = "PRG001"
+    ops: Ops = frozenset({PLACEHOLDER})
+    effect: Effect = Effect.WRONG_RESULT
+    help: str = (
+        "Use `fxmend lower`, which stores the initial value; or lower with skip_mutable_buffer=True"
+        " and InitializedMutableBufferPass; or pass the state in as an input."
+    )
+    witness = Witness(lambda x, total: total.add_(x) * 2, (2, 4), total=(2, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        if not call.is_stored or call.node not in written_placeholders(call.draft):
+            return None
+        if all(user.op is aten.copy or "norm" in user.name for user in call.users):
+            return None
+        value = call.draft.stored[call.node]
+        if call.target.backend == "qnn" or (not value.is_meta and bool(value.any())):
+            return Violation(
+                f"the buffer {call.draft.specs[call.node].target} is written to, and loses its initial value"
+            )
+        return None
+
+
+class TrainingMode(Rule):
+    """The model was exported in training mode, so its dropout drops and its batch norm adapts."""
+
+    code: str = "PRG002"
+    ops: Ops = ops(
+        "dropout feature_dropout alpha_dropout native_dropout scaled_dot_product_attention"
+        " batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"
+    )
+    effect: Effect = Effect.WRONG_RESULT
+    in_the_model: bool = True
+    help: str = "Call model.eval() before exporting."
+    witness = Witness(lambda x: F.dropout(x, 0.5, training=True), (4, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if is_random(call.node) or (call.get("training") and call.get("running_mean") is not None):
+            return Violation(f"{call.name} is in training mode")
+        return None
+
+
+class DynamicDimension(Rule):
+    """QNN compiles a graph for the example's sizes, so the program fails on any other.
+
+    `fxmend lower` refuses such a model, since a program for one size would not be the model.
+    """
+
+    code: str = "PRG003"
+    ops: Ops = frozenset({PLACEHOLDER})
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    in_the_model: bool = True
+    help: str = (
+        "Export with static shapes: pad to the largest size, or give one method for each size."
+    )
+    witness = Witness(
+        torch.relu, (3, 5), dynamic_shapes={"inputs": ({0: torch.export.Dim("n", max=8)},)}
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if not is_static(call.result):
+            return Violation(
+                f"the input {call.node.name} has the dynamic shape {list(call.result.shape)}"
+            )
+        return None
+
+
+class CustomOperator(Rule):
+    """An operator from outside ATen has no builder, and no kernel in ExecuTorch's runtime."""
+
+    code: str = "PRG004"
+    effect: Effect = Effect.CRASH
+    in_the_model: bool = True
+    remedy: str = "inlines it, if it is made of ATen operators"
+    help: str = (
+        "Write it in ATen operators, or build a runtime with its kernel and lower it yourself."
+    )
+    witness = Witness(lambda x: torch.ops.prims.bessel_j0(x), (4,))
+
+    def check(self, call: Call) -> Violation | None:
+        overload = overload_of(call.node.target)
+        if overload is None or overload.namespace in ("aten", "quantized_decomposed", "torchao"):
+            return None
+        return Violation(f"{overload.name()} is a custom operator")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if str(call.node.target) in leaves_of(call):
+            raise Declined("it has no decomposition")
+        return decomposition(call)
+
+
+class ChannelsLastInput(Rule):
+    """A delegate is handed a tensor's memory, and takes it for contiguous.
+
+    QNN reads a channels-last input in the wrong order. XNNPACK can tell, except where there is one
+    channel. `fxmend lower` copies such an input on the CPU first.
+    """
+
+    code: str = "PRG005"
+    ops: Ops = frozenset({PLACEHOLDER})
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = Scope(backend=("qnn", "xnnpack"))
+    help: str = "Export and run with contiguous inputs, or use `fxmend lower`."
+    witness = Witness(
+        lambda x, conv: conv(x),
+        lambda: torch.randn(IMAGE).to(memory_format=torch.channels_last),
+        conv=conv,
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        value = call.result
+        if call.is_stored or not isinstance(value, Tensor) or not is_channels_last(value):
+            return None
+        if all(map(Mark.CPU.of, call.node.users)):
+            return None
+        message = f"the input {call.node.target} is in channels-last memory format"
+        if call.target.backend == "qnn":
+            return None if value.is_contiguous() else Violation(message)
+        return Violation(message, Effect.CRASH) if value.shape[1] == 1 else None
+
+
+class ChannelsLastInside(Rule):
+    """Channels-last weights, or a cast to that format, make PyTorch's results channels-last.
+
+    ExecuTorch declares the delegate's outputs so, and QNN writes them contiguously.
+    """
+
+    code: str = "PRG006"
+    ops: Ops = CONVOLUTIONS | CASTS | ops("contiguous clone")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "keeps the tensor contiguous; the backend chooses its own layout"
+    witness = Witness(
+        F.conv2d,
+        IMAGE,
+        weight=lambda: torch.randn(4, 3, 3, 3).to(memory_format=torch.channels_last),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if call.op in CONVOLUTIONS:
+            chosen = (
+                call.producer("weight").is_constant
+                and is_channels_last(call.weight)
+                and not call.weight.is_contiguous()
+            )
+        else:
+            chosen = call.get("memory_format") is torch.channels_last
+        if not chosen:
+            return None
+        results: Any = call.draft.output.args[0]
+        shows = any(
+            is_channels_last(t) and not t.is_contiguous()
+            for r in results
+            if isinstance(r, Node)
+            for t in tensors_of(r)
+        )
+        return Violation(f"{call.name} makes a tensor channels-last in memory", quiet=not shows)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.op in CONVOLUTIONS:
+            return with_own_constants(call)
+        return Rewrite(Tensor.to, call["input"], call.result.dtype)
+
+
+class OutputTwice(Rule):
+    """XNNPACK drops a clone, and cannot then name one value as two of a partition's outputs."""
+
+    code: str = "PRG007"
+    ops: Ops = ops("clone")
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "makes the copy by multiplying with one"
+    witness = Witness(lambda x: (y := x.relu(), y.clone()), (2, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        results: Any = call.draft.output.args[0]
+        if (
+            call.node not in results
+            or not is_float(call.node)
+            or call.producer().node.op == "placeholder"
+        ):
+            return None
+        source = call.producer().node
+        if (
+            sum(
+                isinstance(r, Node) and call.source_of(r).node is source
+                for r in dict.fromkeys(results)
+            )
+            > 1
+        ):
+            return Violation("a tensor and its clone are both outputs")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(torch.mul, call["input"], 1.0)
+
+
+class Program(Pass):
+    preconditions: tuple[Rule, ...] = (
+        MutatedBuffer(),
+        TrainingMode(),
+        DynamicDimension(),
+        CustomOperator(),
+        ChannelsLastInput(),
+        ChannelsLastInside(),
+        OutputTwice(),
+    )

@@ -1,0 +1,288 @@
+"""What PT2E and the backends' quantizers make of a float graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.decompose import decomposition, leaves_of
+from fxmend.passes.forms import (
+    around_axis,
+    joined,
+    take,
+)
+from fxmend.passes.functional import Write
+from fxmend.passes.marks import Mark
+from fxmend.passes.ops import (
+    CASTS,
+    CONVOLUTIONS,
+    IDENTITIES,
+    MOVES,
+    SPLITS,
+    Ops,
+    aten,
+    ops,
+    supported,
+)
+from fxmend.passes.qdq import (
+    is_transparent,
+)
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.rules.convolutions import with_explicit_padding
+from fxmend.passes.tensors import (
+    is_float,
+    tensors_in,
+)
+from fxmend.passes.witness import Witness
+
+QUANTIZED = Scope(precisions=("8a8w", "16a8w", "int8"))
+_PIECE_WRITES = ops("slice_scatter select_scatter")
+
+
+def by_cat(call: Call) -> Rewrite:
+    """A stack, or a write to a slice, as a concatenation."""
+    if call.op is aten.stack:
+        return Rewrite(stack_by_cat, call["tensors"], call.dim)
+    size = call.input.shape[call.dim]
+    if call.op is aten.select_scatter:
+        places = [call.index % size]
+    else:
+        places = list(range(size)[call.start : call.end : call.step])
+    return Rewrite(_written_by_cat, call["input"], call["src"], call.dim % call.input.dim(), places)
+
+
+def stack_by_cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return joined([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+def _written_by_cat(x: Tensor, piece: Tensor, dim: int, places: list[int]) -> Tensor:
+    size = x.shape[dim]
+    piece = piece if piece.dim() == x.dim() else piece.unsqueeze(dim)
+    if places != list(range(places[0], places[-1] + 1)):
+        order = [size + places.index(i) if i in places else i for i in range(size)]
+        return take(joined([x, piece], dim), dim, order)
+    kept = x.narrow(dim, 0, places[0]), x.narrow(dim, places[-1] + 1, size - places[-1] - 1)
+    return joined([kept[0], piece, kept[1]], dim)
+
+
+class LostWrite(Rule):
+    """PT2E puts a q/dq pair after a view, which copies it, so a write to the view is lost.
+
+    `y[..., :2] = y[..., :2].sigmoid()` leaves `y` as it was.
+    """
+
+    code: str = "QNT001"
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QUANTIZED
+    remedy: str = "builds the new tensor out of place"
+    witness = Witness(
+        lambda x, linear: _with_first_two_squashed(linear(x)),
+        (5, 6),
+        linear=lambda: nn.Linear(6, 8),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if call.write is not Write.VIEW or not call.will_be_quantized or not is_float(call.node):
+            return None
+        # XNNPACK's quantizer follows views only from the operators that it annotates.
+        base = call.producer()
+        while base.op in MOVES:
+            base = base.producer()
+        annotated = base.op in CONVOLUTIONS | ops("linear add mul cat relu")
+        quiet = call.target.backend != "qnn" and not annotated
+        return Violation("a view is written to in place", quiet=quiet)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return by_cat(call) if call.op in _PIECE_WRITES else call.again()
+
+
+def _with_first_two_squashed(y: Tensor) -> Tensor:
+    y[..., :2] = y[..., :2].sigmoid() + 2
+    return y
+
+
+class SharedObserver(Rule):
+    """The operands of a stack, or of a write to a slice, share one moving-average observer.
+
+    The first one that it sees sets the range, and larger ones are clipped to it.
+    """
+
+    code: str = "QNT002"
+    ops: Ops = _PIECE_WRITES | ops("stack")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "concatenates, which has an observer for each operand"
+    witness = Witness(lambda x: torch.stack([x.tanh(), x * 6]), (5, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if not call.will_be_quantized or not is_float(call.node):
+            return None
+        operands = sorted(call.producers, key=lambda operand: operand.node)
+        low, high = operands[0].value_range()
+        values = torch.cat([operand.values() for operand in operands])
+        clipped = float(
+            (values - values.clamp(min(low, 0), max(high, 0))).norm()
+            / values.norm().clamp_min(1e-9)
+        )
+        if clipped < 0.01:
+            return None
+        return Violation(
+            f"{call.name} clips its operands to the range of the first", quiet=clipped < 0.18
+        )
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return by_cat(call)
+
+
+class ObservedIntegers(Rule):
+    """Some annotators observe an operand without asking whether it is float.
+
+    Quantizing then fails with "Expecting input to have dtype torch.float32". The fix says the same
+    with operators that leave integers alone.
+    """
+
+    code: str = "QNT003"
+    ops: Ops = SPLITS | _PIECE_WRITES | ops("argmax argmin max min cat stack unbind")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "uses operators whose integers the quantizer leaves alone"
+    witness = Witness(
+        lambda x, ids: x * ids.argmax(-1, True), (2, 5), lambda: torch.randperm(10).view(2, 5)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if call.op in ops("max min") and "dim" not in call:
+            return None
+        if call.node.target is aten.concatenate.default or not call.will_be_quantized:
+            return None
+        if not any(map(is_float, call.node.all_input_nodes)):
+            return Violation(f"the quantizer observes the integers that {call.name} reads")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.op in _PIECE_WRITES | {aten.stack}:
+            return by_cat(call)
+        if call.op is aten.cat:
+            return call.rewritten(torch.concatenate)
+        if call.op in SPLITS | {aten.unbind}:
+            return Rewrite(
+                _by_slices, call["input"], call.dim, [list(piece.shape) for piece in call.result]
+            )
+        if call.op in ops("max min"):
+            raise Declined("RED001 mends it first")
+        return call.rewritten(_first_extreme, torch.amax if call.op is aten.argmax else torch.amin)
+
+
+def _by_slices(x: Tensor, dim: int, shapes: list[list[int]]) -> list[Tensor]:
+    dim %= x.dim()
+    sizes = [shape[dim] if len(shape) == x.dim() else 1 for shape in shapes]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [
+        x.narrow(dim, at, size).reshape(shape)
+        for at, size, shape in zip(starts, sizes, shapes, strict=False)
+    ]
+
+
+def _first_extreme(extreme: Any, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    shape = x.argmax(dim, keepdim).shape
+    lines = around_axis(x.reshape(-1) if dim is None else x, dim or 0).to(torch.int32)
+    size = lines.shape[1]
+    countdown = torch.arange(size, 0, -1, dtype=torch.int32).reshape(
+        1, size, *[1] * (lines.dim() - 2)
+    )
+    hits = (lines == extreme(lines, 1, True)).to(torch.int32)
+    return ((hits * countdown).amax(1) * -1 + size).reshape(shape).to(torch.int64)
+
+
+# Annotated spellings of operators that have no decomposition, or one that is not annotated.
+_RESPELT: dict[Any, Callable[..., Tensor]] = {
+    aten.relu6: lambda x: F.hardtanh(x, 0.0, 6.0),
+    aten.constant_pad_nd: lambda x, pad, value: F.pad(x, pad, value=float(value)),
+    aten._log_softmax: lambda x, dim, _half_to_float: x.log_softmax(dim),
+    aten.true_divide: torch.div,
+}
+# The quantizer's own passes turn these into annotated operators first.
+_PREPARED = IDENTITIES | ops(
+    "acos acosh addmm as_strided asinh atan2 atanh cdist cosh diagonal div einsum empty expm1 fill"
+    " glu leaky_relu linalg_vector_norm log10 log1p log2 masked_fill max_pool3d pdist pow reciprocal"
+    " remainder roll rsub select_scatter silu sinh tan threshold triu trunc var where eq ne lt le gt"
+    " ge add mul sub"
+)
+
+
+class NotAnnotated(Rule):
+    """QNN's quantizer knows operators by their exact spelling, and passes over the others in silence.
+
+    `conv1d` with `padding="same"`, `sub_` or an LSTM stay in float. Beside quantized operators, QNN
+    may refuse them too, and they run on the CPU.
+    """
+
+    code: str = "QNT004"
+    effect: Effect = Effect.STAYS_FLOAT
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "spells it in operators that the quantizer knows"
+    help: str = "Annotate the operator yourself, or use `fxmend lower`, which gives it encodings."
+    witness = Witness(lambda x, w: F.conv1d(x, w, padding="same"), (1, 2, 9), w=(4, 2, 3))
+
+    def check(self, call: Call) -> Violation | None:
+        if (
+            not call.will_be_quantized
+            or is_transparent(call.node)
+            or call.is_constant
+            or Mark.FLOAT.of(call.node)
+        ):
+            return None
+        if not any(tensor.is_floating_point() for tensor in tensors_in(call.result)):
+            return None
+        annotated = supported("qnn_annotated")
+        name = str(call.node.target)
+        if call.write is Write.WHOLE and name in annotated:
+            in_place = name.replace(f".{call.name}.", f".{call.name}_.")
+            if in_place not in annotated:
+                return Violation(f"the quantizer does not annotate {call.name}_, in place")
+        if name in annotated or call.op in _PREPARED:
+            return None
+        return Violation(
+            f"the quantizer does not annotate {name}", quiet=_takes_neighbours_encodings(call)
+        )
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.write:
+            return call.again()
+        if call.op in _RESPELT:
+            return call.rewritten(_RESPELT[call.op])
+        if call.op in ops("conv1d conv2d conv3d"):
+            return with_explicit_padding(call)
+        if call.op in CASTS:
+            return Rewrite(Tensor.to, call["input"], call.result.dtype)
+        if call.op is aten.copy:
+            return Rewrite(Tensor.expand, call["src"], list(call.result.shape))
+        if leaves_of(call) == {str(call.node.target)}:
+            raise Declined("it has no other spelling")
+        return decomposition(call)
+
+
+def _takes_neighbours_encodings(call: Call) -> bool:
+    """One Edge operator between two annotated ones needs no annotation of its own."""
+    neighbours = [*call.producers, *call.users]
+    annotated = all(str(near.node.target) in supported("qnn_annotated") for near in neighbours)
+    return annotated and len(leaves_of(call)) == 1
+
+
+class Quantizer(Pass):
+    preconditions: tuple[Rule, ...] = (LostWrite(), SharedObserver(), ObservedIntegers())
+
+
+class Annotation(Pass):
+    """The last resort for an operator in a graph to be quantized, after each subject's own rules."""
+
+    preconditions: tuple[Rule, ...] = (NotAnnotated(),)

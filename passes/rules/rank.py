@@ -1,0 +1,123 @@
+"""Tensors with more axes than HTP takes."""
+
+from __future__ import annotations
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.folding import fold, is_compact
+from fxmend.passes.functional import permutation_of
+from fxmend.passes.low_rank import lowered_rank
+from fxmend.passes.ops import (
+    PERMUTES,
+    RESHAPES,
+    Ops,
+    ops,
+    supported,
+)
+from fxmend.passes.qdq import (
+    is_transparent,
+)
+from fxmend.passes.rewrite import Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.tensors import (
+    rank_of,
+)
+from fxmend.passes.witness import Witness
+
+_UP_TO_FOUR = ops("cumsum topk sort argmax argmin log_softmax _log_softmax")
+
+
+class RankAboveFive(Rule):
+    """HTP refuses tensors with more than five axes, and with five for a few operators.
+
+    Attention windows and convex upsampling cut a tensor into six or seven. Most such operators run
+    on the CPU and split the program. One that is kept whole, as matmul is, ends the lowering.
+    """
+
+    code: str = "RNK001"
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "merges the axes that travel together"
+    help: str = "Reshape to at most five axes around the operator, and around inputs and outputs."
+    witness = Witness(
+        lambda x: x.view(1, 2, 4, 2, 4, 8).transpose(2, 3).reshape(4, 16, 8).relu(), (1, 8, 8, 8)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        rank = max(rank_of(node) for node in (call.node, *call.node.all_input_nodes))
+        if rank <= (4 if call.op in _UP_TO_FOUR else 5) or is_transparent(call.node):
+            return None
+        message = f"{call.name} works on a tensor of rank {rank}"
+        if call.op in RESHAPES:
+            return self._check_reshape(call, message)
+        if call.op in PERMUTES and _is_recomposed(call):
+            return None
+        if call.is_constant and is_compact(call):
+            return None
+        kept_whole = str(call.node.target) in supported("qnn_kept_whole") and call.op not in ops(
+            "stack unbind"
+        )
+        return Violation(message, Effect.CRASH if kept_whole else None)
+
+    def _check_reshape(self, call: Call, message: str) -> Violation | None:
+        """A reshape to a high rank goes once its readers are mended, and reshapes in a row fuse."""
+        if rank_of(call.node) <= 5 and call.producer().op in RESHAPES:
+            changed = call.draft.changed or call.draft.subject.for_lowering
+            return Violation(message, quiet=True) if changed else None
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return fold(call) if call.is_constant else lowered_rank(call)
+
+
+def _pixel_unshuffle_like(call: Call) -> bool:
+    """Whether RecomposePixelUnshuffle matches this permute. It looks at shapes alone."""
+    before, users = call.producer(), call.users
+    if call.input.dim() != 6 or before.op not in RESHAPES or not users or call.is_quantized:
+        return False
+    batch, channels, height, tall, width, wide = call.input.shape
+    wanted = batch, channels * tall * wide, width, height
+    spelt = all(-1 not in c.get("size", c.get("shape", (-1,))) for c in (before, *users))
+    return spelt and all(u.op in RESHAPES and tuple(u.result.shape) == wanted for u in users)
+
+
+def _is_recomposed(call: Call) -> bool:
+    if not _pixel_unshuffle_like(call):
+        return False
+    batch, channels, height, tall, width, wide = call.input.shape
+    image = (batch, channels, height * tall, width * wide)
+    same = tall == wide and tuple(call.producer().input.shape) == image
+    changed = call.draft.changed or call.draft.subject.for_lowering or call.target.quantized
+    return same and permutation_of(call.node) == [0, 1, 3, 5, 2, 4] and not changed
+
+
+class FalsePixelUnshuffle(Rule):
+    """RecomposePixelUnshuffle takes any view, permute and reshape of the right sizes for one.
+
+    It does not look at the permutation, so space-to-depth in another channel order comes out wrong.
+    """
+
+    code: str = "RNK002"
+    ops: Ops = PERMUTES
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "merges the axes that travel together"
+    witness = Witness(
+        lambda x: x.view(1, 3, 4, 2, 4, 2).permute(0, 3, 5, 1, 2, 4).reshape(1, 12, 4, 4),
+        (1, 3, 8, 8),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if _pixel_unshuffle_like(call) and permutation_of(call.node) != [0, 1, 3, 5, 2, 4]:
+            return Violation(
+                f"the permutation {permutation_of(call.node)} is taken for a pixel unshuffle"
+            )
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return lowered_rank(call)
+
+
+class Ranks(Pass):
+    preconditions: tuple[Rule, ...] = (FalsePixelUnshuffle(), RankAboveFive())

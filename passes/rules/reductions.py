@@ -1,0 +1,182 @@
+"""Sums, means and extremes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.ops import (
+    CASTS,
+    Ops,
+    aten,
+    ops,
+)
+from fxmend.passes.rewrite import Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.tensors import (
+    tensors_in,
+)
+from fxmend.passes.witness import Witness
+
+
+class ExtremeWithIndices(Rule):
+    """The builders of `max` and `min` along an axis make the values, and no indices.
+
+    DecomposeMinMaxDim adds those, but only where a strict export of the module recorded the call as
+    `torch.max` or `torch.min`. The builder also takes a result of length 2 for (values, indices).
+    """
+
+    code: str = "RED001"
+    ops: Ops = ops("max min")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "uses amax and argmax, or amin and argmin"
+    witness = Witness(lambda x: tuple(x.max(1)), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if "dim" not in call:
+            return None
+        if call.uses_result(1):
+            stock_adds_them = _is_recorded_as_function(call) and not call.target.quantized
+            return Violation(f"the indices of {call.name} are used", quiet=stock_adds_them)
+        if call.target.quantized and call.result[0].shape[:1] == (2,):
+            return Violation(f"the result of {call.name} has length 2", Effect.WRONG_RESULT)
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        pair = (torch.amax, torch.argmax) if call.op is aten.max else (torch.amin, torch.argmin)
+        return Rewrite(_apart, pair, call["input"], call.dim, call.keepdim)
+
+
+def _is_recorded_as_function(call: Call) -> bool:
+    if call.draft.subject.from_module:
+        return bool(call.node.meta.get("torch_fn", ("", ""))[1].startswith("builtin_function"))
+    recorded = call.node.meta.get("source_fn_stack") or [("", None)]
+    return recorded[-1][1] in (torch.max, torch.min)
+
+
+def _apart(pair: Sequence[Any], x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    return [reduce(x, dim, keepdim) for reduce in pair]
+
+
+class ReductionOfEverything(Rule):
+    """A reduction that names no axis has no builder, or becomes a sum over no axis, which QNN refuses."""
+
+    code: str = "RED002"
+    ops: Ops = ops("sum mean max min amax amin")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "names the axes"
+    witness = Witness(lambda x: x / x.abs().sum(), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if "other" in call or call.get("dim") not in (None, ()) or not call.input.dim():
+            return None
+        if call.op in ops("amax amin") and call.omits("dim"):
+            return None
+        if call.op is aten.mean and "dim" in call:
+            return None
+        crashes = "dim" in call and call.dim is None
+        return Violation(f"{call.name} names no axis", Effect.CRASH if crashes else None)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        name = {"max": "amax", "min": "amin"}.get(call.name, call.name)
+        return Rewrite(
+            _of_everything, name, call["input"], call.result.dtype, list(call.result.shape)
+        )
+
+
+def _of_everything(name: str, x: Tensor, dtype: torch.dtype, shape: list[int]) -> Tensor:
+    x = x if x.dtype == dtype else x.to(dtype)
+    return getattr(x.reshape(1, -1), name)(1).reshape(shape)  # type: ignore[no-any-return]
+
+
+class IntegerSum(Rule):
+    """A sum of integers or booleans is int64, which QNN's ReduceSum refuses."""
+
+    code: str = "RED003"
+    ops: Ops = ops("sum cumsum")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "sums as int32, and casts the result"
+    witness = Witness(lambda mask: mask.sum(1), lambda: torch.rand(3, 5) > 0.5)
+
+    def check(self, call: Call) -> Violation | None:
+        if "dim" not in call or call.dim in (None, ()) or call.result.dtype is not torch.int64:
+            return None
+        if call.op is aten.sum or call.input.dtype is torch.bool:
+            return Violation(f"{call.name} gives int64")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        keepdim = [call.keepdim] if "keepdim" in call else []
+        return Rewrite(_as_int32, call.name, call["input"], call["dim"], *keepdim)
+
+
+def _as_int32(name: str, x: Tensor, *arguments: Any) -> Tensor:
+    return getattr(x.to(torch.int32), name)(*arguments, dtype=torch.int32).to(torch.int64)  # type: ignore[no-any-return]
+
+
+class SortedIndices(Rule):
+    """QNN's top-k writes its indices as int32, into a tensor that the graph holds for int64.
+
+    A cast or a gather reads them rightly. As an output, or in arithmetic, they are garbage.
+    """
+
+    code: str = "RED004"
+    ops: Ops = ops("topk sort argsort")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "casts the indices explicitly"
+    witness = Witness(lambda x: tuple(x.topk(2)), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        indices = (
+            [call]
+            if call.op is aten.argsort
+            else [u for u in call.users if u.node.args[1:] == (1,)]
+        )
+        pending = [user for of_call in indices for user in of_call.users]
+        for user in pending:
+            if user.node.op == "output":
+                return Violation(f"the indices of {call.name} reach an output as int64")
+            if user.op not in CASTS and any(
+                t.dtype is torch.int64 for t in tensors_in(user.result)
+            ):
+                pending += user.users
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.op is aten.topk:
+            return call.rewritten(_topk)
+        return Rewrite(_sort, call["input"], call.dim, call.descending, call.op is aten.argsort)
+
+
+def _widened(indices: Tensor) -> Tensor:
+    # The clamp keeps the backend from fusing the two casts into none.
+    return indices.to(torch.int32).clamp(min=0).to(torch.int64)
+
+
+def _topk(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    values, indices = x.topk(*arguments)
+    return values, _widened(indices)
+
+
+def _sort(x: Tensor, dim: int, descending: bool, indices_only: bool) -> Any:
+    values, indices = x.sort(dim, descending)
+    return _widened(indices) if indices_only else (values, _widened(indices))
+
+
+class Reductions(Pass):
+    preconditions: tuple[Rule, ...] = (
+        ExtremeWithIndices(),
+        ReductionOfEverything(),
+        IntegerSum(),
+        SortedIndices(),
+    )

@@ -1,0 +1,167 @@
+"""Resizing by `F.interpolate`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.base import Pass
+from fxmend.passes.call import Call
+from fxmend.passes.forms import (
+    mix,
+    take,
+    with_size,
+)
+from fxmend.passes.ops import (
+    Ops,
+    aten,
+    ops,
+)
+from fxmend.passes.rewrite import Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.witness import Witness
+
+NEAREST = ops(
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d"
+    " _upsample_nearest_exact2d _upsample_nearest_exact3d"
+)
+_WITHOUT_BUILDER = ops(
+    "upsample_linear1d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+)
+
+
+def axis_by_axis(call: Call, matrices: Sequence[Tensor]) -> Rewrite:
+    """Apply one (new, old) matrix to each of the last axes. One that only picks becomes a gather."""
+    steps = [
+        matrix.argmax(1).tolist()
+        if bool(((matrix == 0) | (matrix == 1)).all())
+        else matrix.to(call.input.dtype)
+        for matrix in matrices
+    ]
+    return Rewrite(_axis_by_axis, call["input"], steps)
+
+
+def _axis_by_axis(x: Tensor, steps: list[Any]) -> Tensor:
+    for dim, step in enumerate(steps, x.dim() - len(steps)):
+        x = mix(x, dim, step) if isinstance(step, Tensor) else take(x, dim, step)
+    return x
+
+
+def _along(call: Call, axis: int, lines: Tensor) -> Tensor:
+    """What the call makes of each of `lines` along one spatial axis, when the others have size 1."""
+    axes = call.input.dim() - 2
+    given = dict(
+        call.arguments, input=lines.reshape(1, len(lines), *with_size([1] * axes, axis, -1))
+    )
+    for name, value in call.arguments.items():
+        if name in ("output_size", "scale_factors") and value is not None:
+            given[name] = with_size([1] * axes, axis, value[axis])
+    if "scale_factors" not in given:
+        scales = [name for name in given if name.startswith("scales")]
+        given |= {name: None for place, name in enumerate(scales) if place != axis}
+    return call.node.target(*given.values()).reshape(len(lines), -1)  # type: ignore[operator, no-any-return]
+
+
+def _spatial_sizes(call: Call) -> list[tuple[int, int]]:
+    return list(zip(call.input.shape[2:], call.result.shape[2:], strict=True))
+
+
+def _picked(call: Call, axis: int) -> list[int]:
+    places = torch.arange(float(call.input.shape[2 + axis]))[None]
+    return _along(call, axis, places)[0].long().tolist()
+
+
+class NearestPicksOthers(Rule):
+    """QNN's nearest resize always uses half-pixel centres, and PyTorch's does not.
+
+    They agree only for whole upscaling factors. The exact and 3-D forms have no builder, and become
+    index arithmetic on the CPU.
+    """
+
+    code: str = "RSZ001"
+    ops: Ops = NEAREST
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "picks the pixels with one index_select for each axis"
+    witness = Witness(lambda x: F.interpolate(x, scale_factor=0.5), (1, 3, 8, 10))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.op not in ops("upsample_nearest1d upsample_nearest2d"):
+            return Violation(f"QNN has no builder for {call.name}", Effect.CPU_FALLBACK)
+        for axis, (old, new) in enumerate(_spatial_sizes(call)):
+            if _picked(call, axis) != [(2 * i + 1) * old // (2 * new) for i in range(new)]:
+                # In 1-D the places are computed in the graph, and may happen to be right.
+                flat = call.op is aten.upsample_nearest1d
+                return Violation(
+                    f"QNN picks other pixels in a nearest resize from {old} to {new}", quiet=flat
+                )
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        picks = [_picked(call, axis) for axis in range(call.input.dim() - 2)]
+        return Rewrite(_axis_by_axis, call["input"], picks)
+
+
+class _ByMatrices(Rule):
+    remedy: str = "interpolates by one matrix product for each axis"
+
+    def rewrite(self, call: Call) -> Rewrite:
+        sizes = call.input.shape[2:]
+        return axis_by_axis(call, [_along(call, i, torch.eye(n)).T for i, n in enumerate(sizes)])
+
+
+class FractionalScale(_ByMatrices):
+    """QNN and XNNPACK take the ratio of the sizes for a resize's scale, and ignore `scale_factor`.
+
+    The two differ where the scaled size had to be rounded down.
+    """
+
+    code: str = "RSZ002"
+    ops: Ops = ops("upsample_bilinear2d upsample_bicubic2d")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = Scope(backend=("qnn", "xnnpack"))
+    witness = Witness(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), (1, 3, 5, 7))
+
+    def check(self, call: Call) -> Violation | None:
+        factors = call.get("scale_factors") or (call.get("scales_h"), call.get("scales_w"))
+        if call.align_corners or (
+            call.op is aten.upsample_bicubic2d and call.target.backend != "qnn"
+        ):
+            return None
+        for (old, new), factor in zip(_spatial_sizes(call), factors, strict=True):
+            if factor and isinstance(old, int) and old > 1 and abs(new / factor - old) > 1e-3:
+                return Violation(f"scale_factor={factor:g} is not the ratio of {new} to {old}")
+        return None
+
+
+class ResizeWithoutBuilder(_ByMatrices):
+    """QNN has no linear, trilinear or antialiased resize.
+
+    The 1-D form becomes index arithmetic that HTP gets wrong, since its casts to integers round.
+    """
+
+    code: str = "RSZ003"
+    ops: Ops = _WITHOUT_BUILDER
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    witness = Witness(lambda x: F.interpolate(x, scale_factor=2, mode="trilinear"), (1, 2, 3, 4, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        resizes = any(old not in (1, new) for old, new in _spatial_sizes(call))
+        wrong = call.op is aten.upsample_linear1d and resizes and not call.target.quantized
+        return Violation(
+            f"QNN has no builder for {call.name}", Effect.WRONG_RESULT if wrong else None
+        )
+
+
+class Resizing(Pass):
+    preconditions: tuple[Rule, ...] = (
+        NearestPicksOthers(),
+        FractionalScale(),
+        ResizeWithoutBuilder(),
+    )

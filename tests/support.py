@@ -1,0 +1,45 @@
+"""What the tests share."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from cases._model import Model
+from fxmend import Target
+from fxmend.lowering.stock import stock_outcome
+from fxmend.passes.capture import capture, undisturbed
+from fxmend.runtime.compare import ratios
+
+FP16, W8 = "qnn:SM8650:fp16", "qnn:SM8650:8a8w"
+
+
+def module(function, **parts):
+    """A module that calls `function` on its inputs; with parts, on itself and its inputs."""
+    return Model(function if parts else lambda _, *inputs: function(*inputs), **parts).eval()
+
+
+def build(case):
+    torch.manual_seed(0)
+    model, inputs = case()
+    return model.eval(), inputs
+
+
+def run(model, inputs):
+    with torch.no_grad():
+        return model(*tree_map_only(torch.Tensor, torch.clone, inputs))
+
+
+def db(want, got):
+    return min(ratios(tree_leaves(want), tree_leaves(got)))
+
+
+def on_stock(model, inputs, target):
+    with undisturbed():
+        return stock_outcome(capture(model, inputs), Target.parse(target))
+
+
+def operators(program):
+    return [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+
+
+def codes(report):
+    return {finding.code for finding in report.findings}

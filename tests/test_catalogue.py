@@ -1,0 +1,57 @@
+"""Every rule is held to the same account, on real ExecuTorch."""
+
+import pytest
+import torch
+
+import fxmend
+from fxmend import Effect, Target
+from fxmend._catalogue import all_rules
+from support import db, on_stock, run
+
+RULES = all_rules()
+# Their effect is not one that lowering the witness on its own inputs can show.
+SHOWN_ELSEWHERE = {"PRG002", "PRG003", "QNT004"}
+
+
+def target_of(rule):
+    backend = (rule.scope.backends or ("qnn",))[0]
+    precision = (rule.scope.precisions or (None,))[0]
+    soc = "SM8650" if backend == "qnn" else None
+    return Target.parse(rule.witness.target or Target(backend=backend, soc=soc, precision=precision))
+
+
+WITNESSED = [rule for rule in RULES if rule.witness and rule.scope.covers(target_of(rule))]
+
+
+def test_codes_are_unique_and_rules_are_documented():
+    assert len({rule.code for rule in RULES}) == len(RULES)
+    for rule in RULES:
+        assert type(rule).__doc__, rule.code
+        assert rule.witness or rule.effect is Effect.DEVICE_RISK or rule.scope.source_builds_only
+
+
+@pytest.mark.parametrize("rule", WITNESSED, ids=lambda rule: rule.code)
+def test_witness(rule):
+    (model, inputs), target = rule.witness.build(), target_of(rule)
+    program = torch.export.export(model, inputs, dynamic_shapes=rule.witness.dynamic_shapes)
+
+    repaired = fxmend.repair(program, inputs, target=target)
+    effects = {f.effect for f in repaired.report.findings if f.code == rule.code}
+    assert effects == {rule.effect}
+    if rule.code not in SHOWN_ELSEWHERE:
+        stock = on_stock(program, inputs, target)
+        assert stock.effect is rule.effect, f"upstream may have mended this: {stock.detail}"
+
+    standing = [finding for finding in repaired.report.findings if finding.stands]
+    if not rule.has_fix or rule.in_the_model:
+        assert [finding.code for finding in standing] == [rule.code]
+        return
+    assert [f for f in standing if f.code != "OPS003"] == []
+    least = 60 if rule.exact else 30
+    assert db(run(model, inputs), run(repaired.program.module(), inputs)) >= least
+    after = on_stock(repaired.program, inputs, target)
+    may_fall_back = rule.effect is not Effect.CPU_FALLBACK and "CPU" in rule.remedy
+    allowed = (None, Effect.CPU_FALLBACK) if may_fall_back or target.backend != "qnn" else (None,)
+    assert after.effect in allowed, after.detail
+    again = fxmend.repair(repaired.program, inputs, target=target)
+    assert again.program.graph_module.code == repaired.program.graph_module.code
