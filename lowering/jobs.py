@@ -20,7 +20,7 @@ from fxmend.lowering import blame, wire
 from fxmend.lowering.backends import LoweringOptions, backend_of, to_bytes
 from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.quantize import quantize
-from fxmend.lowering.shortcuts import cache_operator_lists, code_on_demand
+from fxmend.lowering.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
 from fxmend.lowering.toolchain import is_tested_executorch
 from fxmend.lowering.worker.client import Job
 from fxmend.partition.survey import Survey, survey
@@ -58,7 +58,9 @@ class Compile:
     options: LoweringOptions = field(default_factory=LoweringOptions)
 
     def run(self) -> Compiled:
-        with code_on_demand() if is_tested_executorch() else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            for shortcut in (code_on_demand, fewer_overrides) if is_tested_executorch() else ():
+                stack.enter_context(shortcut())
             edges, surveys = self.lower()
             return Compiled(to_bytes(edges, self.options), surveys)
 

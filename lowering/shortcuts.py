@@ -34,25 +34,33 @@ def fewer_traces() -> Iterator[None]:
             return program
         if table is not None and not table:
             return program
-        with _overriding_only({node.target for node in program.graph.nodes}):
-            traced.append(run_decompositions(program, table, **options))
+        traced.append(run_decompositions(program, table, **options))
         return traced[-1]
 
     with mock.patch.object(ExportedProgram, "run_decompositions", only_if_needed):
         yield
 
 
-def _overriding_only(present: set[Any]) -> Any:
-    """torch re-registers each composite operator for a trace, even to do what it does anyway."""
-    override = exported_program._override_composite_implicit_decomp
+@contextlib.contextmanager
+def fewer_overrides() -> Iterator[None]:
+    """torch re-registers some 600 composite operators for a trace, whether or not they occur."""
+    decompose = exported_program._decompose_exported_program
     keep_whole = torch._export.utils._special_op_to_preserve_cia
 
-    def override_fewer(table: dict[Any, Any]) -> Any:
-        return override(
-            {op: how for op, how in table.items() if op in present or how is keep_whole}
-        )
+    def with_those_present(program: Any, *, cia_to_decomp: dict[Any, Any], **rest: Any) -> Any:
+        modules = (m for m in program.graph_module.modules() if isinstance(m, GraphModule))
+        present = {node.target for module in modules for node in module.graph.nodes}
+        # One that is kept whole may also come out of another's decomposition.
+        decomposes = any(how is not keep_whole for how in cia_to_decomp.values())
+        table = {
+            op: how
+            for op, how in cia_to_decomp.items()
+            if op in present or (decomposes and how is keep_whole)
+        }
+        return decompose(program, cia_to_decomp=table, **rest)
 
-    return mock.patch.object(exported_program, override.__name__, override_fewer)
+    with mock.patch.object(exported_program, decompose.__name__, with_those_present):
+        yield
 
 
 @contextlib.contextmanager

@@ -58,6 +58,11 @@ class Draft:
         self._first_input = next(iter(self.inputs), None)
 
     @property
+    def is_ours(self) -> bool:
+        """Whether the user does not expect this graph back as it came, so that it may be tidied."""
+        return self.changed or self.subject.for_lowering
+
+    @property
     def inputs(self) -> list[Node]:
         return [node for node, spec in self.specs.items() if spec.kind is InputKind.USER_INPUT]
 

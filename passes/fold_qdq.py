@@ -242,6 +242,7 @@ class HalfQuantized(Rule):
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN_QUANTIZED
     remedy: str = "calibrates encodings for its other tensors"
+    exact: bool = False
     help: str = "Annotate the region, or use `fxmend lower`, which runs it in fp16 on the NPU."
     witness = Witness(lambda x, y: _pair(_pair(x, 0.03, 128) * y, 0.05, 128), (4, 8), (4, 8))
 

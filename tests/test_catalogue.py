@@ -27,7 +27,8 @@ def test_codes_are_unique_and_rules_are_documented():
     assert len({rule.code for rule in RULES}) == len(RULES)
     for rule in RULES:
         assert type(rule).__doc__, rule.code
-        assert rule.witness or rule.effect is Effect.DEVICE_RISK or rule.scope.source_builds_only
+        unseen = rule.effect is Effect.DEVICE_RISK or rule.scope.source_builds_only
+        assert rule.witness or unseen or "makes no finding" in rule.documentation, rule.code
 
 
 @pytest.mark.parametrize("rule", WITNESSED, ids=lambda rule: rule.code)

@@ -12,14 +12,15 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.evaluate import NoValues
+from fxmend.passes.marks import Mark
 from fxmend.passes.ops import (
     CASTS,
     Ops,
     aten,
     ops,
 )
-from fxmend.passes.rewrite import Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rewrite import SMALL_CONSTANT, Declined, Rewrite
+from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.tensors import (
     is_float,
 )
@@ -71,7 +72,7 @@ class CastToBool(Rule):
     def check(self, call: Call) -> Violation | None:
         if call.result.dtype is not torch.bool or call.input.dtype is torch.bool:
             return None
-        if call.draft.changed or call.draft.subject.for_lowering:
+        if call.draft.is_ours:
             # Other inputs may hold other numbers than the examples do.
             with contextlib.suppress(NoValues):
                 return Violation(
@@ -128,5 +129,54 @@ def _promoted(target: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Ten
     return target(*torch.fx.node.map_aggregate(args, cast), **kwargs)  # type: ignore[no-any-return, misc]
 
 
+class IntegersAsCodes(Rule):
+    """HTP's cast of computed integers to a quantized tensor takes them for its codes.
+
+    They come out multiplied by the scale. Booleans, and integers that are an input, are cast rightly.
+    The fix clips the integers to their calibrated range, as quantizing them would.
+    """
+
+    code: str = "CAS004"
+    ops: Ops = CASTS
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "looks the integers up in a table of floats"
+    exact: bool = False
+    witness = Witness(lambda x, n: x * (n + 1).float(), (2, 5), lambda: torch.tensor([[1], [4]]))
+
+    def check(self, call: Call) -> Violation | None:
+        if (
+            not is_float(call.node)
+            or call.input.is_floating_point()
+            or call.input.dtype is torch.bool
+        ):
+            return None
+        source = call.producer()
+        if call.is_constant or source.node.op == "placeholder" or Mark.FLOAT.of(call.node):
+            return None
+        while source.op in MOVES:
+            source = source.producer()
+        message = f"integers from {source.name} are cast to a quantized tensor"
+        return Violation(message, quiet=source.node.op == "placeholder")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        low, high = map(int, call.producer().value_range())
+        low, high = min(low, 0), max(high, 1)
+        if high - low > SMALL_CONSTANT:
+            raise Declined("the integers span too wide a range for a table")
+        return Rewrite(_looked_up, call["input"], low, high, call.result.dtype)
+
+
+def _looked_up(x: Tensor, low: int, high: int, dtype: torch.dtype) -> Tensor:
+    places = x.reshape(-1).to(torch.int32).clamp(low, high)
+    table = torch.arange(low, high + 1, dtype=dtype)
+    return table.index_select(0, places - low if low else places).reshape(x.shape)
+
+
 class Casts(Pass):
-    preconditions: tuple[Rule, ...] = (CastRounds(), CastToBool(), PromotedOperand())
+    preconditions: tuple[Rule, ...] = (
+        CastRounds(),
+        CastToBool(),
+        PromotedOperand(),
+        IntegersAsCodes(),
+    )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
+from fxmend.passes.draft import ASSERT_METADATA
 from fxmend.passes.folding import fold, is_compact, with_own_constants
 from fxmend.passes.ops import (
     CASTS,
@@ -21,9 +22,6 @@ from fxmend.passes.ops import (
     aten,
     ops,
     supported,
-)
-from fxmend.passes.qdq import (
-    is_transparent,
 )
 from fxmend.passes.rewrite import SMALL_CONSTANT, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
@@ -203,30 +201,23 @@ class ComputedConstant(_FoldingRule):
 
     Operators without a builder among them split the program, and a partition with no input is left
     on the CPU. fxmend folds all of them in a graph that it lowers, or rewrites for another reason.
-    This rule makes no finding by itself, unless a constant is an output of the model.
+    This rule makes no finding by itself.
     """
 
     code: str = "CST006"
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = Scope(backend=("qnn", "xnnpack", "vulkan"))
-    ops: Ops = frozenset()
-    witness = Witness(lambda x, w: (x * 2, w.exp()), (3,), w=(3,), target="qnn:SM8650:fp16")
 
     def check(self, call: Call) -> Violation | None:
-        if not call.is_constant or is_compact(call) or _is_shared_weight_view(call):
+        if not call.draft.is_ours or not call.is_constant:
             return None
-        readers = call.node.users
-        if not isinstance(call.result, Tensor):
-            readers = {reader: None for item in readers for reader in item.users}
-        if not is_transparent(call.node) and any(reader.op == "output" for reader in readers):
-            return Violation(f"an output is computed from constants alone, by {call.name}")
-        if call.draft.changed or call.draft.subject.for_lowering:
-            readers = {
-                r: None for r in readers if r.target is not aten._assert_tensor_metadata.default
-            }
-            if not all(call.at(reader).is_constant for reader in readers):
-                return Violation(f"{call.name} reads only constants", quiet=True)
-        return None
+        if is_compact(call) or _is_shared_weight_view(call):
+            return None
+        results = [call.node] if isinstance(call.result, Tensor) else call.node.users
+        readers = [r for result in results for r in result.users if r.target is not ASSERT_METADATA]
+        if all(call.at(reader).is_constant for reader in readers):
+            return None
+        return Violation(f"{call.name} reads only constants", quiet=True)
 
 
 def _is_shared_weight_view(call: Call) -> bool:

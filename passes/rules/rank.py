@@ -63,8 +63,7 @@ class RankAboveFive(Rule):
     def _check_reshape(self, call: Call, message: str) -> Violation | None:
         """A reshape to a high rank goes once its readers are mended, and reshapes in a row fuse."""
         if rank_of(call.node) <= 5 and call.producer().op in RESHAPES:
-            changed = call.draft.changed or call.draft.subject.for_lowering
-            return Violation(message, quiet=True) if changed else None
+            return Violation(message, quiet=True) if call.draft.is_ours else None
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -88,7 +87,7 @@ def _is_recomposed(call: Call) -> bool:
     batch, channels, height, tall, width, wide = call.input.shape
     image = (batch, channels, height * tall, width * wide)
     same = tall == wide and tuple(call.producer().input.shape) == image
-    changed = call.draft.changed or call.draft.subject.for_lowering or call.target.quantized
+    changed = call.draft.is_ours or call.target.quantized
     return same and permutation_of(call.node) == [0, 1, 3, 5, 2, 4] and not changed
 
 
