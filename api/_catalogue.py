@@ -88,8 +88,12 @@ def _matching(prefixes: Iterable[str], codes: Iterable[str]) -> set[str]:
         wanted = prefix.strip().upper()
         matches = {code for code in codes if wanted == "ALL" or code.upper().startswith(wanted)}
         if not matches:
-            near = difflib.get_close_matches(wanted, list(codes), n=1)
-            hint = f"Did you mean {near[0]}?" if near else "`fxmend rules` lists them."
-            raise InputError(f"No rule has the code {prefix!r}. {hint}")
+            raise unknown_code(prefix, codes)
         found |= matches
     return found
+
+
+def unknown_code(given: str, codes: Iterable[str]) -> InputError:
+    near = difflib.get_close_matches(given.upper(), list(codes), n=1)
+    hint = f"Did you mean {near[0]}?" if near else "`fxmend rules` lists them."
+    return InputError(f"No rule has the code {given!r}. {hint}")

@@ -410,8 +410,22 @@ class SlopesOnLastAxis(_LayoutRule):
         return x.relu() + x.clamp(max=0) * slopes
 
 
+_CUTS = SPLITS | ops("slice narrow") | {operator.getitem}
+
+
+def _is_laid_out_anew(call: Call) -> bool:
+    """Whether the operand is copied into fresh blocks on its way: an input, or a real permute."""
+    source, turned = call.producer(), False
+    while source.op in RESHAPES | PERMUTES | _CUTS and source.node.op != "placeholder":
+        turned |= source.op in PERMUTES
+        source = source.producer()
+    # A permute of the model's undoes the one that leaves channels-last.
+    switches = on_device_last(source) != on_device_last(call)
+    return source.node.op == "placeholder" or turned != switches
+
+
 class PadAfterLastChannel(_LayoutRule):
-    """HTP stores the last axis in blocks of 32, and a pad that stays inside the last block writes nothing.
+    """HTP stores the last axis in blocks of 32, and a pad within the last block writes nothing.
 
     The new places hold what the block held: zeros, or the channels that a slice cut off.
     """
@@ -434,19 +448,10 @@ class PadAfterLastChannel(_LayoutRule):
             before, after = padding.amounts_of(call).get(dim, (0, 0))
             if before or after <= 0 or after > -call.input.shape[dim] % 32:
                 continue
-            cut = source.op in SPLITS | ops("slice narrow") | {operator.getitem}
-            if call.value or cut:
-                while source.op in RESHAPES | SPLITS | ops("slice narrow") | {operator.getitem}:
-                    source = source.producer()
-                fresh = (
-                    source.node.op == "placeholder"
-                    or source.op in PERMUTES
-                    or on_device_last(source) != on_device_last(call)
-                )
-                return Violation(
-                    f"{call.name} adds {after} places after the last of {call.input.shape[dim]} channels",
-                    quiet=fresh or dim != last,
-                )
+            if call.value or source.op in _CUTS:
+                channels = call.input.shape[dim]
+                message = f"{call.name} adds {after} places after the last of {channels} channels"
+                return Violation(message, quiet=dim != last or _is_laid_out_anew(call))
         return None
 
     def rewrite(self, call: Call) -> Rewrite:

@@ -21,6 +21,12 @@ from fxmend.passes.functional import as_given, mark_origins, open_draft
 from fxmend.passes.rewrite import Declined, Rewrite, apply
 from fxmend.passes.rule import Rule
 
+DECLINED_TRANSFORM = (
+    "PAS001",
+    Effect.CPU_FALLBACK,
+    "A pass's own work on a node raised an error or was declined, so the node is as it was.",
+)
+
 
 @dataclass(frozen=True)
 class Repaired:
@@ -106,8 +112,8 @@ def _transform(draft: Draft, a_pass: Pass, target: Target) -> tuple[bool, list[F
             findings.append(
                 finding_at(
                     node,
-                    code="PAS001",
-                    effect=Effect.CPU_FALLBACK,
+                    code=DECLINED_TRANSFORM[0],
+                    effect=DECLINED_TRANSFORM[1],
                     message=f"{type(a_pass).__name__} left the node as it was: {why}",
                     help="Give the pass a precondition that excludes such nodes.",
                     status=Status.NOT_REPAIRED,

@@ -17,6 +17,7 @@ from fxmend.cli.inspect import inspect
 from fxmend.cli.lower import lower
 from fxmend.cli.reduce import reduce
 from fxmend.cli.repair import repair
+from fxmend.cli.rules import rules
 from fxmend.cli.run import run
 from fxmend.cli.terminal import errors_as_messages
 
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (diagnose, repair, lower, run, inspect, explain, doctor, reduce, fuzz):
+for command in (diagnose, repair, lower, run, inspect, explain, rules, doctor, reduce, fuzz):
     app.command()(errors_as_messages(command))
 
 

@@ -1,6 +1,7 @@
 """`fxmend explain`: the cause and the remedy of the errors in a log."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,11 +12,20 @@ from fxmend.cli.text_or_json import Format, FormatOption
 
 def explain(
     subject: Annotated[
-        str, typer.Argument(metavar="LOGFILE", help="An error log, or - for standard input.")
+        str,
+        typer.Argument(
+            metavar="CODE|LOGFILE", help="A rule, an error log, or - for standard input."
+        ),
     ],
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Name the cause and the remedy of the errors in a log, root cause first."""
+    """Name the cause and the remedy of the errors in a log, root cause first; or explain a rule."""
+    if re.fullmatch(r"[A-Za-z]{3}\d{3}", subject) and not Path(subject).exists():
+        from fxmend._manual import entry_of
+
+        entry = entry_of(subject)
+        as_json = output_format is Format.JSON
+        return typer.echo(entry.model_dump_json(indent=2) if as_json else entry.page())
     from fxmend.diagnostics import render_logs
     from fxmend.diagnostics.logs import explain_log
 

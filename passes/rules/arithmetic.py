@@ -20,7 +20,7 @@ from fxmend.passes.ops import (
     ops,
 )
 from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.tensors import (
     is_float,
 )
@@ -200,28 +200,10 @@ def _exponential(x: Tensor, log_base: float) -> Tensor:
     return (x * log_base).exp()
 
 
-class Reciprocal(Rule):
-    """DecomposeReciprocal adds a constant that the program's signature then lacks.
-
-    A number divided by a tensor is a reciprocal times that number.
-    """
-
-    code: str = "ARI006"
-    ops: Ops = ops("reciprocal")
-    effect: Effect = Effect.CRASH
-    scope: Scope = QNN_FLOAT
-    remedy: str = "divides"
-    witness = Witness(lambda x: 2.0 / (x.abs() + 1), (2, 8))
-    fix = staticmethod(lambda x: torch.ones(1 if x.dim() else (), dtype=x.dtype) / x)
-
-    def check(self, call: Call) -> Violation | None:
-        return Violation("reciprocal is decomposed with a constant")
-
-
 class IntegerDivision(Rule):
     """DecomposeFloorDivide takes the divisor of integers for a tensor, and fails on a number."""
 
-    code: str = "ARI007"
+    code: str = "ARI006"
     ops: Ops = ops("floor_divide")
     effect: Effect = Effect.CRASH
     scope: Scope = QNN
@@ -244,6 +226,5 @@ class Arithmetic(Pass):
         Softplus(),
         ErrorFunction(),
         QuantizedPowerOfNumber(),
-        Reciprocal(),
         IntegerDivision(),
     )

@@ -13,12 +13,7 @@ from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.evaluate import NoValues
 from fxmend.passes.marks import Mark
-from fxmend.passes.ops import (
-    CASTS,
-    Ops,
-    aten,
-    ops,
-)
+from fxmend.passes.ops import CASTS, MOVES, Ops, aten, ops
 from fxmend.passes.rewrite import SMALL_CONSTANT, Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.tensors import (

@@ -196,6 +196,25 @@ class ConstantIntegersAsCodes(_FoldingRule):
         return None
 
 
+class DecomposedAmongWeights(_FoldingRule):
+    """DecomposeReciprocal and ConvertSquareToPow put their new node right after its operand.
+
+    After a weight, that is among the graph's placeholders, and before the number that it needs.
+    Lowering ends in a KeyError about a `_lifted_tensor_constant`.
+    """
+
+    code: str = "CST007"
+    ops: Ops = ops("reciprocal square")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN_FLOAT
+    witness = Witness(lambda x, w: x * (2.0 / w), (8,), w=(8,))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.is_constant and call.at(call["input"]).is_stored:
+            return Violation(f"{call.name} reads a weight directly")
+        return None
+
+
 class ComputedConstant(_FoldingRule):
     """Masks, position encodings and anchor grids are computed from constants on every run.
 
@@ -229,6 +248,7 @@ def _is_shared_weight_view(call: Call) -> bool:
 
 class FoldConstants(Pass):
     preconditions: tuple[Rule, ...] = (
+        DecomposedAmongWeights(),
         ConstantPower(),
         NormOfConstants(),
         ConstantIntegersAsCodes(),

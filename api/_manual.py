@@ -1,0 +1,87 @@
+"""The documentation of each finding code, made from the rule classes."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel
+
+from fxmend._catalogue import all_rules, unknown_code
+from fxmend.diagnostics import Effect, Target
+from fxmend.lowering.recovery.findings import MET
+from fxmend.passes.base import DECLINED_TRANSFORM
+from fxmend.passes.rule import Rule, Scope
+
+
+class Entry(BaseModel, frozen=True):
+    code: str
+    name: str
+    effect: Effect
+    documentation: str
+    scope: str
+    operators: tuple[str, ...] = ()
+    fix: str | None = None
+    exact: bool = True
+    help: str = ""
+
+    @property
+    def summary(self) -> str:
+        return " ".join(self.documentation.partition("\n\n")[0].split())
+
+    def page(self) -> str:
+        """Markdown that reads as plain text too."""
+        kind = "exact" if self.exact else "approximate"
+        facts = {
+            "Effect": self.effect.value,
+            "Scope": self.scope,
+            "Operators": ", ".join(f"`{name}`" for name in self.operators),
+            "Fix": self.fix and f"`fxmend repair` {self.fix} ({kind}).",
+            "Otherwise" if self.fix else "What to do": self.help,
+        }
+        listed = "\n".join(f"- {label}: {fact}" for label, fact in facts.items() if fact)
+        return f"## {self.code} {self.name}\n\n{self.documentation}\n\n{listed}\n"
+
+
+def entries(target: Target | None = None) -> list[Entry]:
+    chosen = [rule for rule in all_rules() if target is None or rule.scope.covers(target)]
+    return sorted(map(_entry, chosen), key=lambda entry: entry.code)
+
+
+def met_entries() -> list[Entry]:
+    """The codes of faults that are met and not foreseen."""
+    described = {**MET, "declined": DECLINED_TRANSFORM}
+    return [
+        Entry(code=code, name=kind, effect=effect, documentation=text, scope="every target")
+        for kind, (code, effect, text) in described.items()
+    ]
+
+
+def entry_of(code: str) -> Entry:
+    known = {entry.code: entry for entry in (*entries(), *met_entries())}
+    if code.upper() not in known:
+        raise unknown_code(code, known)
+    return known[code.upper()]
+
+
+def _entry(rule: Rule) -> Entry:
+    own_help = rule.help != Rule.model_fields["help"].default
+    return Entry(
+        code=rule.code,
+        name=type(rule).__name__,
+        effect=rule.effect,
+        documentation=rule.documentation,
+        scope=_described(rule.scope),
+        operators=tuple(sorted(getattr(op, "__name__", op) for op in rule.ops)),
+        fix=rule.remedy if rule.has_fix else None,
+        exact=rule.exact,
+        help=rule.help if own_help or not rule.has_fix else "",
+    )
+
+
+def _described(scope: Scope) -> str:
+    parts = (
+        ", ".join(scope.backends or ("every backend",)),
+        scope.precisions and ", ".join(scope.precisions),
+        scope.since and f"from ExecuTorch {scope.since}",
+        scope.until and f"before ExecuTorch {scope.until}",
+        scope.source_builds_only and "builds from source only",
+    )
+    return "; ".join(part for part in parts if isinstance(part, str))
