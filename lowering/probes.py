@@ -33,6 +33,7 @@ class Probe:
 
 class LoadRuntime(Probe):
     def run(self) -> str:
+        import executorch.exir  # noqa: F401  (the compiler, which needs torchao)
         from executorch.runtime import Runtime
 
         backends = sorted(Runtime.get().backend_registry.registered_backend_names)

@@ -47,20 +47,20 @@ def explained(what_failed: str, log: str) -> UnfitToolchain:
 def version_mismatch() -> UnfitToolchain | None:
     """Where the installed ExecuTorch declares another torch or torchao than is installed."""
     declared = importlib.metadata.requires("executorch") if installed_executorch() else None
-    for wanted in map(Requirement, declared or ()):
-        if wanted.name not in ("torch", "torchao") or (
-            wanted.marker and not wanted.marker.evaluate()
-        ):
+    needed = [r for r in map(Requirement, declared or ()) if r.name in ("torch", "torchao")]
+    unmet = []
+    for wanted in needed:
+        if wanted.marker and not wanted.marker.evaluate():
             continue
-        found = next(importlib.metadata.distributions(name=wanted.name), None)
+        found = next(iter(importlib.metadata.distributions(name=wanted.name)), None)
         if found is None or not wanted.specifier.contains(found.version, prereleases=True):
-            problem = (
-                f"ExecuTorch {installed_executorch()} needs {wanted.name}{wanted.specifier}, and "
-                f"{found.version if found else 'none'} is installed."
-            )
-            remedy = next(s.remedy for s in signatures() if s.id == "torch-version-mismatch")
-            return UnfitToolchain(problem, _REFERRAL.sub("", remedy))
-    return None
+            installed = found.version if found else "none"
+            unmet.append(f"{wanted.name}{wanted.specifier} ({installed} is installed)")
+    if not unmet:
+        return None
+    problem = f"ExecuTorch {installed_executorch()} needs {' and '.join(unmet)}."
+    remedy = next(s.remedy for s in signatures() if s.id == "torch-version-mismatch")
+    return UnfitToolchain(problem, _REFERRAL.sub("", remedy))
 
 
 def _flatc_output(log: str, call: re.Match[str]) -> str:
