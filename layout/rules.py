@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -79,7 +78,7 @@ class ReductionDropsAxis(_LayoutRule):
         return None
 
     @staticmethod
-    def fix(x: Tensor, dim: Sequence[int], keepdim: bool) -> Tensor:
+    def fix(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
         return x.amin(dim, True).reshape(x.amin(dim, keepdim).shape)
 
 
@@ -186,7 +185,7 @@ class LowerRankOperand(_LayoutRule):
 def _with_equal_ranks(target: Any, rank: int, *args: Any, **kwargs: Any) -> Tensor:
     return target(
         *(raised(a, rank) if isinstance(a, Tensor) and a.dim() else a for a in args), **kwargs
-    )  # type: ignore[no-any-return]
+    )
 
 
 class TransposedProduct(_LayoutRule):
@@ -371,9 +370,7 @@ class NegativeSliceAxis(_LayoutRule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        return Rewrite(
-            call.node.target, call["input"], call.dim % call.input.dim(), *call.node.args[2:]
-        )  # type: ignore[arg-type]
+        return call.again(dim=call.dim % call.input.dim())
 
 
 class SlopesOnLastAxis(_LayoutRule):

@@ -20,7 +20,7 @@ def cache_operator_lists() -> None:
     """torch lists all its composite operators anew for each trace. The worker adds none."""
     utils = torch._export.utils
     listing = functools.cache(utils._collect_all_valid_cia_ops_for_namespace)
-    utils._collect_all_valid_cia_ops_for_namespace = listing  # type: ignore[assignment]
+    utils._collect_all_valid_cia_ops_for_namespace = listing
 
 
 @contextlib.contextmanager

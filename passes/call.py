@@ -21,7 +21,7 @@ from fxmend.passes.evaluate import (
     thinned,
 )
 from fxmend.passes.functional import WRITE, Write
-from fxmend.passes.ops import arguments_of, family_of, op_name, parameters_of
+from fxmend.passes.ops import arguments_of, call_by_name, family_of, op_name, parameters_of
 from fxmend.passes.qdq import is_quantized, is_transparent, operand_of, readers_of
 from fxmend.passes.rewrite import Rewrite
 from fxmend.passes.tensors import values_of
@@ -151,9 +151,9 @@ class Call:
         """`analyse(draft)`, computed once for the whole graph."""
         return self.draft.analysis(analyse)
 
-    def again(self) -> Rewrite:
+    def again(self, **changes: Any) -> Rewrite:
         """The same call as a new node, which is out of place, folded if constant, and encoded."""
-        return Rewrite(self.node.target, *self.node.args, **self.node.kwargs)  # type: ignore[arg-type]
+        return Rewrite(call_by_name, self.node.target, self.arguments | changes)
 
     def rewritten(self, function: Callable[..., Any], *leading: Any) -> Rewrite:
         """A rewrite by a function that has the operator's own signature, after `leading`."""

@@ -261,5 +261,6 @@ class DecomposeColIm(Pass):
     )
 
     def transform(self, call: Call) -> Rewrite | None:
-        function = {aten.im2col: im2col, aten.col2im: col2im}.get(call.op)
-        return call.rewritten(function) if function else None
+        if call.op not in (aten.im2col, aten.col2im):
+            return None
+        return call.rewritten(im2col if call.op is aten.im2col else col2im)

@@ -17,7 +17,7 @@ from fxmend.passes.ops import CONVOLUTIONS, MOVES, PERMUTES, RESHAPES, aten, fam
 from fxmend.passes.qdq import Encoding, is_dq, is_q, is_qdq, operand_of
 from fxmend.passes.tensors import is_float
 
-_KEEP_ENCODING = MOVES | ops("constant_pad_nd pad amax amin max_pool2d") | {operator.getitem}
+_KEEP_ENCODING = MOVES | ops("constant_pad_nd pad max_pool2d") | {operator.getitem}
 _WEIGHTED = CONVOLUTIONS | {aten.linear}
 _INT32 = torch.iinfo(torch.int32)
 # Stands for minus or plus infinity in a constant, as in the backend's own quantizer.

@@ -22,6 +22,10 @@ from fxmend.passes.fold_plan import FoldPlan, plan_fold
 from fxmend.passes.folding import fold
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import (
+    IDENTITIES,
+    MOVES,
+    RESHAPES,
+    SPLITS,
     Ops,
     ops,
     supported,
@@ -54,7 +58,7 @@ def _pair(
     codes = quantized.quantize_per_tensor(x, scale, zero_point, 0, 255, torch.uint8)
     return quantized.dequantize_per_tensor(
         codes, *(other or (scale, zero_point)), 0, 255, torch.uint8
-    )  # type: ignore[no-any-return]
+    )
 
 
 class MismatchedPair(Rule):
@@ -85,7 +89,7 @@ class MismatchedPair(Rule):
 
 def _through(x: Tensor, encoding: Encoding) -> Tensor:
     quantize, dequantize = encoding.operators
-    return dequantize(quantize(x, *encoding.arguments), *encoding.arguments)  # type: ignore[no-any-return]
+    return dequantize(quantize(x, *encoding.arguments), *encoding.arguments)
 
 
 def _reinterpreted(x: Tensor, written: Encoding, read: Encoding) -> Tensor:
@@ -144,7 +148,43 @@ def _widest_quantize(call: Call) -> Node | None:
 
 
 def _after(x: Tensor, first: Encoding, second: Encoding) -> Tensor:
-    return second.operators[0](_through(x, first), *second.arguments)  # type: ignore[no-any-return]
+    return second.operators[0](_through(x, first), *second.arguments)
+
+
+class MoveChangesEncoding(Rule):
+    """HTP's reshapes, permutes and gathers copy codes, and do not requantize them.
+
+    With another encoding after such an operator than before it, its readers get other values.
+    """
+
+    code: str = "QDQ005"
+    ops: Ops = (MOVES - IDENTITIES - SPLITS - ops("slice select narrow flip unbind")) | ops(
+        "pad constant_pad_nd"
+    )
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "keeps the encoding, and requantizes after the operator"
+    witness = Witness(
+        lambda x: _pair(
+            torch.stack([y := _pair(_pair(x, 0.1, 128).flatten(), 0.03, 100), y]), 0.03, 100
+        ),
+        (4, 8),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if not is_dq(call["input"]) or call.get("value") or call.is_constant:
+            return None
+        before = Encoding.of(call["input"])
+        for after in (Encoding.of(user) for user in call.node.users if is_q(user)):
+            if before.is_plain and after.is_plain and before != after:
+                ends = zip(before.range, after.range, strict=True)
+                slight = max(abs(a - b) for a, b in ends) < 0.1 * (after.range[1] - after.range[0])
+                harmless = call.op not in RESHAPES or all(u.node.op == "output" for u in call.users)
+                return Violation(f"{call.name} changes the encoding", quiet=slight or harmless)
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_through, call.node, Encoding.of(call["input"]))
 
 
 class PerChannelActivation(Rule):
@@ -280,6 +320,7 @@ class FoldQDQ(Pass):
         MismatchedPair(),
         PerChannelActivation(),
         TwoEncodings(),
+        MoveChangesEncoding(),
         HalfQuantized(),
     )
 

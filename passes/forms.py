@@ -47,7 +47,7 @@ def over_windows(x: Tensor, dim: int, windows: Sequence[Sequence[int]], reduce: 
     lines = around_axis(x, dim)
     taps = take(lines, 1, [place for tap in zip(*windows, strict=True) for place in tap])
     stacked = taps.reshape(lines.shape[0], len(windows[0]), -1)
-    return reduce(stacked, 1).reshape(with_size(x.shape, dim, len(windows)))  # type: ignore[no-any-return]
+    return reduce(stacked, 1).reshape(with_size(x.shape, dim, len(windows)))
 
 
 def joined(pieces: Sequence[Tensor], dim: int) -> Tensor:

@@ -156,7 +156,7 @@ def _elementwise(target: Any, shape: list[int], *args: Any, **kwargs: Any) -> Te
     if len(_merged(shape, operands)[0]) > 5:
         operands = [o if list(o.shape) == shape else expand(o, shape) for o in operands]
     flat = dict(zip(places, map(Tensor.reshape, operands, _merged(shape, operands)), strict=True))
-    return target(*(flat.get(i, a) for i, a in enumerate(args)), **kwargs).reshape(shape)  # type: ignore[no-any-return]
+    return target(*(flat.get(i, a) for i, a in enumerate(args)), **kwargs).reshape(shape)
 
 
 def _cat(tensors: Sequence[Tensor], dim: int, shape: list[int]) -> Tensor:

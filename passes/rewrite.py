@@ -105,7 +105,7 @@ def _checked_template(
         if exact and node not in operands and not is_random(node):
             _check_values(draft, node, template, operands)
         draft.templates[key] = template
-    return draft.templates[key]  # type: ignore[no-any-return]
+    return draft.templates[key]
 
 
 def trace(draft: Draft, rewrite: Rewrite) -> GraphModule:
@@ -155,7 +155,7 @@ def _results(template: GraphModule) -> list[Node]:
 def _used_places(node: Node) -> list[int]:
     """Which of a node's results are read."""
     if isinstance(node.meta["val"], tuple | list):
-        return sorted({user.args[1] for user in node.users if user.users})  # type: ignore[type-var, misc]
+        return sorted({user.args[1] for user in node.users if user.users})  # type: ignore[misc]
     return [0]
 
 
@@ -314,10 +314,9 @@ def _splice(
     for reader in readers:
         if reader.users:
             place: Any = 0 if reader is node else reader.args[1]
-            new = set(added)
-            reader.replace_all_uses_with(
-                copy_of(results[place]), lambda user, new=new: user not in new
-            )  # type: ignore[misc]
+            replacement = copy_of(results[place])
+            for user in [user for user in reader.users if user not in added]:
+                user.replace_input_with(reader, replacement)
     draft.sweep([*readers, node, *added])
     draft.changed = True
     added = [new for new in added if not new._erased]

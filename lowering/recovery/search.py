@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -94,12 +95,18 @@ class Search(Generic[T]):
     def run(self, on_first_failure: Callable[[Failure], None]) -> tuple[Draft, T]:
         """The cured draft and its result."""
         rounds = 0
+        before: dict[Node, Fault] = {}
+        doubtful: set[Node] = set()
         while True:
             whole = self.whole()
             try:
-                return whole, self.attempt(whole, self.calls)
+                result = self.attempt(whole, self.calls)
             except Failure as failure:
+                if failure.message == self.failure.message:
+                    doubtful |= self.faults.keys() - before.keys()
                 self.failure = failure
+            else:
+                return self._without(doubtful) or (whole, result)
             if not rounds:
                 on_first_failure(self.failure)
             rounds += 1
@@ -108,6 +115,16 @@ class Search(Generic[T]):
             self._settle(self.units, self.failure, sweep=rounds > 1)
             if self.faults == before:
                 raise GaveUp("no part of the graph fails by itself", self.failure)
+
+    def _without(self, doubtful: set[Node]) -> tuple[Draft, T] | None:
+        """A mark that changed nothing in how the whole failed may have mended only a piece's edge."""
+        before = self.faults
+        self.faults = {n: f for n, f in before.items() if n not in doubtful or not f.cure.mark}
+        if self.faults != before:
+            with contextlib.suppress(Failure):
+                return (whole := self.whole()), self.attempt(whole, self.calls)
+        self.faults = before
+        return None
 
     def win_back(self, draft: Draft, result: T, refused: dict[str, str]) -> tuple[Draft, T]:
         """Try other forms of the nodes that the backend left, given with its reasons."""

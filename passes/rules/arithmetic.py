@@ -101,8 +101,8 @@ class DroppedAlpha(Rule):
 
 def _with_alpha(name: str, x: Tensor, other: Any, alpha: float) -> Tensor:
     if name == "rsub":
-        return x * -alpha + other  # type: ignore[no-any-return]
-    return x + other * (alpha if name == "add" else -alpha)  # type: ignore[no-any-return]
+        return x * -alpha + other
+    return x + other * (alpha if name == "add" else -alpha)
 
 
 class Softplus(Rule):

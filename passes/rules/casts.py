@@ -121,7 +121,7 @@ def _promoted(target: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Ten
     def cast(a: Any) -> Any:
         return a.to(dtype) if isinstance(a, Tensor) and a.dtype != dtype else a
 
-    return target(*torch.fx.node.map_aggregate(args, cast), **kwargs)  # type: ignore[no-any-return, misc]
+    return target(*torch.fx.node.map_aggregate(args, cast), **kwargs)
 
 
 class IntegersAsCodes(Rule):

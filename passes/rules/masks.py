@@ -120,7 +120,7 @@ def _with_fill(target: Any, fill: float, huge: list[bool], *args: Any) -> Tensor
         a if not is_huge else a.clamp(min=fill) if isinstance(a, Tensor) else fill
         for a, is_huge in zip(args, huge, strict=True)
     )
-    return target(*filled)  # type: ignore[no-any-return]
+    return target(*filled)
 
 
 class MaskedAttention(Rule):

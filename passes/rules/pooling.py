@@ -89,8 +89,7 @@ class OmittedStride(Rule):
         return None if call.op is aten.avg_pool2d else Violation(f"{call.name} omits its stride")
 
     def rewrite(self, call: Call) -> Rewrite:
-        spelt = {**call.arguments, "stride": call["kernel_size"]}
-        return Rewrite(call.node.target, *spelt.values())  # type: ignore[arg-type]
+        return call.again(stride=call["kernel_size"])
 
 
 class UnbatchedImage(Rule):

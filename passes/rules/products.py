@@ -116,7 +116,7 @@ def _is_wide(encoding: Encoding) -> bool:
 
 def _requantized(target: Any, x: Tensor, other: Tensor, encoding: Any) -> Tensor:
     codes = quantized.quantize_per_tensor(other, *encoding)
-    return target(x, quantized.dequantize_per_tensor(codes, *encoding))  # type: ignore[no-any-return]
+    return target(x, quantized.dequantize_per_tensor(codes, *encoding))
 
 
 def _multiplied_out(x: Tensor, other: Tensor) -> Tensor:

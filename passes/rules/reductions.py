@@ -94,7 +94,7 @@ class ReductionOfEverything(Rule):
 
 def _of_everything(name: str, x: Tensor, dtype: torch.dtype, shape: list[int]) -> Tensor:
     x = x if x.dtype == dtype else x.to(dtype)
-    return getattr(x.reshape(1, -1), name)(1).reshape(shape)  # type: ignore[no-any-return]
+    return getattr(x.reshape(1, -1), name)(1).reshape(shape)
 
 
 class IntegerSum(Rule):
@@ -120,7 +120,7 @@ class IntegerSum(Rule):
 
 
 def _as_int32(name: str, x: Tensor, *arguments: Any) -> Tensor:
-    return getattr(x.to(torch.int32), name)(*arguments, dtype=torch.int32).to(torch.int64)  # type: ignore[no-any-return]
+    return getattr(x.to(torch.int32), name)(*arguments, dtype=torch.int32).to(torch.int64)
 
 
 class SortedIndices(Rule):

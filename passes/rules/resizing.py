@@ -64,7 +64,7 @@ def _along(call: Call, axis: int, lines: Tensor) -> Tensor:
     if "scale_factors" not in given:
         scales = [name for name in given if name.startswith("scales")]
         given |= {name: None for place, name in enumerate(scales) if place != axis}
-    return call.node.target(*given.values()).reshape(len(lines), -1)  # type: ignore[operator, no-any-return]
+    return call.node.target(*given.values()).reshape(len(lines), -1)  # type: ignore[operator]
 
 
 def _spatial_sizes(call: Call) -> list[tuple[int, int]]:
