@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fxmend.diagnostics import Effect, Finding, Report, Target, ToolchainError
-from fxmend.diagnostics.logs import explain_log
+from fxmend.diagnostics import Effect, Finding, Report, Target
 from fxmend.diagnostics.report import OutputError
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.search import Clock, GaveUp, Search
 from fxmend.lowering.trial import Calls, Lowering, Trial
+from fxmend.lowering.unfit import explained
 from fxmend.lowering.verify import trial_calls
 from fxmend.passes.base import Pass, repair_draft
 from fxmend.passes.capture import capture
@@ -192,10 +192,8 @@ class Method:
         if problem := _canary(
             dataclasses.replace(self.trial, tolerance=None, quantizer=None), bool(self.calls)
         ):
-            known = [e for e in explain_log(problem.log) if not e.harmless]
-            cause = f"{known[0].cause} {known[0].remedy}" if known else "Run `fxmend doctor`."
-            raise ToolchainError(
-                f"Even one addition fails for {self.target.name}: {problem}\n{cause}"
+            raise explained(
+                f"Even one addition fails for {self.target.name}: {problem}", problem.log
             )
 
 

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 from unittest import mock
 
+import torch
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
@@ -44,7 +45,7 @@ def lower(
         QcomChipset[target.soc], qnn.generate_htp_compiler_spec(use_fp16=not target.quantized)
     )
     if options.stock:
-        return qnn.to_edge_transform_and_lower_to_qnn({method: program}, None, specs), {}
+        return _to_qnn(method, program, specs), {}
     bytes_permuted: dict[frozenset[str], int] = {}
     with contextlib.ExitStack() as stack:
         stack.enter_context(recording_refusals())
@@ -55,12 +56,23 @@ def lower(
             stack.enter_context(own_passes(bytes_permuted))
             stack.enter_context(fewer_traces())
         # Inside the delegate a mutated buffer has no initial value, so it stays outside.
-        edge = qnn.to_edge_transform_and_lower_to_qnn(
-            {method: program}, None, specs, skip_mutable_buffer=True
-        )
+        edge = _to_qnn(method, program, specs, skip_mutable_buffer=True)
     if options.xnnpack_fallback:
         edge = edge.to_backend(honouring_pins(XnnpackPartitioner()))
     return edge, bytes_permuted
+
+
+def _to_qnn(method: str, program: ExportedProgram, specs: Any, **options: Any) -> Any:
+    if is_tested_executorch():
+        return qnn.to_edge_transform_and_lower_to_qnn({method: program}, None, specs, **options)
+    # Before 1.6 the call takes only a module, and exports it again.
+    nodes = program.graph.find_nodes(op="placeholder")
+    values = [n.meta["val"] for n in nodes if n.name in program.graph_signature.user_inputs]
+    inputs = tuple(torch.zeros(v.shape, dtype=v.dtype) if torch.is_tensor(v) else v for v in values)
+    module = program.module(check_guards=False)
+    return qnn.to_edge_transform_and_lower_to_qnn(
+        {method: module}, {method: inputs}, {method: specs}, **options
+    )
 
 
 def _partitioner(*args: Any, **kwargs: Any) -> Any:

@@ -8,25 +8,29 @@ import os
 import pickle
 import shutil
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from multiprocessing.connection import Pipe
-from multiprocessing.reduction import send_handle
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from fxmend.diagnostics import ToolchainError
 from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.toolchain import worker_environment
-from fxmend.passes.capture import TRACING, log
+from fxmend.lowering.unfit import explained
+from fxmend.passes.capture import log
+from fxmend.passes.isolation import waiting
 
 T_co = TypeVar("T_co", covariant=True)
 _STARTUP_SECONDS = 600
+_ANSWER_SECONDS = 60
 _SETTINGS = ("QNN_SDK_ROOT", "FLATC_EXECUTABLE", "PATH")
-_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGSTOP)
 
 
 class Job(Protocol[T_co]):
@@ -37,7 +41,7 @@ class Job(Protocol[T_co]):
 
 
 class _Lost(Exception):
-    """The worker or its server was killed, through no fault of the job."""
+    """The worker or its server was killed or stopped, through no fault of the job."""
 
 
 class _Server:
@@ -73,24 +77,31 @@ class _Server:
 
     @contextlib.contextmanager
     def talking(self) -> Iterator[Any]:
-        """An exchange that is cut short leaves the socket in an unknown state, so it ends the server."""
+        """An exchange that is cut short leaves the socket in an unknown state, so it ends all."""
         with self.lock:
             try:
                 if not self.is_warm:
                     ready = self.control.poll(_STARTUP_SECONDS)
                     if problem := self.control.recv() if ready else "It did not start in time.":
                         log.debug(problem)
-                        raise ToolchainError(
-                            f"ExecuTorch cannot be started: {problem.strip().splitlines()[-1]}\n"
-                            "Run `fxmend doctor` to see what is missing."
-                        )
+                        raise explained("ExecuTorch cannot be started", problem)
                     self.is_warm = True
+                _limit(self.control, _ANSWER_SECONDS)
                 yield self.control
             except BaseException as error:
                 self.stop()
                 if isinstance(error, EOFError | OSError):
                     raise _Lost from None
                 raise
+
+    def idle_worker(self) -> _Worker | None:
+        while True:
+            with self.lock:
+                worker = self.idle.pop() if self.idle else None
+            # An idle worker says nothing, so what can be read is its end.
+            if worker is None or not worker.jobs.poll():
+                return worker
+            worker.end()
 
     def stop(self) -> None:
         if self.owner == os.getpid() and not self.control.closed:
@@ -108,18 +119,21 @@ class _Worker:
         with theirs, server.talking() as control:
             self.log = tempfile.TemporaryFile("a+b", dir=server.scratch)  # noqa: SIM115
             control.send(None)
-            for handle in (theirs.fileno(), self.log.fileno()):
-                send_handle(control, handle, server.process.pid)
+            with _socket_of(control) as channel:
+                socket.send_fds(channel, [b"+"], [theirs.fileno(), self.log.fileno()])
             self.pid = control.recv()
 
     def run(self, job: Job[T_co], seconds: float) -> T_co:
         self.log.truncate(0)
+        _limit(self.jobs, seconds)
         try:
             self.jobs.send_bytes(pickle.dumps(job))
-            finished = self.jobs.poll(seconds)
-            outcome = pickle.loads(self.jobs.recv_bytes()) if finished else None
-        except (EOFError, OSError):
+            outcome = pickle.loads(self.jobs.recv_bytes())
+        except (EOFError, OSError) as error:
             output, status = self.output(), self.end()
+            if isinstance(error, BlockingIOError) and status != -signal.SIGSTOP:
+                message = f"there was no answer in {round(seconds, 2):g} s"
+                raise Failure(job.stage, "hang", message, log=output) from None
             if status in _FROM_OUTSIDE:
                 raise _Lost from None
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
@@ -129,8 +143,6 @@ class _Worker:
                 self.end()
             raise
         output = self.output()
-        if not finished:
-            outcome = Failure(job.stage, "hang", f"there was no answer in {seconds:.0f} s")
         if isinstance(outcome, Failure):
             # A failed lowering leaves state behind in ExecuTorch, so this worker is spent.
             self.end()
@@ -153,6 +165,20 @@ class _Worker:
             return int(control.recv())
 
 
+def _socket_of(connection: Connection) -> socket.socket:
+    twin = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    twin.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+    return twin
+
+
+def _limit(connection: Connection, seconds: float) -> None:
+    """Have a read or a write that stalls for this long raise `BlockingIOError`."""
+    interval = struct.pack("ll", *divmod(int(min(seconds, 1e9) * 1e6) + 1, 10**6))
+    with _socket_of(connection) as channel:
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            channel.setsockopt(socket.SOL_SOCKET, option, interval)
+
+
 _server: _Server | None = None
 _starting = threading.Lock()
 
@@ -173,17 +199,12 @@ def start() -> _Server:
 
 
 def submit(job: Job[T_co], seconds: float) -> T_co:
-    """The job's result, or its `Failure` raised. Hold `TRACING`: other threads get it meanwhile."""
-    TRACING.release()
-    try:
+    """The job's result, or its `Failure` raised."""
+    with waiting():
         for _ in range(3):
             with contextlib.suppress(_Lost):
                 server = start()
-                with server.lock:
-                    worker = server.idle.pop() if server.idle else None
-                return (worker or _Worker(server)).run(job, seconds)
-        raise ToolchainError(
-            "The worker process is killed again and again. The machine may be out of memory."
-        )
-    finally:
-        TRACING.acquire()
+                return (server.idle_worker() or _Worker(server)).run(job, seconds)
+    raise ToolchainError(
+        "The worker process is killed again and again. The machine may be out of memory."
+    )
