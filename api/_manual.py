@@ -82,6 +82,5 @@ def _described(scope: Scope) -> str:
         scope.precisions and ", ".join(scope.precisions),
         scope.since and f"from ExecuTorch {scope.since}",
         scope.until and f"before ExecuTorch {scope.until}",
-        scope.source_builds_only and "builds from source only",
     )
     return "; ".join(part for part in parts if isinstance(part, str))

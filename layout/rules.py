@@ -19,6 +19,7 @@ from fxmend.passes.draft import Draft
 from fxmend.passes.folding import with_operands, with_own_constants
 from fxmend.passes.forms import (
     around_axis,
+    fenced,
     per_channel,
     raised,
 )
@@ -83,15 +84,16 @@ class ReductionDropsAxis(_LayoutRule):
 
 
 class StackAddsAxis(_LayoutRule):
-    """Some builds from source hold `stack` for layout-agnostic, though it changes the rank.
+    """ExecuTorch 1.0 holds `stack` for layout-agnostic, though it changes the rank.
 
-    No released wheel does.
+    So do builds from source on the way to 1.1.
     """
 
     code: str = "LAY002"
     ops: Ops = ops("stack")
-    scope: Scope = Scope(backend="qnn", source_builds_only=True)
+    scope: Scope = Scope(backend="qnn", until="1.1")
     remedy: str = "concatenates unsqueezed operands"
+    witness = Witness(lambda x, conv: torch.stack([y := conv(x), -y]), IMAGE, conv=conv)
     fix = staticmethod(stack_by_cat)
 
     def check(self, call: Call) -> Violation | None:
@@ -226,7 +228,7 @@ class OperandTwice(_LayoutRule):
     def rewrite(self, call: Call) -> Rewrite:
         operands = call.node.all_input_nodes
         return with_operands(
-            call, _fenced, [call.source_of(a).node in _doubled(call) for a in operands]
+            call, fenced, [call.source_of(a).node in _doubled(call) for a in operands]
         )
 
 
@@ -235,11 +237,6 @@ def _doubled(call: Call) -> set[Node]:
     torch.fx.node.map_arg(call.node.args, lambda a: reads.append(call.source_of(a).node))
     twice = {node for node in reads if reads.count(node) > 1} if len(reads) > 1 else set()
     return {node for node in twice if rank_of(node) > 2 and on_device_last(call.at(node))}
-
-
-def _fenced(x: Tensor) -> Tensor:
-    """The same tensor behind a reshape, where the stock pass's flood ends."""
-    return x.reshape(-1).reshape(x.shape)
 
 
 class ConstantInBothLayouts(_LayoutRule):
@@ -295,7 +292,7 @@ class DeepChain(_LayoutRule):
     def rewrite(self, call: Call) -> Rewrite:
         if call.draft.subject.for_lowering:
             raise Declined("fxmend's own LayoutTransform does not recurse")
-        return Rewrite(_fenced, call.node)
+        return Rewrite(fenced, call.node)
 
 
 def _deepest(draft: Draft) -> int:
@@ -395,7 +392,9 @@ class SlopesOnLastAxis(_LayoutRule):
             )
         if not call.producer("weight").is_constant:
             return Violation("the slopes of prelu depend on the inputs", Effect.CRASH)
-        if call.weight.numel() > 1 and call.input.dim() > 2 and not on_device_last(call):
+        # Before 1.3 the builder expanded the slopes along axis 1 itself.
+        along_last = Scope(since="1.3").covers(call.target) and not on_device_last(call)
+        if along_last and call.weight.numel() > 1 and call.input.dim() > 2:
             return Violation(
                 "prelu has a slope for each channel, and its operand is not channels-last"
             )

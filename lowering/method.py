@@ -60,7 +60,8 @@ class Method:
         report = repair_draft(self.draft, self.target, self.rules, self.passes)
         self.findings += report.findings
         lasting = {rule.code for rule in self.rules if rule.in_the_model}
-        if any(f.stands and f.code in lasting and f.effect is Effect.CRASH for f in self.findings):
+        standing = [f for f in self.findings if f.stands and f.code in lasting]
+        if any(finding.effect is not Effect.WRONG_RESULT for finding in standing):
             return report
         quantizes = self.target.quantized and not self.draft.analysis(is_quantized)
         if quantizes and not self._quantize():

@@ -21,6 +21,7 @@ from fxmend.passes.ops import (
     IDENTITIES,
     MOVES,
     aten,
+    is_kept_whole,
     ops,
     overload_of,
     supported,
@@ -91,9 +92,7 @@ def _left_over(call: Call) -> list[str]:
         return []
     if call.op in _SHAPING or _is_delegated(str(overload), backend):
         return []
-    if backend == "qnn" and (
-        call.op in _QNN_PREPARES | _QNN_ELSEWHERE or str(overload) in supported("qnn_kept_whole")
-    ):
+    if backend == "qnn" and (call.op in _QNN_PREPARES | _QNN_ELSEWHERE or is_kept_whole(call.node)):
         return []
     leaves = (leaf for leaf in leaves_of(call) if leaf.startswith("aten."))
     return sorted(leaf for leaf in leaves if not _is_delegated(leaf, backend))

@@ -27,6 +27,7 @@ from fxmend.passes.ops import (
     RESHAPES,
     SPLITS,
     Ops,
+    is_kept_whole,
     ops,
     supported,
 )
@@ -295,7 +296,7 @@ class HalfQuantized(Rule):
             return None
         if not any(_sides(call.node)):
             return None
-        kept_whole = str(call.node.target) in supported("qnn_kept_whole")
+        kept_whole = is_kept_whole(call.node)
         return Violation(
             f"{call.name} has both quantized and float tensors",
             Effect.CRASH if kept_whole else None,

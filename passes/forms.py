@@ -72,3 +72,8 @@ def per_channel(values: Tensor, rank: int) -> Tensor:
 def raised(x: Tensor, rank: int) -> Tensor:
     """`x` with leading axes of size 1, as broadcasting reads it."""
     return x if x.dim() >= rank else x.reshape(*[1] * (rank - x.dim()), *x.shape)
+
+
+def fenced(x: Tensor) -> Tensor:
+    """The same tensor behind a reshape, which ExecuTorch's passes do not look through."""
+    return x.reshape(-1).reshape(x.shape)

@@ -136,3 +136,8 @@ def call_by_name(target: Any, arguments: dict[str, Any]) -> Any:
 def supported(table: str) -> frozenset[str]:
     """One of the operator tables that scripts/generate_tables.py reads from ExecuTorch."""
     return frozenset(json.loads(files(__package__).joinpath("operators.json").read_text())[table])
+
+
+def is_kept_whole(node: Node) -> bool:
+    """Whether ExecuTorch saves the node from decomposition for QNN, so that a refusal is fatal."""
+    return str(node.target) in supported("qnn_kept_whole")

@@ -31,7 +31,6 @@ class Scope(BaseModel, frozen=True):
     """The first ExecuTorch release with the fault."""
     until: str | None = None
     """The first release without it."""
-    source_builds_only: bool = False
 
     @property
     def backends(self) -> tuple[Backend, ...] | None:
@@ -43,20 +42,15 @@ class Scope(BaseModel, frozen=True):
         if self.precisions and target.precision not in self.precisions:
             return False
         if target.executorch is None:
-            return not self.source_builds_only
+            return True
         version = Version(target.executorch)
         release = Version(version.base_version)
-        # A build from source lies between two releases, and may have the faults of either.
-        between = version.is_prerelease
-        if self.source_builds_only and not between:
-            return False
         if self.since and release < Version(self.since):
             return False
-        return (
-            not self.until
-            or release < Version(self.until)
-            or (between and release == Version(self.until))
-        )
+        if not self.until or release < Version(self.until):
+            return True
+        # A build from source lies between two releases, and may have the faults of either.
+        return version.is_prerelease and release == Version(self.until)
 
 
 @functools.cache
@@ -90,7 +84,7 @@ class Rule(BaseModel, frozen=True):
     """What the fix does, to follow the words "fxmend repair"."""
     exact: bool = True
     in_the_model: bool = False
-    """The fault is the model's own, so a program that matches the model still has it."""
+    """No way of lowering mends it. `lower` refuses the model, or hands out a wrong result as one."""
     help: str = "Write the operator another way, or let `fxmend lower` find a form that works."
     """What to do where there is no fix, or it declines."""
 

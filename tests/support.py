@@ -5,8 +5,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cases._model import Model
 from fxmend import Target
+from fxmend.lowering.backends import LoweringOptions
 from fxmend.lowering.stock import stock_outcome
+from fxmend.lowering.trial import Trial
 from fxmend.passes.capture import capture, undisturbed
+from fxmend.passes.functional import open_draft
 from fxmend.runtime.compare import ratios
 
 FP16, W8 = "qnn:SM8650:fp16", "qnn:SM8650:8a8w"
@@ -43,3 +46,9 @@ def operators(program):
 
 def codes(report):
     return {finding.code for finding in report.findings}
+
+
+def quantized_by_stock(model, inputs, target):
+    with undisturbed():
+        trial = Trial(Target.parse(target), LoweringOptions(stock=True))
+        return trial.quantize(open_draft(capture(model, inputs))).finish()

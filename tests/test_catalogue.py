@@ -17,7 +17,9 @@ def target_of(rule):
     backend = (rule.scope.backends or ("qnn",))[0]
     precision = (rule.scope.precisions or (None,))[0]
     soc = "SM8650" if backend == "qnn" else None
-    return Target.parse(rule.witness.target or Target(backend=backend, soc=soc, precision=precision))
+    return Target.parse(
+        rule.witness.target or Target(backend=backend, soc=soc, precision=precision)
+    )
 
 
 WITNESSED = [rule for rule in RULES if rule.witness and rule.scope.covers(target_of(rule))]
@@ -27,7 +29,7 @@ def test_codes_are_unique_and_rules_are_documented():
     assert len({rule.code for rule in RULES}) == len(RULES)
     for rule in RULES:
         assert type(rule).__doc__, rule.code
-        unseen = rule.effect is Effect.DEVICE_RISK or rule.scope.source_builds_only
+        unseen = rule.effect is Effect.DEVICE_RISK
         assert rule.witness or unseen or "makes no finding" in rule.documentation, rule.code
 
 

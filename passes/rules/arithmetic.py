@@ -206,7 +206,7 @@ class IntegerDivision(Rule):
     code: str = "ARI006"
     ops: Ops = ops("floor_divide")
     effect: Effect = Effect.CRASH
-    scope: Scope = QNN
+    scope: Scope = Scope(backend="qnn", since="1.1")
     remedy: str = "divides with rounding_mode='floor', which runs on the CPU"
     witness = Witness(lambda i: i // 2, lambda: torch.randint(9, (3, 5)))
 

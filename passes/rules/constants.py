@@ -210,7 +210,8 @@ class DecomposedAmongWeights(_FoldingRule):
     witness = Witness(lambda x, w: x * (2.0 / w), (8,), w=(8,))
 
     def check(self, call: Call) -> Violation | None:
-        if call.is_constant and call.at(call["input"]).is_stored:
+        decomposed = call.op is aten.square or Scope(since="1.3").covers(call.target)
+        if decomposed and call.is_constant and call.at(call["input"]).is_stored:
             return Violation(f"{call.name} reads a weight directly")
         return None
 

@@ -109,7 +109,7 @@ class ScatterWithReduction(Rule):
     code: str = "IDX003"
     ops: Ops = ops("scatter_add scatter_reduce")
     effect: Effect = Effect.CRASH
-    scope: Scope = QNN
+    scope: Scope = Scope(backend="qnn", since="1.5")
     remedy: str = "sums over a one-hot comparison of the indices"
     witness = Witness(
         lambda x, i, v: x.scatter_add(1, i, v), (3, 7), lambda: torch.randint(7, (3, 4)), (3, 4)

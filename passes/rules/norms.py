@@ -63,7 +63,8 @@ def _is_fused(call: Call) -> bool:
         return False
     if call.will_be_quantized:
         return True
-    return call["weight"] is not None and not is_transposed(before) and not call.is_quantized
+    fuses = Scope(since="1.6").covers(call.target) and not call.is_quantized
+    return fuses and call["weight"] is not None and not is_transposed(before)
 
 
 def _graded(error: float, message: str) -> Violation | None:

@@ -284,7 +284,8 @@ class UnevenAdaptiveMax(_MaxOverWindows):
 
     def check(self, call: Call) -> Violation | None:
         if (
-            _axes(call) == 3
+            not Scope(since="1.1").covers(call.target)
+            or _axes(call) == 3
             or call.uses_result(1)
             or any(count > size for size, count in _sizes(call))
         ):

@@ -13,6 +13,7 @@ from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.decompose import decomposition
 from fxmend.passes.forms import (
+    fenced,
     raised,
 )
 from fxmend.passes.ops import (
@@ -124,5 +125,33 @@ def _multiplied_out(x: Tensor, other: Tensor) -> Tensor:
     return (raised(x, rank).unsqueeze(-2) * raised(other, rank).mT.unsqueeze(-3)).sum(-1)
 
 
+class WideProductWithItself(Rule):
+    """With 16-bit activations, a product's operands need different encodings, one for each tensor.
+
+    Where both are one tensor, the quantizer gives both the second's, and QNN refuses that.
+    """
+
+    code: str = "MAT003"
+    ops: Ops = ops("matmul mm bmm")
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend="qnn", precisions=("16a8w",))
+    remedy: str = "reads the second operand through a reshape"
+    witness = Witness(lambda x: x @ x, (4, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.will_be_quantized and len(call.node.all_input_nodes) == 1:
+            effect = None if call.op is aten.matmul else Effect.CPU_FALLBACK
+            return Violation(f"{call.name} multiplies a tensor by itself", effect)
+        return None
+
+    @staticmethod
+    def fix(x: Tensor, same: Tensor) -> Tensor:
+        return x @ fenced(same)
+
+
 class Products(Pass):
-    preconditions: tuple[Rule, ...] = (VectorOperand(), WideProductOnOldChip())
+    preconditions: tuple[Rule, ...] = (
+        VectorOperand(),
+        WideProductOnOldChip(),
+        WideProductWithItself(),
+    )

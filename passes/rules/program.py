@@ -13,7 +13,7 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.decompose import decomposition, leaves_of
-from fxmend.passes.draft import written_placeholders
+from fxmend.passes.draft import Draft, written_placeholders
 from fxmend.passes.engine import PLACEHOLDER
 from fxmend.passes.evaluate import is_random
 from fxmend.passes.folding import with_own_constants
@@ -23,11 +23,12 @@ from fxmend.passes.ops import (
     CONVOLUTIONS,
     Ops,
     aten,
+    is_kept_whole,
     ops,
     overload_of,
 )
 from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.tensors import (
     is_channels_last,
     is_float,
@@ -215,7 +216,7 @@ class OutputTwice(Rule):
     code: str = "PRG007"
     ops: Ops = ops("clone")
     effect: Effect = Effect.CRASH
-    scope: Scope = Scope(backend="xnnpack")
+    scope: Scope = Scope(backend="xnnpack", since="1.1")
     remedy: str = "makes the copy by multiplying with one"
     witness = Witness(lambda x: (y := x.relu(), y.clone()), (2, 4))
 
@@ -242,6 +243,41 @@ class OutputTwice(Rule):
         return Rewrite(torch.mul, call["input"], 1.0)
 
 
+_WITHOUT_FP16 = frozenset(
+    "QCM6490 SAR2230P SM7675 SM8635 SSG2115P SSG2125P SW6100 SXR1230P".split()  # noqa: SIM905
+)
+
+
+class ChipWithoutFp16(Rule):
+    """Some chips' NPUs have no float arithmetic, and QNN refuses every float operator for them.
+
+    ExecuTorch does not check. The whole model lands on the CPU, or the lowering ends at the first
+    operator that was kept whole for QNN. `fxmend lower` refuses the target.
+    """
+
+    code: str = "PRG008"
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN_FLOAT
+    in_the_model: bool = True
+    help: str = "Use 8a8w or 16a8w on this chip."
+    witness = Witness(torch.relu, (2, 4), target="qnn:QCM6490:fp16")
+
+    def check(self, call: Call) -> Violation | None:
+        if call.target.soc not in _WITHOUT_FP16 or call.is_quantized:
+            return None
+        if call.node is not call.analysis(_first_refused):
+            return None
+        effect = Effect.CRASH if is_kept_whole(call.node) else None
+        return Violation(
+            f"{call.target.soc} has no fp16, so QNN refuses all float operators", effect
+        )
+
+
+def _first_refused(draft: Draft) -> Node | None:
+    floats = [node for node in draft.calls if is_float(node) and node.users]
+    return max(floats, key=is_kept_whole, default=None)
+
+
 class Program(Pass):
     preconditions: tuple[Rule, ...] = (
         MutatedBuffer(),
@@ -251,4 +287,5 @@ class Program(Pass):
         ChannelsLastInput(),
         ChannelsLastInside(),
         OutputTwice(),
+        ChipWithoutFp16(),
     )

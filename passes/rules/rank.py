@@ -12,8 +12,8 @@ from fxmend.passes.ops import (
     PERMUTES,
     RESHAPES,
     Ops,
+    is_kept_whole,
     ops,
-    supported,
 )
 from fxmend.passes.qdq import (
     is_transparent,
@@ -55,9 +55,7 @@ class RankAboveFive(Rule):
             return None
         if call.is_constant and is_compact(call):
             return None
-        kept_whole = str(call.node.target) in supported("qnn_kept_whole") and call.op not in ops(
-            "stack unbind"
-        )
+        kept_whole = is_kept_whole(call.node) and call.op not in ops("stack unbind")
         return Violation(message, Effect.CRASH if kept_whole else None)
 
     def _check_reshape(self, call: Call, message: str) -> Violation | None:

@@ -34,7 +34,7 @@ def stereo_upsampler_dilated():
 def detector_stack():
     """Report 2: rank-4 maps stacked to rank 5 (8a8w, QCM6490).
 
-    Crashes a build whose LayoutTransform.layout_agnostic_ops holds stack; no released wheel does.
+    Crashes a build whose LayoutTransform.layout_agnostic_ops holds stack, as 1.0 does.
     """
 
     def forward(m, x):

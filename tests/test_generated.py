@@ -1,0 +1,51 @@
+"""What is generated stays true to its source, and the manual's code runs."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from fxmend._catalogue import all_rules
+from fxmend.cli import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+def test_the_operator_tables_are_those_of_the_installed_executorch(tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts" / "generate_tables.py", tmp_path], check=True)
+    for table in ("diagnostics/socs.json", "passes/operators.json"):
+        assert (tmp_path / table).read_text() == (ROOT / table).read_text()
+
+
+def test_the_rule_pages_are_those_of_the_classes():
+    script = runpy.run_path(ROOT / "scripts" / "write_rule_pages.py")
+    assert script["PAGE"].read_text() == script["page"]()
+
+
+def test_rules_lists_each_rule_and_explain_prints_one():
+    listed = CliRunner().invoke(app, ["rules"]).stdout
+    assert [line.split()[0] for line in listed.splitlines()] == sorted(r.code for r in all_rules())
+    assert "COL002" not in CliRunner().invoke(app, ["rules", "-t", "xnnpack"]).stdout
+    assert "cannot lower a dilated unfold" in CliRunner().invoke(app, ["explain", "col002"]).stdout
+    assert "killed the worker" in CliRunner().invoke(app, ["explain", "RUN002"]).stdout
+    assert CliRunner().invoke(app, ["explain", "COL099"]).exit_code == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    script = tmp_path / "page.py"
+    script.write_text(
+        "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+    )
+    monkeypatch.chdir(tmp_path)
+    assert "fxmend" in script.read_text()
+    runpy.run_path(script, run_name="__main__")
