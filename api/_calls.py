@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch.utils._pytree import tree_leaves
-
 from fxmend._catalogue import choose_rules
-from fxmend.diagnostics import FxmendError, InputError, Report, Status, Target
+from fxmend.diagnostics import FxmendError, Report, Status, Target
+from fxmend.diagnostics.errors import only_own_errors
 from fxmend.passes.base import Pass, Repaired, diagnose_draft, repair_subject
-from fxmend.passes.capture import Subject, capture, undisturbed
+from fxmend.passes.capture import capture, capture_methods
 from fxmend.passes.functional import open_draft
+from fxmend.passes.isolation import undisturbed
 from fxmend.passes.rule import Rule
 
 if TYPE_CHECKING:
@@ -23,6 +22,7 @@ __all__ = ["diagnose", "lower", "reduce", "repair"]
 Progress = Callable[[str], None] | None
 
 
+@only_own_errors()
 def diagnose(
     model: Any,
     inputs: Any = None,
@@ -44,31 +44,33 @@ def diagnose(
     `select` and `ignore` take rule codes or their prefixes; `rules` and `passes` add your own.
     With `deep`, the model is also lowered and executed, which finds faults that no rule knows.
     """
-    target, passes = Target.parse(target), tuple(passes)
-    chosen = choose_rules(select, ignore, rules, passes)
-    if deep:
-        _prepare(target)
-    with undisturbed():
-        subjects = _methods(model, inputs, kwargs, dynamic_shapes, calibration)
-        if not deep:
-            reports = {
-                n: diagnose_draft(open_draft(s), target, chosen) for n, s in subjects.items()
-            }
-            return _joined(reports)
-        from fxmend.lowering.program import Settings, lower_subjects
-
-        try:
-            settings = Settings(target, chosen, passes, budget=budget, progress=progress)
-            report = lower_subjects(subjects, settings).report
-        except FxmendError as error:
-            if error.report is None:
-                raise
-            report = error.report
+    target, passes = Target.parse(target), _several(passes)
+    chosen = choose_rules(select, ignore, _several(rules), passes)
+    if not deep:
+        with undisturbed():
+            subjects = capture_methods(model, inputs, kwargs, dynamic_shapes, calibration)
+            return _joined(
+                {n: diagnose_draft(open_draft(s), target, chosen) for n, s in subjects.items()}
+            )
+    try:
+        report = _lower(
+            (model, inputs, kwargs, dynamic_shapes, calibration),
+            target=target,
+            rules=chosen,
+            passes=passes,
+            budget=budget,
+            progress=progress,
+        ).report
+    except FxmendError as error:
+        if error.report is None:
+            raise
+        report = error.report
     # No program is handed out, so the model still has each fault.
     found = tuple(f.model_copy(update={"status": Status.FOUND}) for f in report.findings)
     return report.model_copy(update={"command": "diagnose", "findings": found})
 
 
+@only_own_errors()
 def repair(
     model: Any,
     inputs: Any = None,
@@ -86,13 +88,14 @@ def repair(
 
     `result.program.module()` goes on into your own export script. It shares the model's weights.
     """
-    target, passes = Target.parse(target), tuple(passes)
-    chosen = choose_rules(select, ignore, rules, passes)
+    target, passes = Target.parse(target), _several(passes)
+    chosen = choose_rules(select, ignore, _several(rules), passes)
     with undisturbed():
         subject = capture(model, inputs, kwargs, dynamic_shapes, calibration)
         return repair_subject(subject, target, chosen, passes)
 
 
+@only_own_errors()
 def lower(
     model: Any,
     inputs: Any = None,
@@ -139,13 +142,12 @@ def lower(
     Raises:
         FxmendError: The model cannot be saved; `error.report` says why.
     """
-    from fxmend.lowering.program import Settings, lower_subjects
-
-    target, passes = Target.parse(target), tuple(passes)
-    settings = Settings(
-        target,
-        choose_rules(select, ignore, rules, passes),
-        passes,
+    target, passes = Target.parse(target), _several(passes)
+    return _lower(
+        (model, inputs, kwargs, dynamic_shapes, calibration),
+        target=target,
+        rules=choose_rules(select, ignore, _several(rules), passes),
+        passes=passes,
         verify=verify,
         strict=strict,
         tolerance=tolerance,
@@ -159,13 +161,9 @@ def lower(
         timeout=timeout,
         progress=progress,
     )
-    _prepare(target)
-    with undisturbed():
-        return lower_subjects(
-            _methods(model, inputs, kwargs, dynamic_shapes, calibration), settings
-        )
 
 
+@only_own_errors()
 def reduce(
     model: Any,
     inputs: Any = None,
@@ -186,12 +184,22 @@ def reduce(
     """
     from fxmend.lowering.reduce import reduce_subject
 
-    target, ignore = Target.parse(target), tuple(ignore)
+    target = Target.parse(target)
     chosen = choose_rules(select, ignore) if select is not None or ignore else ()
     _prepare(target)
     with undisturbed():
         subject = capture(model, inputs, kwargs, dynamic_shapes, calibration)
         return reduce_subject(subject, target, chosen, budget, progress)
+
+
+def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
+    from fxmend.lowering.program import lower_subjects
+    from fxmend.lowering.settings import Settings
+
+    settings = Settings.checked(**options)
+    _prepare(settings.target)
+    with undisturbed():
+        return lower_subjects(capture_methods(*model_arguments), settings)
 
 
 def _prepare(target: Target) -> None:
@@ -203,24 +211,10 @@ def _prepare(target: Target) -> None:
     start()
 
 
-def _methods(model: Any, *given: Any) -> dict[str, Subject]:
-    if (
-        not isinstance(model, Mapping)
-        or not model
-        or any(map(torch.is_tensor, tree_leaves(dict(model))))
-    ):
-        return {"forward": capture(model, *given)}
-    for argument in given:
-        if argument is not None and not (
-            isinstance(argument, Mapping) and set(argument) <= set(model)
-        ):
-            raise InputError(
-                f"With several methods, give each argument by name: {', '.join(model)}."
-            )
-    return {
-        name: capture(method, *((argument or {}).get(name) for argument in given))
-        for name, method in model.items()
-    }
+def _several(given: Any) -> tuple[Any, ...]:
+    """One rule or pass may stand for a list of one."""
+    alone = isinstance(given, Rule | Pass) or not isinstance(given, Iterable)
+    return (given,) if alone else tuple(given)
 
 
 def _joined(reports: Mapping[str, Report]) -> Report:

@@ -84,8 +84,9 @@ def _checked(given: T, kind: type) -> T:
 
 def _matching(prefixes: Iterable[str], codes: Iterable[str]) -> set[str]:
     found: set[str] = set()
-    for prefix in prefixes.split(",") if isinstance(prefixes, str) else prefixes:
-        wanted = prefix.strip().upper()
+    is_list = isinstance(prefixes, Iterable) and not isinstance(prefixes, str)
+    for prefix in prefixes if is_list else str(prefixes).split(","):
+        wanted = str(prefix).strip().upper()
         matches = {code for code in codes if wanted == "ALL" or code.upper().startswith(wanted)}
         if not matches:
             raise unknown_code(prefix, codes)

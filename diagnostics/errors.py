@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import traceback
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,6 +31,21 @@ class ToolchainError(FxmendError):
     """ExecuTorch, QNN or flatc is missing or unfit, so no model would lower."""
 
     exit_status = 2
+
+
+@contextlib.contextmanager
+def only_own_errors() -> Iterator[None]:
+    """At the public surface: whatever else goes wrong is an `FxmendError` too."""
+    try:
+        yield
+    except FxmendError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise FxmendError(
+            f"An unexpected error at {frame.filename}:{frame.lineno}: {summarize(error)}\n"
+            "Unless that code is yours, this is a bug in fxmend. Report it with the traceback."
+        ) from error
 
 
 def summarize(error: BaseException) -> str:

@@ -76,7 +76,7 @@ class Compile:
 
 @dataclass(frozen=True)
 class LowerToEdge:
-    """The Edge programs of a compilation, delegates in place, as `executorch.exir.save` has them."""
+    """The Edge programs of a compilation, delegates in place, as `exir.save` writes them."""
 
     stage: ClassVar[Stage] = "lower"
     compilation: Compile

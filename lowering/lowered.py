@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,13 +15,16 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from fxmend.diagnostics import FxmendError, InputError, Report
+from fxmend.diagnostics.errors import only_own_errors
 from fxmend.diagnostics.files import write_whole
 from fxmend.diagnostics.logs import explain_log
+from fxmend.diagnostics.wording import counted
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, Execute, LowerToEdge
 from fxmend.lowering.worker.client import Job, submit
 from fxmend.passes.capture import flat_inputs, undisturbed
 from fxmend.passes.tensors import dense_like
+from fxmend.runtime.pte import Method, read_pte
 
 _RUN_SECONDS = 3600
 
@@ -41,6 +45,7 @@ class Lowered:
         """Execute the first method, from its initial state. It is called as the model is."""
         return self.run_method(next(iter(self._programs)), *args, **kwargs)
 
+    @only_own_errors()
     def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if method not in self._programs:
             raise InputError(f"No method {method!r}. There are: {', '.join(self._programs)}.")
@@ -51,29 +56,54 @@ class Lowered:
         return tree_unflatten(outputs[len(outputs) - structure.num_leaves :], structure)
 
     @functools.cached_property
+    @only_own_errors()
     def edge_programs(self) -> dict[str, ExportedProgram]:
         """Each method in the Edge dialect, delegates in place. The first use lowers them again."""
         from executorch import exir
 
         saved = _submit(LowerToEdge(self._compilation), "The Edge program cannot be made")
-        return {name: exir.load(io.BytesIO(data)) for name, data in saved.items()}
+        with undisturbed():
+            return {name: exir.load(io.BytesIO(data)) for name, data in saved.items()}
 
     @property
     def edge_program(self) -> ExportedProgram:
         return next(iter(self.edge_programs.values()))
 
 
+@only_own_errors()
 def run_program(buffer: bytes, inputs: Sequence[Any], method: str = "forward") -> list[Any]:
     """Execute a `.pte` in the worker, on flat inputs."""
+    methods = {each.name: each for each in read_pte(bytes(buffer)).methods}
+    if method not in methods:
+        raise InputError(f"The program has no method {method!r}. Choose from {', '.join(methods)}.")
+    _check_fit(inputs, methods[method])
     job = Execute(bytes(buffer), method, [tree_map_only(Tensor, dense_like, list(inputs))])
     outputs: list[list[Any]] = _submit(job, "The program cannot be executed")
     return outputs[0]
 
 
+def _check_fit(values: Sequence[Any], method: Method) -> None:
+    way_out = "`fxmend inspect` lists what it takes."
+    if len(values) != len(method.inputs):
+        takes = counted(len(method.inputs), "input")
+        raise InputError(f"{method.name} takes {takes}, not {len(values)}. {way_out}")
+    for index, (value, wanted) in enumerate(zip(values, method.inputs, strict=True)):
+        if wanted.shape is None:
+            continue
+        dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
+        shape = list(getattr(value, "shape", ()))
+        fits = operator.le if wanted.dynamic else operator.eq
+        alike = dtype == wanted.dtype and len(shape) == len(wanted.shape)
+        if not (alike and all(map(fits, shape, wanted.shape))):
+            raise InputError(
+                f"Input {index} is {dtype}{shape}, and {method.name} takes "
+                f"{'at most ' * wanted.dynamic}{wanted.dtype}{list(wanted.shape)}. {way_out}"
+            )
+
+
 def _submit(job: Job[Any], what: str) -> Any:
     try:
-        with undisturbed():
-            return submit(job, _RUN_SECONDS)
+        return submit(job, _RUN_SECONDS)
     except Failure as failure:
         known = [e for e in explain_log(failure.log) if not e.harmless]
         cause = f"\n{known[0].cause} {known[0].remedy}" if known else ""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
-from fxmend.lowering.wire import dynamic_shapes_of, inherit_marks
+from fxmend.lowering.wire import dynamic_shapes_of, inherit_marks, input_values
 from fxmend.passes.marks import Mark
+from fxmend.passes.tensors import dense_like, example_shape, is_static
 
 
 def quantize(
@@ -22,6 +23,7 @@ def quantize(
     """Nodes with `Mark.FLOAT` are kept out of annotation."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+    quantizer = copy.copy(quantizer)  # it may be the user's
     transform = quantizer.transform_for_annotation
 
     def transform_and_exclude(module: GraphModule) -> GraphModule:
@@ -32,8 +34,8 @@ def quantize(
             _exclude(quantizer, kept)
         return module
 
-    with mock.patch.object(quantizer, "transform_for_annotation", transform_and_exclude):
-        prepared = prepare_pt2e(program.module(check_guards=False), quantizer)
+    quantizer.transform_for_annotation = transform_and_exclude
+    prepared = prepare_pt2e(program.module(check_guards=False), quantizer)
     state = {name: prepared.get_buffer(name).clone() for name in _own_buffers(program, prepared)}
     with torch.no_grad():
         for sample in samples:
@@ -41,9 +43,13 @@ def quantize(
         for name, value in state.items():
             prepared.get_buffer(name).copy_(value)
     converted = convert_pt2e(prepared)
-    return torch.export.export(
-        converted, tuple(samples[0]), dynamic_shapes=dynamic_shapes_of(program)
-    )
+    # Tracing takes a dynamic dimension of size 1 for a fixed one.
+    example = tuple(map(_at_example_size, samples[0], input_values(program)))
+    return torch.export.export(converted, example, dynamic_shapes=dynamic_shapes_of(program))
+
+
+def _at_example_size(value: Any, fake: Any) -> Any:
+    return value if is_static(fake) else dense_like(value.new_zeros(example_shape(fake)), fake)
 
 
 def _own_buffers(program: ExportedProgram, prepared: GraphModule) -> set[str]:
@@ -55,4 +61,5 @@ def _exclude(quantizer: Any, names: set[str]) -> None:
     if hasattr(quantizer, "add_discard_nodes"):
         quantizer.add_discard_nodes(names | quantizer.discard_nodes)
     else:
-        quantizer.set_filter_function(lambda node: node.name not in names)
+        accepts = quantizer.filter_fn or (lambda _: True)
+        quantizer.set_filter_function(lambda node: node.name not in names and accepts(node))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from torch.fx import Node
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import OutputError
 from fxmend.lowering.failure import Failure
+from fxmend.lowering.sizes import resized_inputs
 from fxmend.passes.draft import Draft
 from fxmend.passes.evaluate import Runner
 from fxmend.passes.marks import Mark
@@ -31,17 +33,19 @@ _FLIPS = 0.02
 
 
 def trial_calls(draft: Draft) -> list[tuple[Any, ...]]:
-    """The example inputs and a seeded second set, since zeros hide bugs."""
+    """The example inputs, a seeded second set since zeros hide bugs, and another dynamic size."""
     example = draft.subject.inputs
     assert example is not None
     generator = torch.Generator().manual_seed(0)
     quantized = draft.analysis(is_quantized)
     second = tuple(_varied(value, generator, quantized) for value in example)
-    try:
-        Runner(draft)(second)
-    except Exception:
-        return [example]  # the model takes only some values, as sorted edges or valid lengths
-    return [example, second]
+    calls = [example]
+    for call in filter(None, (second, resized_inputs(draft))):
+        # The model may take only some values, as sorted edges or valid lengths.
+        with contextlib.suppress(Exception):
+            Runner(draft)(call)
+            calls.append(call)
+    return calls
 
 
 def _varied(value: Any, generator: torch.Generator, quantized: bool) -> Any:

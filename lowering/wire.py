@@ -44,6 +44,13 @@ def unpack(packed: bytes) -> ExportedProgram:
     return program
 
 
+def input_values(program: ExportedProgram) -> list[Any]:
+    """The fake value of each input."""
+    stored = {s.arg.name for s in program.graph_signature.input_specs if s.target}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [node.meta["val"] for node in placeholders if node.name not in stored]
+
+
 def dynamic_shapes_of(program: ExportedProgram) -> tuple[Any, ...] | None:
     """What to tell `torch.export` so that a flat program's module keeps its dynamic dimensions."""
 
@@ -57,17 +64,14 @@ def dynamic_shapes_of(program: ExportedProgram) -> tuple[Any, ...] | None:
 
     if not program.range_constraints:
         return None
-    stored = {s.arg.name for s in program.graph_signature.input_specs if s.target}
-    values = [
-        n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name not in stored
-    ]
+    values = input_values(program)
     return tuple(list(map(dimension, v.shape)) if isinstance(v, Tensor) else None for v in values)
 
 
 def inherit_marks(graph: Graph, before: list[Node]) -> None:
-    """Mark what ExecuTorch's decompositions made of the nodes in `before`, which they drop marks of.
+    """Mark what ExecuTorch's decompositions made of the nodes in `before`.
 
-    They put the new nodes where the old one stood.
+    They drop the marks, and put the new nodes where the old one stood.
     """
     places = {node: place for place, node in enumerate(before)}
     last = -1

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-import threading
 import traceback
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,16 +17,15 @@ from torch.export import ExportedProgram
 from torch.export._tree_utils import reorder_kwargs
 from torch.export._unlift import _check_input_constraints_for_graph
 from torch.export.graph_signature import InputKind
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only, tree_structure
 
 from fxmend.diagnostics.errors import InputError, summarize
 from fxmend.passes.containers import register_output_dataclasses
+from fxmend.passes.isolation import undisturbed  # noqa: F401
 from fxmend.passes.source import TORCH_FOLDER
 from fxmend.passes.tensors import dense_like
 
 MAX_NODES = 200_000
-# torch traces through process-wide state, so one thread at a time may work on graphs.
-TRACING = threading.RLock()
 log = logging.getLogger("fxmend")
 
 
@@ -73,15 +70,36 @@ def capture(
         program = _export(model, *given, dynamic_shapes)
     if len(program.graph.nodes) > MAX_NODES:
         raise InputError(f"The graph has over {MAX_NODES:,} nodes. Export the model in parts.")
-    batches = [calibration] if isinstance(calibration, Tensor) else calibration
     samples = tuple(
-        flat_inputs(program, *_as_call(batch, None), what=f"Calibration sample {number}")
-        for number, batch in enumerate(() if batches is None else batches, 1)
+        flat_inputs(program, *_sample_call(batch, given), what=f"Calibration sample {number}")
+        for number, batch in enumerate(_batches(calibration), 1)
     )
     if calibration is not None and not samples:
         raise InputError("The calibration data is empty. Give at least one tuple of inputs.")
     from_module = isinstance(model, nn.Module) and not isinstance(model, torch.fx.GraphModule)
-    return Subject(program, given and flat_inputs(program, *given), samples, from_module)
+    example = flat_inputs(program, *given) if given else next(iter(samples), None)
+    return Subject(program, example, samples, from_module)
+
+
+def capture_methods(model: Any, *given: Any) -> dict[str, Subject]:
+    """`capture` of one model, or of a dictionary of them with dictionaries of its arguments."""
+    if not isinstance(model, Mapping) or _is_state_dict(model):
+        return {"forward": capture(model, *given)}
+    if not all(isinstance(name, str) and name for name in model):
+        raise InputError(f"The names of methods must be strings, not {list(model)}.")
+    for argument in given:
+        is_by_name = isinstance(argument, Mapping) and set(argument) <= set(model)
+        if argument is not None and not is_by_name:
+            raise InputError(
+                f"With several methods, give each argument by name: {', '.join(model)}."
+            )
+    subjects = {}
+    for name, method in model.items():
+        try:
+            subjects[name] = capture(method, *((argument or {}).get(name) for argument in given))
+        except InputError as error:
+            raise InputError(f"In the method {name!r}: {error}") from error.__cause__
+    return subjects
 
 
 def flat_inputs(
@@ -92,6 +110,9 @@ def flat_inputs(
     placeholders = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
     expected = [node for node, spec in placeholders if spec.kind is InputKind.USER_INPUT]
     try:
+        keywords = program.call_spec.in_spec.child(1).context
+        if set(kwargs) != set(keywords):
+            raise ValueError(f"it takes the keywords {list(keywords)}, not {list(kwargs)}")
         call = (tuple(args), reorder_kwargs(dict(kwargs), program.call_spec.in_spec))
         named = tree_flatten_with_path(call)[0]
         if len(named) != len(expected):
@@ -102,10 +123,15 @@ def flat_inputs(
                 raise ValueError(f"{node.name} is {value.dtype}, not {node.meta['val'].dtype}")
     except (RuntimeError, ValueError, AssertionError) as error:
         raise InputError(f"{what} does not fit the model: {error}") from None
-    return tree_map_only(Tensor, dense_like, tuple(value for _, value in named))  # type: ignore[no-any-return]
+    return tuple(
+        dense_like(value, node.meta["val"]) if isinstance(value, Tensor) else value
+        for node, (_, value) in zip(expected, named, strict=True)
+    )
 
 
 def _as_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], Any]:
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs is a {type(kwargs).__name__}. Give a dictionary.")
     if isinstance(inputs, Mapping):
         return (), {**inputs, **(kwargs or {})}
     if inputs is None or isinstance(inputs, tuple | list):
@@ -115,11 +141,38 @@ def _as_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, 
     raise InputError(f"The inputs are a {type(inputs).__name__}. Give a tuple of tensors.")
 
 
+def _batches(calibration: Any) -> Iterable[Any]:
+    if isinstance(calibration, Tensor | Mapping):
+        return [calibration]
+    if isinstance(calibration, str) or not isinstance(calibration, Iterable | None):
+        kind = type(calibration).__name__
+        raise InputError(f"The calibration data is a {kind}. Give a list of tuples of inputs.")
+    return () if calibration is None else calibration
+
+
+def _sample_call(batch: Any, example: Any) -> tuple[tuple[Any, ...], Any]:
+    """A sample is given as the inputs are, or as `(args, kwargs)`. Keywords default as given."""
+    positional, keywords = example or ((), {})
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    if is_pair and isinstance(batch[0], tuple | list) and isinstance(batch[1], Mapping):
+        # Unless the model's own two arguments are a sequence and a dictionary.
+        if tree_structure(tuple(batch)) != tree_structure(tuple(positional)):
+            return tuple(batch[0]), {**keywords, **batch[1]}
+    args, kwargs = _as_call(batch, None)
+    return args, {**keywords, **kwargs}
+
+
+def _is_state_dict(model: Mapping[Any, Any]) -> bool:
+    return not model or any(isinstance(leaf, Tensor) for leaf in tree_leaves(dict(model)))
+
+
 def _not_a_model(model: object) -> str:
     if isinstance(model, torch.jit.ScriptModule):
         return "The model is TorchScript, which torch.export cannot read. Give the nn.Module."
-    if isinstance(model, Mapping) and all(isinstance(v, Tensor) for v in tree_leaves(dict(model))):
+    if isinstance(model, Mapping) and _is_state_dict(model):
         return "The model is a state dict, which holds no code. Load it into its nn.Module."
+    if isinstance(model, Mapping):
+        return "Only `diagnose` and `lower` take several methods. Give one at a time."
     return f"The model is a {type(model).__name__}. Give an nn.Module or an ExportedProgram."
 
 
@@ -169,11 +222,3 @@ def _graph_dumps_logged() -> Iterator[None]:
         finally:
             if printed.getvalue():
                 log.debug(printed.getvalue())
-
-
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Work on graphs without another thread, a printed warning or a change to torch's seed."""
-    with TRACING, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-        warnings.simplefilter("ignore")
-        yield

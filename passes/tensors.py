@@ -72,7 +72,8 @@ def is_channels_last(tensor: Tensor) -> bool:
     return tensor.dim() == 4 and tensor.dim_order() == (0, 2, 3, 1)
 
 
-def dense_like(tensor: Tensor) -> Tensor:
-    """A copy in one of the two memory formats that ExecuTorch's runtime takes."""
-    layout = torch.channels_last if is_channels_last(tensor) else torch.contiguous_format
+def dense_like(tensor: Tensor, model: Tensor | None = None) -> Tensor:
+    """A copy in one of the two memory formats that ExecuTorch's runtime takes: `model`'s or its own."""
+    last = is_channels_last(tensor if model is None else model)
+    layout = torch.channels_last if last else torch.contiguous_format
     return tensor.detach().clone(memory_format=layout)

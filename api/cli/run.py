@@ -1,8 +1,7 @@
 """`fxmend run`."""
 
-import operator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option, echo
 
@@ -10,8 +9,7 @@ from fxmend.cli import options
 from fxmend.cli.paths import check_outputs, check_tensor_file
 from fxmend.cli.terminal import tell, working
 from fxmend.diagnostics import InputError
-from fxmend.diagnostics.wording import counted
-from fxmend.runtime import Method, read_pte
+from fxmend.runtime import read_pte
 
 
 def run(
@@ -41,7 +39,6 @@ def run(
         from fxmend.lowering import run_program
 
         values = tree_leaves(read_inputs(inputs))
-        _check_fit(values, methods[method])
         progress("executing")
         results = run_program(program.read_bytes(), values, method=method)
     for index, result in enumerate(results):
@@ -49,25 +46,6 @@ def run(
     if output:
         write_tensors(output, results)
         tell("wrote", str(output))
-
-
-def _check_fit(values: list[Any], method: Method) -> None:
-    way_out = "`fxmend inspect` lists what --inputs must hold."
-    if len(values) != len(method.inputs):
-        takes = counted(len(method.inputs), "input")
-        raise InputError(f"{method.name} takes {takes}, not {len(values)}. {way_out}")
-    for index, (value, wanted) in enumerate(zip(values, method.inputs, strict=True)):
-        if wanted.shape is None:
-            continue
-        dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
-        shape = list(getattr(value, "shape", ()))
-        fits = operator.le if wanted.dynamic else operator.eq
-        alike = dtype == wanted.dtype and len(shape) == len(wanted.shape)
-        if not (alike and all(map(fits, shape, wanted.shape))):
-            raise InputError(
-                f"Input {index} is {dtype}{shape}, and {method.name} takes "
-                f"{'at most ' * wanted.dynamic}{wanted.dtype}{list(wanted.shape)}. {way_out}"
-            )
 
 
 def _summary(value: object) -> str:

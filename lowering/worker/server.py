@@ -9,10 +9,10 @@ import os
 import pickle
 import shutil
 import signal
+import socket
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
 
@@ -49,16 +49,24 @@ def _serve(control: Connection) -> None:
     with contextlib.suppress(EOFError):
         while True:
             if (pid := control.recv()) is not None:
-                os.kill(pid, signal.SIGKILL)
-                control.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+                control.send(_end(pid))
                 continue
-            jobs, log = recv_handle(control), recv_handle(control)
+            with socket.fromfd(control.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as channel:
+                jobs, log = socket.recv_fds(channel, 1, 2)[1]
             if (pid := os.fork()) == 0:
                 control.close()
                 _work(Connection(jobs), log)
             os.close(jobs)
             os.close(log)
             control.send(pid)
+
+
+def _end(pid: int) -> int:
+    """The worker's exit code; that of SIGSTOP where someone had stopped it."""
+    state = os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    os.kill(pid, signal.SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return -signal.SIGSTOP if state and state.si_code == os.CLD_STOPPED else code
 
 
 def _work(jobs: Connection, log: int) -> NoReturn:

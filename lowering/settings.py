@@ -1,0 +1,60 @@
+"""The arguments of `fxmend.lower` that are not the model's, checked before any work is done."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from fxmend.diagnostics import InputError, Target
+from fxmend.passes.base import Pass
+from fxmend.passes.rule import Rule
+
+_Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
+
+
+class Settings(BaseModel, frozen=True):
+    target: Target
+    rules: tuple[Rule, ...]
+    passes: tuple[Pass, ...] = ()
+    verify: bool = True
+    strict: bool = False
+    tolerance: float | None = Field(default=None, allow_inf_nan=False)
+    keep_float: _Paths = ()
+    keep_on_cpu: _Paths = ()
+    xnnpack_fallback: bool = False
+    min_partition_operators: int = Field(default=0, ge=0)
+    quantizer: Any = None
+    compiler_specs: list[Any] | None = None
+    budget: float = Field(default=600.0, ge=0)
+    timeout: float | None = Field(default=None, gt=0)
+    progress: Callable[[str], None] | None = None
+
+    @classmethod
+    def checked(cls, **given: Any) -> Settings:
+        try:
+            settings = cls(**given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            value = " ".join(repr(first["input"]).split())[:60]
+            raise InputError(f"{first['loc'][0]} cannot be {value}. {first['msg']}.") from None
+        if conflict := settings._conflict():
+            raise InputError(conflict)
+        return settings
+
+    def _conflict(self) -> str | None:
+        name = self.target.name
+        if self.quantizer is not None and not hasattr(self.quantizer, "annotate"):
+            return f"The quantizer is a {type(self.quantizer).__name__}. Give a PT2E Quantizer."
+        for option in ("quantizer", "keep_float"):
+            if getattr(self, option) and not self.target.quantized:
+                return f"{option} is for quantized targets, and {name} is a float target."
+        for option in ("compiler_specs", "xnnpack_fallback"):
+            if getattr(self, option) and self.target.backend != "qnn":
+                return f"{option} is for QNN targets, and the target is {name}."
+        if not all(hasattr(spec, "key") for spec in self.compiler_specs or ()):
+            return "Give as compiler_specs what generate_qnn_executorch_compiler_spec returns."
+        if self.tolerance is not None and not self.verify:
+            return "A tolerance cannot be held with verify=False. Leave one of them out."
+        return None

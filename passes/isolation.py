@@ -1,0 +1,59 @@
+"""Keep fxmend's work on graphs from touching the rest of the user's process."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+# torch traces through process-wide state, so one thread at a time may work on graphs.
+_TRACING = threading.Lock()
+
+
+class _Turn(threading.local):
+    held: contextlib.ExitStack | None = None
+
+    def take(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_TRACING)
+            stack.enter_context(warnings.catch_warnings())
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            warnings.simplefilter("ignore")
+            self.held = stack.pop_all()
+
+    def give_up(self) -> None:
+        held, self.held = self.held, None
+        if held:
+            held.close()
+
+
+_turn = _Turn()
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Work on graphs without another thread, a printed warning or a change to torch's seed."""
+    if _turn.held:
+        yield
+        return
+    _turn.take()
+    try:
+        yield
+    finally:
+        _turn.give_up()
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Let other threads work meanwhile, with the process's warning filters and seed restored."""
+    if not _turn.held:
+        yield
+        return
+    _turn.give_up()
+    try:
+        yield
+    finally:
+        _turn.take()
