@@ -39,7 +39,7 @@ from fxmend.passes.qdq import (
     readers_of,
 )
 from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.rules import padding
 from fxmend.passes.rules.quantizer import stack_by_cat
 from fxmend.passes.tensors import (
@@ -452,3 +452,35 @@ class PadAfterLastChannel(_LayoutRule):
 
     def rewrite(self, call: Call) -> Rewrite:
         return padding.by_cat(call)
+
+
+class OutputsOutOfOrder(_LayoutRule):
+    """A delegate's outputs are bound in the order in which its graph makes them.
+
+    FuseConsecutiveTranspose puts a fused permute right after its operand. If that is an output, and
+    moves ahead of another one, the two change places.
+    """
+
+    code: str = "LAY012"
+    ops: Ops = PERMUTES
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_FLOAT
+    remedy: str = "returns the tensor through a reshape"
+    witness = Witness(lambda x: (x.relu(), x.t().contiguous().t()), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if all(user.node.op != "output" for user in call.users):
+            return None
+        source, fused = call, 0
+        while source.op in PERMUTES:
+            source, fused = source.producer(), fused + 1
+        fused += on_device_last(source) and rank_of(source.node) > 2
+        results = call.at(call.draft.output).producers
+        if fused > 1 and any(
+            r.node.op == "call_function" and source.node < r.node < call.node for r in results
+        ):
+            return Violation("permutes in a row lead to an output, after another output is made")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(fenced, call.node)

@@ -28,6 +28,7 @@ class LayoutTransform(Pass):
         rules.NotTheLastAxis(),
         rules.NegativeSliceAxis(),
         rules.SlopesOnLastAxis(),
+        rules.OutputsOutOfOrder(),
         rules.PadAfterLastChannel(),
     )
 

@@ -15,19 +15,15 @@ from torch.fx import Node
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import OutputError
 from fxmend.lowering.failure import Failure
+from fxmend.lowering.noise import noisy_runs
 from fxmend.lowering.sizes import resized_inputs
 from fxmend.passes.draft import Draft
 from fxmend.passes.evaluate import Runner
-from fxmend.passes.marks import Mark
-from fxmend.passes.ops import MOVES, family_of
-from fxmend.passes.qdq import Encoding, behind_qdq, is_dq, is_q, is_quantized, operand_of
+from fxmend.passes.qdq import Encoding, is_dq, is_q, is_quantized, operand_of
 from fxmend.runtime.compare import ratios, sqnr
 
 # In dB: what needs no explanation, and the least that passes even where rounding explains it.
 FLOAT32_DB, FLOAT16_DB, QUANTIZED_DB = (60.0, 30.0), (40.0, 30.0), (25.0, 15.0)
-_NOISY_RUNS = 6
-# The NPU's softmax, norms and activations lose about two bits more than a rounded exact result.
-_FP16_NOISE = 4 * torch.finfo(torch.float16).eps
 # The share of elements that may land on the other side of a step, as of `floor` or `argmax`.
 _FLIPS = 0.02
 
@@ -123,40 +119,7 @@ class Reference:
 
     @functools.cached_property
     def _noisy_runs(self) -> list[list[list[Any]]]:
-        """The outputs under errors of the size that the backend's number formats make."""
-        generator = torch.Generator().manual_seed(0)
-
-        def disturb(node: Node, value: Any) -> Any:
-            if not isinstance(value, Tensor) or Mark.CPU.of(node):
-                return value
-            moved = node.op == "call_function" and family_of(behind_qdq(node).target) in MOVES
-            noise = torch.rand(value.shape, generator=generator) * 2 - 1
-            if is_q(node) and not moved:
-                encoding = Encoding.of(node)
-                steps = 1 if encoding.quant_max - encoding.quant_min < 256 else 16
-                codes = value.float() + (noise * steps).round()
-                return codes.clamp(encoding.quant_min, encoding.quant_max).to(value.dtype)
-            if value.dtype is not torch.float32 or is_dq(node) or moved:
-                return value
-            if not self.half:
-                return value * (1 + noise * 1e-6)
-            kept = value.half().float()
-            exact = (kept == value) & (value == value.round()) | (
-                node.op == "placeholder" and node in self.draft.stored
-            )
-            return (
-                value
-                if self.quantized and node in self.draft.stored
-                else torch.where(exact, kept, kept * (1 + noise * _FP16_NOISE))
-            )
-
-        runs = []
-        for _ in range(_NOISY_RUNS):
-            try:
-                runs.append(list(map(Runner(self.draft, disturb), self.calls)))
-            except (IndexError, RuntimeError):
-                continue  # the noise moved an index out of range
-        return runs
+        return noisy_runs(self.draft, self.calls, self.half)
 
 
 def _saturated(got: Tensor, result: Any) -> Tensor:

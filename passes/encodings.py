@@ -18,6 +18,7 @@ from fxmend.passes.qdq import Encoding, is_dq, is_q, is_qdq, operand_of
 from fxmend.passes.tensors import is_float
 
 _KEEP_ENCODING = MOVES | ops("constant_pad_nd pad max_pool2d") | {operator.getitem}
+_TAKE_NUMBERS = ops("add sub rsub mul div eq ne lt le gt ge where masked_fill")
 _WEIGHTED = CONVOLUTIONS | {aten.linear}
 _INT32 = torch.iinfo(torch.int32)
 # Stands for minus or plus infinity in a constant, as in the backend's own quantizer.
@@ -26,6 +27,8 @@ _HUGE = 255.0
 
 def encode_new_tensors(draft: Draft) -> None:
     """Put a q/dq pair after each of `draft.unencoded`, calibrating only where none is implied."""
+    for node in [node for node in draft.unencoded if not node._erased]:
+        _store_numbers(draft, node)
     pending = {n for n in draft.unencoded if not n._erased and is_float(n) and _is_read_as_float(n)}
     draft.unencoded.clear()
     if not pending:
@@ -56,8 +59,33 @@ def encode_new_tensors(draft: Draft) -> None:
         _store_as_codes(draft, user, node, codes)
 
 
+def numbers_among_operands(node: Node) -> list[int]:
+    """Where a float operator takes a number that the backend will make a tensor of."""
+    if family_of(node.target) not in _TAKE_NUMBERS or "rounding_mode" in node.kwargs:
+        return []
+    if not any(map(is_float, (node, *node.all_input_nodes))):
+        return []
+    last = 3 if family_of(node.target) in (aten.where, aten.masked_fill) else 2
+    return [place for place, a in enumerate(node.args[:last]) if isinstance(a, int | float)]
+
+
+def _store_numbers(draft: Draft, node: Node) -> None:
+    for place in numbers_among_operands(node):
+        constant = draft.store(torch.tensor(node.args[place], dtype=torch.float32))
+        node.update_arg(place, constant)
+        family = family_of(node.target)
+        node.target = aten.where.self if family is aten.where else family.Tensor
+        draft.unencoded.append(constant)
+
+
+def _float_readers(node: Node) -> list[Node]:
+    """Those that need the tensor quantized. A buffer that is written back to must stay itself."""
+    readers = (user for user in node.users if not is_q(user) and not Mark.FLOAT.of(user))
+    return [r for r in readers if r.target is not aten.copy_.default or r.args[0] is not node]
+
+
 def _is_read_as_float(node: Node) -> bool:
-    return not is_qdq(node) and any(not is_q(u) and not Mark.FLOAT.of(u) for u in node.users)
+    return not is_qdq(node) and bool(_float_readers(node))
 
 
 def _usual_codes(draft: Draft) -> Encoding:
@@ -96,7 +124,7 @@ def _of_reader(node: Node, chosen: dict[Node, Encoding]) -> Encoding | None:
 
 
 def _insert_pair(draft: Draft, node: Node, encoding: Encoding) -> None:
-    readers = [user for user in node.users if not is_q(user) and not Mark.FLOAT.of(user)]
+    readers = _float_readers(node)
     quantize, dequantize = encoding.operators
     position = node.next
     while position.op == "placeholder":

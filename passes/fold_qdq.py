@@ -17,6 +17,7 @@ from fxmend.passes.call import Call
 from fxmend.passes.capture import capture
 from fxmend.passes.decompose import decomposition, leaves_of
 from fxmend.passes.draft import Draft
+from fxmend.passes.encodings import numbers_among_operands
 from fxmend.passes.evaluate import constants, data_operands
 from fxmend.passes.fold_plan import FoldPlan, plan_fold
 from fxmend.passes.folding import fold
@@ -229,7 +230,7 @@ class PerChannelActivation(Rule):
 
 def _sides(node: Node) -> list[bool]:
     """For each float tensor that the node reads or makes, whether it is quantized."""
-    sides = []
+    sides = [False for _ in numbers_among_operands(node)]
     for operand in data_operands(node):
         if is_float(operand):
             while is_transparent(operand) and not is_dq(operand):

@@ -125,8 +125,9 @@ def trace(draft: Draft, rewrite: Rewrite) -> GraphModule:
         with draft.fake_mode:
             fakes = [fake.detach() if isinstance(fake, Tensor) else fake for fake in fakes]
         table = rewrite.decompositions
+        function = flat if table is None else torch.func.functionalize(flat)
         tracer = make_fx(
-            flat, table, "fake", _allow_non_fake_inputs=True, pre_dispatch=table is None
+            function, table, "fake", _allow_non_fake_inputs=True, pre_dispatch=table is None
         )
         template: GraphModule = tracer(*fakes)
     for traced in list(template.graph.nodes):

@@ -15,6 +15,7 @@ from fxmend.lowering import blame
 from fxmend.lowering.pinning import disguise_pinned, unmask
 from fxmend.lowering.qnn.fold import FoldAdapter
 from fxmend.lowering.qnn.layout import BYTES_PERMUTED, LayoutAdapter
+from fxmend.lowering.qnn.outputs import order_by_outputs
 from fxmend.lowering.wire import inherit_marks
 from fxmend.partition.survey import partition_key
 
@@ -58,6 +59,7 @@ def own_passes(bytes_permuted: dict[frozenset[str], int]) -> Any:
             key = partition_key(program.graph_module)
             blame.remember(program.graph)
             module = super().transform_for_preprocess_pipeline(program, **kwargs)
+            order_by_outputs(module.graph)
             bytes_permuted[key] = module.meta[BYTES_PERMUTED]
             return module
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from fxmend.passes.call import Call
 from fxmend.passes.decompose import decomposition
 from fxmend.passes.folding import fold, with_own_constants
+from fxmend.passes.low_rank import lowered_rank
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import aten, family_of
 from fxmend.passes.rewrite import Declined, Rewrite, apply
 from fxmend.passes.rule import Rule
-from fxmend.passes.tensors import per_axis
+from fxmend.passes.tensors import per_axis, rank_of
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def forms(call: Call, rules: Sequence[Rule]) -> Iterator[Cure]:
     for rule in rules:
         if rule.exact and rule.has_fix and call.op in rule.ops:
             yield Cure(rule.remedy, rule.rewrite)
+    if rank_of(call.node) > 4:
+        yield Cure("merges its axes", lowered_rank)
     if call.op is aten.conv2d:
         yield Cure("computes the patch convolution by a reshape and a matmul", patches_by_matmul)
     yield Cure("decomposes it", _deep)

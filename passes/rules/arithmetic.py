@@ -102,7 +102,11 @@ class DroppedAlpha(Rule):
 def _with_alpha(name: str, x: Tensor, other: Any, alpha: float) -> Tensor:
     if name == "rsub":
         return x * -alpha + other
-    return x + other * (alpha if name == "add" else -alpha)
+    factor = alpha if name == "add" else -alpha
+    # XNNPACK would cast a number on the CPU.
+    return x + other * (
+        torch.tensor(factor, dtype=other.dtype) if isinstance(other, Tensor) else factor
+    )
 
 
 class Softplus(Rule):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.col_im import col2im, im2col
 from fxmend.passes.forms import (
+    joined,
     raised,
     take,
 )
@@ -265,10 +267,56 @@ def _in_parts(
     return sum(rest, first)
 
 
+def _is_depthwise(call: Call) -> bool:
+    return call.groups > 2 and call.weight.shape[1] == 1 and not is_transposed(call)
+
+
+class DepthwiseWindows(Rule):
+    """HTP refuses a depthwise convolution that is both strided and dilated.
+
+    It also computes one wrongly where a window lies wholly in the padding.
+    """
+
+    code: str = "CNV005"
+    ops: Ops = ops("conv1d conv2d convolution")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "pads explicitly, and writes the dilation into the kernel as zeros"
+    witness = Witness(
+        lambda x, w: F.conv2d(x, w, stride=2, dilation=2, groups=3), IMAGE, w=(3, 1, 2, 2)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if not _is_depthwise(call) or call.weight.dim() == 5:
+            return None
+        if set(call.dilation) != {1} and set(call.stride) != {1}:
+            return Violation("the depthwise convolution is strided and dilated")
+        spans = zip(_margins(call), _spatial(call, "dilation"), call.weight.shape[2:], strict=True)
+        if any(before > d * (k - 1) for (before, _), d, k in spans):
+            plain = set(call.stride) == {1}
+            return Violation("a depthwise window lies in the padding", Effect.WRONG_RESULT, plain)
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return _by(_undilated, call)
+
+
+def _undilated(
+    x: Tensor, weight: Tensor, bias: Any, stride: Any, margins: Any, dilation: Any, groups: int
+) -> Tensor:
+    for dim, step in enumerate(dilation, 2):
+        taps = range(step * (weight.shape[dim] - 1) + 1)
+        with_zero = joined([torch.zeros_like(weight.narrow(dim, 0, 1)), weight], dim)
+        weight = take(with_zero, dim, [0 if tap % step else tap // step + 1 for tap in taps])
+    none = [(0, 0)] * len(margins)
+    return _explicit(_padded(x, margins), weight, bias, stride, none, [1] * len(margins), groups)
+
+
 class Convolutions(Pass):
     preconditions: tuple[Rule, ...] = (
         KernelFromInput(),
         GroupedVolume(),
         UnevenSamePadding(),
         DilatedOverMemory(),
+        DepthwiseWindows(),
     )

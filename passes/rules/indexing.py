@@ -24,7 +24,8 @@ from fxmend.passes.ops import (
     ops,
 )
 from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.rules.quantizer import by_cat
 from fxmend.passes.witness import Witness
 
 # A one-hot sum compares every index with every place.
@@ -227,6 +228,26 @@ class RollOfNegativeAxis(Rule):
         return Violation(f"roll has the negative axis {wrong[0]}") if wrong else None
 
 
+class AssignmentToOneIndex(Rule):
+    """`x[..., i] = v` becomes a select_scatter only after the pass that lowers those has run.
+
+    It then falls apart into an arange and a comparison, on the CPU.
+    """
+
+    code: str = "IDX007"
+    ops: Ops = ops("select_scatter")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN_FLOAT
+    remedy: str = "concatenates the new slice between the old ones"
+    witness = Witness(lambda x, v: (y := x * 2, y[:, 1].copy_(v))[0], (3, 5), (3,))
+
+    def check(self, call: Call) -> Violation | None:
+        return Violation("one index of a tensor is assigned to") if call.write else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return by_cat(call)
+
+
 class Indexing(Pass):
     preconditions: tuple[Rule, ...] = (
         IndexTensors(),
@@ -235,4 +256,5 @@ class Indexing(Pass):
         MaskedAssignment(),
         SliceBounds(),
         RollOfNegativeAxis(),
+        AssignmentToOneIndex(),
     )

@@ -101,7 +101,9 @@ class NegativePad(Rule):
     def check(self, call: Call) -> Violation | None:
         if any(min(pair) < 0 for pair in amounts_of(call).values()):
             effect = Effect.CPU_FALLBACK if call.target.backend == "xnnpack" else None
-            return Violation(f"{call.name} crops, with a negative amount", effect)
+            # An amount after the axis wraps around to the right size.
+            harmless = effect is None and all(pair[0] >= 0 for pair in amounts_of(call).values())
+            return Violation(f"{call.name} crops, with a negative amount", effect, harmless)
         return None
 
     def rewrite(self, call: Call) -> Rewrite:

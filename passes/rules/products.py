@@ -15,6 +15,7 @@ from fxmend.passes.decompose import decomposition
 from fxmend.passes.forms import (
     fenced,
     raised,
+    with_size,
 )
 from fxmend.passes.ops import (
     Ops,
@@ -149,9 +150,63 @@ class WideProductWithItself(Rule):
         return x @ fenced(same)
 
 
+class AttentionRanks(Rule):
+    """The pass that decomposes attention needs its query, key and value to have the same rank."""
+
+    code: str = "MAT004"
+    ops: Ops = ops("scaled_dot_product_attention")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "broadcasts them explicitly"
+    witness = Witness(F.scaled_dot_product_attention, (3, 4, 2), (5, 2), (5, 2))
+
+    def check(self, call: Call) -> Violation | None:
+        shapes = {tensor.shape[:-2] for tensor in (call.query, call.key, call.value)}
+        if len(shapes) > 1 and not call.enable_gqa:
+            ranks = len(set(map(len, shapes)))
+            return Violation("attention broadcasts its query, key or value", quiet=ranks == 1)
+        return None
+
+    @staticmethod
+    def fix(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
+        batch = torch.broadcast_shapes(*(tensor.shape[:-2] for tensor in (query, key, value)))
+        alike = (raised(t, len(batch) + 2).expand(*batch, -1, -1) for t in (query, key, value))
+        return aten.scaled_dot_product_attention.default(*alike, *rest, **options)
+
+
+class CosineSimilarity(Rule):
+    """Cosine similarity falls apart only after the passes that would lower its norms have run.
+
+    Where it broadcasts an operand, the program then fails when it is executed.
+    """
+
+    code: str = "MAT005"
+    ops: Ops = ops("cosine_similarity")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "multiplies the normalized operands, and sums"
+    witness = Witness(lambda x, w: F.cosine_similarity(x * 2, w, -1), (2, 3, 6), w=(6,))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.x1.shape != call.x2.shape:
+            return Violation("cosine_similarity broadcasts an operand")
+        return Violation("the norms of cosine_similarity have no builder", Effect.CPU_FALLBACK)
+
+    @staticmethod
+    def fix(x1: Tensor, x2: Tensor, dim: int, eps: float) -> Tensor:
+        shape = torch.broadcast_shapes(x1.shape, x2.shape)
+        units = []
+        for x in (raised(x1, len(shape)), raised(x2, len(shape))):
+            x = x.expand(with_size(x.shape, dim, shape[dim])) if x.shape[dim] != shape[dim] else x
+            units.append(x / (x * x).sum(dim, True).sqrt().clamp(min=eps))
+        return (units[0] * units[1]).sum(dim)
+
+
 class Products(Pass):
     preconditions: tuple[Rule, ...] = (
         VectorOperand(),
         WideProductOnOldChip(),
         WideProductWithItself(),
+        AttentionRanks(),
+        CosineSimilarity(),
     )

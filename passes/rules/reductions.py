@@ -173,10 +173,28 @@ def _sort(x: Tensor, dim: int, descending: bool, indices_only: bool) -> Any:
     return _widened(indices) if indices_only else (values, _widened(indices))
 
 
+class ReductionOfScalar(Rule):
+    """HTP cannot prepare a reduction of a tensor that has no axes."""
+
+    code: str = "RED005"
+    ops: Ops = ops("sum mean amax amin")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "reduces a tensor of one element"
+    witness = Witness(torch.amax, ())
+
+    def check(self, call: Call) -> Violation | None:
+        return None if call.input.dim() else Violation(f"{call.name} reads a tensor of rank 0")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_of_everything, call.name, call["input"], call.result.dtype, [])
+
+
 class Reductions(Pass):
     preconditions: tuple[Rule, ...] = (
         ExtremeWithIndices(),
         ReductionOfEverything(),
         IntegerSum(),
         SortedIndices(),
+        ReductionOfScalar(),
     )

@@ -89,6 +89,7 @@ def test_new_tensors_of_a_quantized_graph_get_encodings():
     program = repaired_with(by_sigmoid, quantized, inputs, target=W8).program
     work = [node for node in program.graph.nodes if node.op == "call_function" and not is_qdq(node)]
     assert len(work) == 5
+    assert [len(node.all_input_nodes) for node in work] == [3, 2, 1, 2, 2]
     assert all(all(map(is_dq, n.all_input_nodes)) and all(map(is_q, n.users)) for n in work)
     assert db(run(quantized.module(), inputs), run(program.module(), inputs)) > 30
 
