@@ -89,7 +89,7 @@ def _matching(prefixes: Iterable[str], codes: Iterable[str]) -> set[str]:
         wanted = str(prefix).strip().upper()
         matches = {code for code in codes if wanted == "ALL" or code.upper().startswith(wanted)}
         if not matches:
-            raise unknown_code(prefix, codes)
+            raise unknown_code(str(prefix), codes)
         found |= matches
     return found
 

@@ -22,7 +22,9 @@ from fxmend.diagnostics.wording import counted
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, Execute, LowerToEdge
 from fxmend.lowering.worker.client import Job, submit
-from fxmend.passes.capture import flat_inputs, undisturbed
+from fxmend.passes.capture import flat_inputs
+from fxmend.passes.draft import without_strings
+from fxmend.passes.isolation import undisturbed
 from fxmend.passes.tensors import dense_like
 from fxmend.runtime.pte import Method, read_pte
 
@@ -50,7 +52,7 @@ class Lowered:
         if method not in self._programs:
             raise InputError(f"No method {method!r}. There are: {', '.join(self._programs)}.")
         program = self._programs[method]
-        inputs = flat_inputs(program, args, kwargs)
+        inputs = without_strings(flat_inputs(program, args, kwargs))
         outputs = run_program(self.buffer, inputs, method)
         structure = program.call_spec.out_spec
         return tree_unflatten(outputs[len(outputs) - structure.num_leaves :], structure)

@@ -36,6 +36,7 @@ def lower_subjects(subjects: Mapping[str, Subject], settings: Settings) -> Lower
     }
     for draft in drafts.values():
         _check_input(draft, settings)
+        draft.drop_string_inputs()
     mark_modules(drafts.values(), settings.keep_float, Mark.FLOAT, _BY_REQUEST)
     mark_modules(drafts.values(), settings.keep_on_cpu, Mark.CPU, _BY_REQUEST)
     options = LoweringOptions(False, settings.xnnpack_fallback, settings.compiler_specs)

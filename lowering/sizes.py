@@ -20,7 +20,7 @@ def resized_inputs(draft: Draft) -> tuple[Any, ...] | None:
     shapes = sizes[0].node.shape_env
     other = {}
     for symbol in {symbol for size in sizes for symbol in size.node.expr.free_symbols}:
-        example = int(shapes.size_hint(symbol))
+        example = int(shapes.backed_var_to_val[symbol])
         # Smaller where it can be: an unbounded dimension has memory only for the example's size.
         other[symbol] = example + (-1 if example > shapes.var_to_range[symbol].lower else 1)
 

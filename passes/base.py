@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from fxmend.diagnostics import Effect, Finding, Report, Status, Target
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.finding import grouped
+from fxmend.passes.branches import BOTH_BRANCHES, conditions, flatten_branches, is_in_branch
 from fxmend.passes.call import Call
 from fxmend.passes.capture import Subject, capture, undisturbed
 from fxmend.passes.draft import Draft
@@ -18,6 +19,7 @@ from fxmend.passes.encodings import encode_new_tensors
 from fxmend.passes.engine import Engine
 from fxmend.passes.findings import finding_at, outline
 from fxmend.passes.functional import as_given, mark_origins, open_draft
+from fxmend.passes.marks import origin_of
 from fxmend.passes.rewrite import Declined, Rewrite, apply
 from fxmend.passes.rule import Rule
 
@@ -26,6 +28,8 @@ DECLINED_TRANSFORM = (
     Effect.CPU_FALLBACK,
     "A pass's own work on a node raised an error or was declined, so the node is as it was.",
 )
+
+_UNREACHED = "It is in a branch of torch.cond that cannot be flattened. Move it out of the branch."
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,15 @@ def repair_draft(
     draft: Draft, target: Target, rules: Sequence[Rule], passes: Sequence[Pass]
 ) -> Report:
     """Apply the rules' fixes, then let each pass work on the nodes that meet its preconditions."""
+    engine = Engine(rules, target)
+    # Neither partitioners nor quantizers look into branches.
+    is_needed = draft.subject.for_lowering and target.backend != "portable"
+    flattened = (is_needed or _in_branches(draft, engine)) and flatten_branches(draft)
     graph = outline(draft)
     mark_origins(draft)
-    engine = Engine(rules, target)
     findings = engine.repair(draft)
+    unreached = {"status": Status.NOT_REPAIRED, "fix": None, "help": _UNREACHED}
+    findings += [f.model_copy(update=unreached) for f in _in_branches(draft, engine)]
     for a_pass in passes:
         if type(a_pass).transform is not Pass.transform:
             changed, declined = _transform(draft, a_pass, target)
@@ -82,6 +91,7 @@ def repair_draft(
         target=target,
         findings=grouped(findings),
         unchecked=engine.unchecked,
+        notes=(BOTH_BRANCHES,) if flattened else (),
         graph=graph,
     )
 
@@ -91,10 +101,20 @@ def diagnose_draft(draft: Draft, target: Target, rules: Sequence[Rule]) -> Repor
     return Report(
         command="diagnose",
         target=target,
-        findings=grouped(engine.diagnose(draft)),
+        findings=grouped(engine.diagnose(draft) + _in_branches(draft, engine)),
         unchecked=engine.unchecked,
         graph=outline(draft),
     )
+
+
+def _in_branches(draft: Draft, engine: Engine) -> list[Finding]:
+    """What the rules find inside the branches of `torch.cond`."""
+    if not conditions(draft):
+        return []
+    flat = draft.fork()
+    flatten_branches(flat, only_safe=False)
+    inside = {origin_of(node) for node in flat.calls if is_in_branch(node)}
+    return [finding for finding in engine.diagnose(flat) if inside.issuperset(finding.nodes)]
 
 
 def _transform(draft: Draft, a_pass: Pass, target: Target) -> tuple[bool, list[Finding]]:

@@ -211,12 +211,8 @@ def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.S
 
 @contextlib.contextmanager
 def _graph_dumps_logged() -> Iterator[None]:
-    """torch prints the partial graph and the failing kernel's traceback when it refuses a model."""
-    fake_log = logging.getLogger("torch._subclasses.fake_tensor")
-    with (
-        contextlib.redirect_stderr(io.StringIO()) as printed,
-        mock.patch.object(fake_log, "disabled", True),
-    ):
+    """torch prints the partial graph when it refuses a model."""
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
         try:
             yield
         finally:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._export.verifier import TrainingIRVerifier
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram, ExportGraphSignature
@@ -56,6 +57,20 @@ class Draft:
         self._analyses: dict[Callable[..., Any], Any] = {}
         self._taken = {name.partition(".")[0] for name in tensors}
         self._first_input = next(iter(self.inputs), None)
+
+    def drop_string_inputs(self) -> None:
+        """Export has fixed their values, and ExecuTorch's runtime cannot be handed one."""
+        for node in self.inputs:
+            if isinstance(getattr(self.specs[node].arg, "value", None), str):
+                self.graph.erase_node(node)
+                del self.specs[node]
+        self._first_input = next(iter(self.inputs), None)
+        given = self.subject
+        self.subject = dataclasses.replace(
+            given,
+            inputs=given.inputs and without_strings(given.inputs),
+            calibration=tuple(map(without_strings, given.calibration)),
+        )
 
     @property
     def is_ours(self) -> bool:
@@ -146,6 +161,7 @@ class Draft:
             [copy.deepcopy(self.specs[node]) for node in self.graph.nodes if node in self.specs],
             list(map(_respecified, self.output_specs, self.output.args[0])),  # type: ignore[arg-type]
         )
+        writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
         return _Program(
             root=self.root,
             graph=graph,
@@ -155,7 +171,7 @@ class Draft:
             module_call_graph=copy.deepcopy(original.module_call_graph),
             example_inputs=original.example_inputs,
             constants=constants,
-            verifiers=original.verifiers,
+            verifiers=[TrainingIRVerifier] if writes else original.verifiers,
         )
 
     def fork(self) -> Draft:
@@ -170,6 +186,10 @@ class Draft:
 
 
 ASSERT_METADATA = aten._assert_tensor_metadata.default
+
+
+def without_strings(inputs: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(value for value in inputs if not isinstance(value, str))
 
 
 def _copied(graph: Graph) -> Graph:

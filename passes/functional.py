@@ -31,9 +31,11 @@ from fxmend.passes.ops import (
     family_of,
     overload_of,
 )
-from fxmend.passes.tensors import values_of
+from fxmend.passes.tensors import is_float, values_of
 
 WRITE, IN_PLACE_TARGET = "fxmend_write", "fxmend_in_place_target"
+_AUTOCAST = torch.ops.higher_order.wrap_with_autocast
+_REGIONS = (_AUTOCAST, torch.ops.higher_order.wrap_with_set_grad_enabled)
 
 
 class Write(Enum):
@@ -54,7 +56,6 @@ def open_draft(subject: Subject) -> Draft:
     except _UnknownWrite:
         program = subject.program.run_decompositions({})
         draft = _functional(dataclasses.replace(subject, program=program))
-    draft.forget()
     return draft
 
 
@@ -73,36 +74,60 @@ def mark_origins(draft: Draft) -> None:
 
 def _functional(subject: Subject) -> Draft:
     draft = Draft(subject)
-    while regions := [node for node in draft.calls if _is_plain_region(node)]:
+    make_functional(draft)
+    return draft
+
+
+def make_functional(draft: Draft) -> None:
+    while regions := [node for node in draft.calls if node.target in _REGIONS]:
         for region in regions:
             _inline(draft, region)
     if any(map(_writes, draft.calls)):
         _Functionalizer(draft).run()
     _write_back_mutation_outputs(draft)
-    return draft
+    draft.forget()
 
 
-def _is_plain_region(node: Node) -> bool:
-    if node.target is torch.ops.higher_order.wrap_with_autocast:
-        return node.args[0] != "cpu" or not node.args[2]
-    return node.target is torch.ops.higher_order.wrap_with_set_grad_enabled
+def copy_body(draft: Draft, body_node: Node, operands: Any) -> Any:
+    """Copy the graph that a `get_attr` node names to the insertion point, and give its results."""
+    body = draft.attribute(body_node).graph
+    copies: dict[Node, Any] = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
+    results = draft.graph.graph_copy(body, copies)
+    for node in body.find_nodes(op="get_attr"):
+        copies[node].target = f"{body_node.target}.{node.target}"
+    return results
 
 
 def _inline(draft: Draft, region: Node) -> None:
-    body_node, *operands = region.args[next(i for i, a in enumerate(region.args) if _is_node(a)) :]
-    body = draft.attribute(body_node).graph  # type: ignore[arg-type]
-    copies: dict[Node, Any] = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
+    arguments: Any = region.args
+    body_node, *operands = arguments[next(i for i, a in enumerate(arguments) if _is_node(a)) :]
+    node = region.prev
     with draft.graph.inserting_before(region):
-        results: Any = draft.graph.graph_copy(body, copies)
-    for node in body.find_nodes(op="get_attr"):
-        copies[node].target = f"{body_node.target}.{node.target}"  # type: ignore[union-attr]
+        results = copy_body(draft, body_node, operands)
+    while (node := node.next) is not region:
+        # A region without gradients may lie inside one of autocast.
+        if region.target is _AUTOCAST or "fxmend_autocast" in region.meta:
+            node.meta["fxmend_autocast"] = True
+            _cast_as_autocast_did(draft, node)
     for user in list(region.users):
         user.replace_all_uses_with(results[user.args[1]])
         draft.graph.erase_node(user)
     if _is_node(results):
         region.replace_all_uses_with(results)
     draft.graph.erase_node(region)
-    draft.graph.erase_node(body_node)  # type: ignore[arg-type]
+    draft.graph.erase_node(body_node)
+
+
+def _cast_as_autocast_did(draft: Draft, node: Node) -> None:
+    """The recorded result has the type that autocast gave the operands."""
+    if overload_of(node.target) is None or _writes(node) or not is_float(node):
+        return
+    dtype = node.meta["val"].dtype
+    unlike = [a for a in node.all_input_nodes if is_float(a) and a.meta["val"].dtype != dtype]
+    if unlike and family_of(node.target) not in CASTS:
+        with draft.graph.inserting_before(node):
+            for operand in unlike:
+                node.replace_input_with(operand, draft.add(node, aten.to.dtype, operand, dtype))
 
 
 def _is_node(argument: object) -> bool:

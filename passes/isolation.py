@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 import warnings
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 
 # torch traces through process-wide state, so one thread at a time may work on graphs.
 _TRACING = threading.Lock()
+# These print the errors of a trace, which fxmend catches and reports in its own words.
+_LOUD = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.symbolic_shapes",
+)
 
 
 class _Turn(threading.local):
@@ -22,6 +30,8 @@ class _Turn(threading.local):
             stack.enter_context(warnings.catch_warnings())
             stack.enter_context(torch.random.fork_rng(devices=[]))
             warnings.simplefilter("ignore")
+            for name in _LOUD:
+                stack.enter_context(mock.patch.object(logging.getLogger(name), "disabled", True))
             self.held = stack.pop_all()
 
     def give_up(self) -> None:
