@@ -153,7 +153,7 @@ def repeat(x: Tensor, shape: list[int]) -> Tensor:
 def _elementwise(target: Any, shape: list[int], *args: Any, **kwargs: Any) -> Tensor:
     places = [i for i, a in enumerate(args) if isinstance(a, Tensor) and a.dim()]
     operands = [args[i] for i in places]
-    if len(_merged(shape, operands)[0]) > 5:
+    if len(_merged(shape, operands)[0]) > 4:
         operands = [o if list(o.shape) == shape else expand(o, shape) for o in operands]
     flat = dict(zip(places, map(Tensor.reshape, operands, _merged(shape, operands)), strict=True))
     return target(*(flat.get(i, a) for i, a in enumerate(args)), **kwargs).reshape(shape)

@@ -312,6 +312,49 @@ def _undilated(
     return _explicit(_padded(x, margins), weight, bias, stride, none, [1] * len(margins), groups)
 
 
+class WideOutputPadding(Rule):
+    """HTP takes a transposed convolution's `output_padding` only up to 1.
+
+    With more, the graph cannot be prepared, or the last rows and columns hold garbage.
+    """
+
+    code: str = "CNV006"
+    ops: Ops = ops("conv_transpose1d conv_transpose2d conv_transpose3d convolution")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "pads the result explicitly, and then adds the bias"
+    witness = Witness(
+        lambda x, w: F.conv_transpose2d(x, w, None, 3, 1, 2), (1, 4, 4, 4), w=(4, 4, 3, 3)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if max(call.output_padding) < 2:
+            return None
+        effect = None if any(call.padding) else Effect.CRASH
+        return Violation(f"{call.name} has output_padding={call.output_padding}", effect)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return _by(_padded_afterwards, call, _spatial(call, "output_padding"))
+
+
+def _padded_afterwards(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    stride: Any,
+    margins: Any,
+    dilation: Any,
+    groups: int,
+    extra: Any,
+) -> Tensor:
+    convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(margins) - 1]
+    whole = convolve(x, weight, None, stride, 0, 0, groups, dilation)
+    amounts = [
+        (-before, more - after) for (before, after), more in zip(margins, extra, strict=True)
+    ]
+    return _biased(_padded(whole, amounts), bias, len(margins))
+
+
 class Convolutions(Pass):
     preconditions: tuple[Rule, ...] = (
         KernelFromInput(),
@@ -319,4 +362,5 @@ class Convolutions(Pass):
         UnevenSamePadding(),
         DilatedOverMemory(),
         DepthwiseWindows(),
+        WideOutputPadding(),
     )

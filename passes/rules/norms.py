@@ -34,7 +34,7 @@ _LAYER_NORMS = ops("layer_norm native_layer_norm rms_norm")
 _WRONG, _WORTH_MENDING = 0.03, 1e-3
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
     if weight is not None:
         x = x * per_channel(weight, x.dim())
     return x if bias is None else x + per_channel(bias, x.dim())
@@ -248,42 +248,37 @@ class LayerNormAxes(Rule):
         if call.input.dim() > 4:
             return Violation(f"{call.name} reads rank {call.input.dim()}", effect)
         if _needs_newer_chip(call):
-            return Violation("layer_norm has 16-bit weights, which need HTP v73")
+            return Violation("a 16-bit layer_norm needs HTP v73")
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        inside = all(w.is_constant for w in weights_of(call).values()) and not _needs_newer_chip(
-            call
-        )
-        bias = call["bias"] if "bias" in call else None
+        normalize: Any = F.rms_norm if call.op is aten.rms_norm else F.layer_norm
+        inside = all(weight.is_constant for weight in weights_of(call).values())
+        if _needs_newer_chip(call):
+            normalize, inside = _spelt_out, False
+        weights = [call[name] for name in ("weight", "bias") if name in call]
         width = math.prod(call.normalized_shape)
-        return Rewrite(
-            _over_rows,
-            call["input"],
-            width,
-            call["weight"],
-            bias,
-            call.eps,
-            call.op is aten.rms_norm,
-            inside,
-        )
+        return Rewrite(_over_rows, normalize, call["input"], width, weights, call.eps, inside)
 
 
 def _needs_newer_chip(call: Call) -> bool:
     old = call.target.precision == "16a8w" and call.target.chip and call.target.chip.htp < 73
-    return bool(old) and call.op is not aten.rms_norm and call["weight"] is not None
+    return bool(old) and call.op is not aten.rms_norm
+
+
+def _spelt_out(rows: Tensor, _shape: Any, eps: float) -> Tensor:
+    centred = rows - rows.mean(1, True)
+    return centred * ((centred * centred).mean(1, True) + eps).rsqrt()
 
 
 def _over_rows(
-    x: Tensor, width: int, weight: Any, bias: Any, eps: Any, is_rms: bool, inside: bool
+    normalize: Any, x: Tensor, width: int, weights: list[Any], eps: Any, inside: bool
 ) -> Tensor:
     rows = x.reshape(-1, width)
-    weights = [w.reshape(width) if inside and w is not None else None for w in (weight, bias)]
-    if is_rms:
-        rows = F.rms_norm(rows, (width,), weights[0], eps)
-    else:
-        rows = F.layer_norm(rows, (width,), weights[0], weights[1], eps)
-    return (rows if inside else _affine(rows, weight, bias)).reshape(x.shape)
+    if inside:
+        flat = (None if weight is None else weight.reshape(width) for weight in weights)
+        return normalize(rows, (width,), *flat, eps=eps).reshape(x.shape)
+    return _affine(normalize(rows, (width,), eps=eps), *weights).reshape(x.shape)
 
 
 class Norms(Pass):

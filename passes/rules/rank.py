@@ -12,6 +12,7 @@ from fxmend.passes.ops import (
     PERMUTES,
     RESHAPES,
     Ops,
+    aten,
     is_kept_whole,
     ops,
 )
@@ -25,11 +26,14 @@ from fxmend.passes.tensors import (
 )
 from fxmend.passes.witness import Witness
 
-_UP_TO_FOUR = ops("cumsum topk sort argmax argmin log_softmax _log_softmax")
+_UP_TO_FOUR = ops(
+    "argmax argmin asin atan bitwise_and bitwise_or bitwise_xor ceil cos cumsum elu floor hardsigmoid"
+    " hardswish log logical_and logical_not maximum minimum neg round sign sin sort sqrt tanh topk"
+)
 
 
 class RankAboveFive(Rule):
-    """HTP refuses tensors with more than five axes, and with five for a few operators.
+    """HTP refuses tensors with more than five axes, and with five for many operators.
 
     Attention windows and convex upsampling cut a tensor into six or seven. Most such operators run
     on the CPU and split the program. One that is kept whole, as matmul is, ends the lowering.
@@ -56,7 +60,9 @@ class RankAboveFive(Rule):
         if call.is_constant and is_compact(call):
             return None
         kept_whole = is_kept_whole(call.node) and call.op not in ops("stack unbind")
-        return Violation(message, Effect.CRASH if kept_whole else None)
+        # A sign passes validation, and then cannot be prepared.
+        crashes = kept_whole or (call.op is aten.sign and rank == 5)
+        return Violation(message, Effect.CRASH if crashes else None)
 
     def _check_reshape(self, call: Call, message: str) -> Violation | None:
         """A reshape to a high rank goes once its readers are mended, and reshapes in a row fuse."""
