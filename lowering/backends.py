@@ -33,7 +33,7 @@ def backend_of(target: Target) -> Backend:
     module: Any = importlib.import_module(
         "fxmend.lowering.qnn.pipeline" if target.backend == "qnn" else "fxmend.lowering.generic"
     )
-    return module  # type: ignore[no-any-return]
+    return module
 
 
 def merged(edges: dict[str, Any]) -> Any:

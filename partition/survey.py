@@ -32,7 +32,8 @@ class Survey:
 
 def survey(module: GraphModule, bytes_permuted: Mapping[frozenset[str], int]) -> Survey:
     """Read a graph whose delegates are in place. `bytes_permuted` goes by `partition_key`."""
-    partitions, on_cpu, partition_of = [], [], {}
+    partitions: list[Partition] = []
+    on_cpu, partition_of = [], {}
     for node in module.graph.nodes:
         if getattr(node.target, "__name__", "") == "executorch_call_delegate":
             lowered: Any = getattr(module, node.args[0].target)
@@ -67,10 +68,15 @@ def partition_key(module: GraphModule) -> frozenset[str]:
     return frozenset(filter(None, (Mark.NODE.of(n) for n in module.graph.nodes if _is_work(n))))
 
 
+def writes_back(node: Node) -> bool:
+    """Whether the node stores a mutated input or buffer."""
+    return family_of(node.target) is aten.copy and node.all_input_nodes[0].op == "placeholder"
+
+
 def _is_work(node: Node) -> bool:
     if node.op != "call_function" or node.target is operator.getitem or is_qdq(node):
         return False
-    return bool(tensors_of(node)) and node.target is not aten.copy_.default
+    return bool(tensors_of(node)) and not writes_back(node)
 
 
 def _is_free_on_cpu(node: Node) -> bool:

@@ -153,13 +153,12 @@ def _batches(calibration: Any) -> Iterable[Any]:
 def _sample_call(batch: Any, example: Any) -> tuple[tuple[Any, ...], Any]:
     """A sample is given as the inputs are, or as `(args, kwargs)`. Keywords default as given."""
     positional, keywords = example or ((), {})
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    if is_pair and isinstance(batch[0], tuple | list) and isinstance(batch[1], Mapping):
+    match batch:
         # Unless the model's own two arguments are a sequence and a dictionary.
-        if tree_structure(tuple(batch)) != tree_structure(tuple(positional)):
-            return tuple(batch[0]), {**keywords, **batch[1]}
-    args, kwargs = _as_call(batch, None)
-    return args, {**keywords, **kwargs}
+        case [[*args], {**kwargs}] if tree_structure(tuple(batch)) != tree_structure(positional):
+            return tuple(args), {**keywords, **kwargs}
+    values, named = _as_call(batch, None)
+    return values, {**keywords, **named}
 
 
 def _is_state_dict(model: Mapping[Any, Any]) -> bool:

@@ -232,5 +232,5 @@ class _Program(ExportedProgram):
     def module(self, *args: Any, **kwargs: Any) -> GraphModule:
         module = super().module(*args, **kwargs)
         module.training = False
-        module.eval = lambda: module  # type: ignore[method-assign]
+        module.eval = lambda: module
         return module

@@ -312,6 +312,7 @@ def _aliases(view: Node) -> bool:
             args, kwargs = values_of(view.args), values_of(view.kwargs)
             with args[0].fake_mode:
                 result = view.target(*args, **kwargs)  # type: ignore[operator]
-            shares = not isinstance(result, Tensor) or torch._C._is_alias_of(result, args[0])
+            if isinstance(result, Tensor):
+                shares = torch._C._is_alias_of(result, args[0])  # type: ignore[attr-defined]
         view.meta["fxmend_aliases"] = shares
     return bool(view.meta["fxmend_aliases"])

@@ -1,4 +1,4 @@
-"""QNN's outputs are bound in the order in which the graph makes them, not that in which it lists them."""
+"""QNN binds outputs in the order in which the graph makes them, not that in which it lists them."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from torch.fx import Graph, Node
 
 
 def order_by_outputs(graph: Graph) -> None:
-    """Move nodes as little as needed for the two orders to agree. Inserting a permute can part them."""
+    """Move nodes as little as needed for the two orders to agree. A new permute can part them."""
     listed: Any = graph.output_node().args[0]
-    makers = [
+    makers: list[Any] = [
         n.args[0] if n.target is operator.getitem else n for n in listed if isinstance(n, Node)
     ]
     makers = [node for node in dict.fromkeys(makers) if node.op == "call_function"]

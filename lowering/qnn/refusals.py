@@ -11,7 +11,7 @@ from executorch.backends.qualcomm.partition.qnn_partitioner import QnnOperatorSu
 from torch.fx import Node
 
 from fxmend.lowering import blame
-from fxmend.partition.survey import REFUSAL
+from fxmend.partition.survey import REFUSAL, writes_back
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import op_name
 
@@ -30,6 +30,8 @@ def recording_refusals() -> Any:
     def is_supported_else_why(support: Any, submodules: Any, node: Node) -> bool:
         if node.op != "call_function" or (Mark.CPU.of(node) and "_pinned" in node.target.__name__):  # type: ignore[union-attr]
             return False
+        if writes_back(node):
+            return False  # the builder takes it, and then declares no output for it
         start = blame.log_size()
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")

@@ -149,7 +149,7 @@ class _Worker:
             outcome.log += output
             raise outcome
         self.server.idle.append(self)
-        return outcome  # type: ignore[return-value]
+        return outcome
 
     def output(self) -> str:
         self.log.seek(0)
