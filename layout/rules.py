@@ -296,6 +296,8 @@ class DeepChain(_LayoutRule):
 
 
 def _deepest(draft: Draft) -> int:
+    if len(draft.graph.nodes) < _DEEPEST / 2:
+        return 0
     return max(draft.analysis(flood).depth.values(), default=0)
 
 

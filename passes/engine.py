@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ from fxmend.passes.encodings import encode_new_tensors
 from fxmend.passes.evaluate import NoValues
 from fxmend.passes.findings import finding_at
 from fxmend.passes.marks import Mark, origin_of
-from fxmend.passes.ops import family_of
+from fxmend.passes.ops import Ops, family_of
 from fxmend.passes.rewrite import Declined, apply
 from fxmend.passes.rule import Rule, Violation, is_checked
 
@@ -48,13 +48,6 @@ class Engine:
         self.target = target
         self.rules = [rule for rule in rules if rule.scope.covers(target)]
         self._by_op: dict[Any, list[Rule]] = {}
-        self._general = {id(rule) for rule in self.rules if not rule.ops}
-        self._families: dict[int, set[Any]] = defaultdict(set)
-        for rule in self.rules:
-            for op in rule.ops:
-                is_packet = hasattr(op, "overloads")
-                first = getattr(op, op.overloads()[0]) if is_packet else op
-                self._families[id(rule)].add(family_of(first))
         self._unchecked: dict[str, str] = {}
 
     @property
@@ -77,7 +70,7 @@ class Engine:
                     why = f"its check failed on {node.name} ({summarize(error)})"
                     self._unchecked.setdefault(rule.code, why)
                 else:
-                    if violation and (self._effect_matters(rule, node, violation)):
+                    if violation and self._effect_matters(rule, node, violation):
                         found.append(Breach(rule, node, violation))
         return found
 
@@ -91,9 +84,7 @@ class Engine:
         if op not in self._by_op:
             general = node.op == "call_function" and op is not operator.getitem
             self._by_op[op] = [
-                rule
-                for rule in self.rules
-                if (general and id(rule) in self._general) or op in self._families[id(rule)]
+                rule for rule in self.rules if (op in _families(rule.ops) if rule.ops else general)
             ]
         return self._by_op[op]
 
@@ -153,6 +144,14 @@ class Engine:
             fix=Remedy(description=rule.remedy, exact=rule.exact) if rule.has_fix else None,
             certain=is_checked(self.target.executorch),
         )
+
+
+@functools.cache
+def _families(ops: Ops) -> Ops:
+    """A rule may name an operator by any of its overloads or aliases."""
+    return frozenset(
+        family_of(getattr(op, op.overloads()[0]) if hasattr(op, "overloads") else op) for op in ops
+    )
 
 
 def _key(breach: Breach) -> tuple[str, str]:

@@ -69,7 +69,9 @@ def per_axis(sizes: int | Sequence[int], axes: int) -> tuple[int, ...]:
 
 def is_channels_last(tensor: Tensor) -> bool:
     """Whether the strides say so, even where an axis of size 1 makes the tensor contiguous too."""
-    return tensor.dim() == 4 and tensor.dim_order() == (0, 2, 3, 1)
+    if tensor.dim() != 4 or example_size(tensor.stride(1)) != 1:
+        return False
+    return tensor.dim_order() == (0, 2, 3, 1)
 
 
 def dense_like(tensor: Tensor, model: Tensor | None = None) -> Tensor:

@@ -1,0 +1,39 @@
+"""`diagnose` against how each small case really ends on unmodified ExecuTorch."""
+
+import itertools
+
+import pytest
+
+import fxmend
+from cases import founding, runs
+from support import FP16, W8, build, db, run
+
+BY_CASE = {case: list(some) for case, some in itertools.groupby(sorted(runs()), lambda r: r.case)}
+
+
+@pytest.mark.parametrize("case", BY_CASE)
+def test_an_alarm_is_raised_just_where_stock_fails(case):
+    model, inputs = BY_CASE[case][0].build()
+    for recorded in BY_CASE[case]:
+        report = fxmend.diagnose(model, inputs, target=recorded.target)
+        assert report.ok != recorded.fails, (recorded, report.findings)
+        assert not report.unchecked
+
+
+@pytest.mark.parametrize("target", [FP16, "qnn:QCM6490:8a8w"])
+@pytest.mark.parametrize("case", [founding.stereo_upsampler_dilated, founding.detector_rank_drop])
+def test_the_founding_reports_lower_whole(case, target):
+    model, inputs = build(case)
+    lowered = fxmend.lower(model, inputs, target=target, strict=True)
+    assert lowered.report.placement.delegate_calls == {"QnnBackend": 1}
+    assert {finding.status for finding in lowered.report.findings} == {"repaired"}
+    assert db(run(model, inputs), lowered.run(*inputs)) > 30
+
+
+@pytest.mark.parametrize("target", [FP16, W8])
+def test_several_outputs_keep_their_order(target):
+    model, inputs = build(founding.stereo_upsampler_dilated)
+    model.fn = lambda m, x: (m.conv(x), x.relu(), m.conv(x).sum(1), x.mT.contiguous().mT * 2)
+    lowered = fxmend.lower(model, inputs, target=target, select=(), strict=True)
+    assert not lowered.report.findings
+    assert db(run(model, inputs), lowered.run(*inputs)) > 30
