@@ -76,7 +76,9 @@ def writes_back(node: Node) -> bool:
 def _is_work(node: Node) -> bool:
     if node.op != "call_function" or node.target is operator.getitem or is_qdq(node):
         return False
-    return bool(tensors_of(node)) and not writes_back(node)
+    # The cast of a zero point belongs to its dequantize node.
+    is_encoding = all(is_qdq(user) and user.args[0] is not node for user in node.users)
+    return bool(tensors_of(node)) and not writes_back(node) and not is_encoding
 
 
 def _is_free_on_cpu(node: Node) -> bool:

@@ -15,6 +15,8 @@ from fxmend.diagnostics import Source
 
 TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)(?:\n {4}(.*))?')
+# What torch generates around a branch of `torch.cond`.
+_TRACER_WRAPPER = ("<string>", "1", "<lambda>")
 _LIBRARIES = ("/site-packages/", "/dist-packages/", sysconfig.get_path("stdlib"), "<eval_with_key>")
 
 
@@ -37,7 +39,7 @@ def _plain(path: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def _source(trace: str, module: str, module_type: str) -> Source:
     owner = {"module": _plain(module), "module_type": module_type.rpartition(".")[2]}
-    frames = _FRAME.findall(trace)
+    frames = [frame for frame in _FRAME.findall(trace) if frame[:3] != _TRACER_WRAPPER]
     if not frames:
         return Source.model_validate(owner)
     # The innermost frame of the user's, else of a library other than torch, else of torch.
