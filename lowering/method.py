@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.search import Clock, GaveUp, Search
 from fxmend.lowering.trial import Calls, Lowering, Trial
 from fxmend.lowering.unfit import explained
-from fxmend.lowering.verify import trial_calls
+from fxmend.lowering.verify import FLOAT16_DB, QUANTIZED_DB, trial_calls
 from fxmend.passes.base import Pass, repair_draft
 from fxmend.passes.capture import capture
 from fxmend.passes.draft import Draft
@@ -27,7 +28,7 @@ from fxmend.passes.marks import Mark
 from fxmend.passes.ops import aten
 from fxmend.passes.qdq import is_quantized
 from fxmend.passes.rule import Rule
-from fxmend.passes.tensors import is_channels_last, tensors_of
+from fxmend.passes.tensors import is_channels_last, is_float_tensor, tensors_of
 from fxmend.runtime.compare import ratios
 
 
@@ -153,9 +154,7 @@ class Method:
         except Failure as failure:
             self.notes.append(f"Small partitions stay delegated, since the CPU fails: {failure}")
 
-    def _give_up(
-        self, search: Search[object] | Search[Draft] | Search[Lowering], ending: GaveUp
-    ) -> None:
+    def _give_up(self, search: Search[Any], ending: GaveUp) -> None:
         suspects = [unit for unit in search.units if unit.name in ending.failure.suspects]
         self.findings += [*findings.cured(search.faults), findings.uncured(ending, suspects)]
 
@@ -168,34 +167,27 @@ class Method:
             update = {"quantization_db": db} if quantized else {"db": min(db, output.db)}
             outputs.append(output.model_copy(update={**update, "method": self.trial.method}))
         self.result = dataclasses.replace(result, outputs=outputs)
-        floats = [
-            db
-            for db, v in zip(losses, model, strict=True)
-            if torch.is_tensor(v) and v.is_floating_point()
-        ]
-        least = 15.0 if quantized else 30.0
-        if min(floats, default=least) < least and not any(
-            f.stands and f.code == "RUN005" for f in self.findings
-        ):
-            loss = Failure(
-                "quantize" if quantized else "lower",
-                "precision",
-                f"the mended graph is at {min(floats):.1f} dB against the model",
+        floats = [db for db, v in zip(losses, model, strict=True) if is_float_tensor(v)]
+        least = (QUANTIZED_DB if quantized else FLOAT16_DB)[1]
+        reported = any(finding.stands and finding.code == "RUN005" for finding in self.findings)
+        if min(floats, default=least) < least and not reported:
+            message = f"the mended graph is at {min(floats):.1f} dB against the model"
+            ending = GaveUp(
+                "no single operator is at fault", Failure("lower", "precision", message)
             )
-            self.findings.append(
-                findings.uncured(GaveUp("no single operator is at fault", loss), [])
-            )
+            self.findings.append(findings.uncured(ending, []))
 
     def _check_toolchain(self, failure: Failure) -> None:
         """Where even one addition fails, no node of the model is to blame."""
         if failure.is_wrong_result:
             return
-        if problem := _canary(
-            dataclasses.replace(self.trial, tolerance=None, quantizer=None), bool(self.calls)
-        ):
-            raise explained(
-                f"Even one addition fails for {self.target.name}: {problem}", problem.log
-            )
+        inputs = (torch.linspace(-1, 1, 8),)
+        trial = dataclasses.replace(self.trial, tolerance=None, timeout=None)
+        try:
+            trial.lower(open_draft(capture(_Addition(), inputs)), [inputs] if self.calls else [])
+        except Failure as problem:
+            what = f"Even one addition fails for {self.target.name}: {problem}"
+            raise explained(what, problem.log) from None
 
 
 def _copy_channels_last_inputs(draft: Draft, target: Target) -> None:
@@ -216,14 +208,3 @@ def _copy_channels_last_inputs(draft: Draft, target: Target) -> None:
 class _Addition(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + x
-
-
-def _canary(trial: Trial, execute: bool) -> Failure | None:
-    inputs = (torch.linspace(-1, 1, 8),)
-    try:
-        dataclasses.replace(trial, timeout=None).lower(
-            open_draft(capture(_Addition(), inputs)), [inputs] if execute else []
-        )
-    except Failure as failure:
-        return failure
-    return None

@@ -20,8 +20,9 @@ from fxmend.passes.engine import Engine
 from fxmend.passes.findings import finding_at, outline
 from fxmend.passes.functional import as_given, mark_origins, open_draft
 from fxmend.passes.marks import origin_of
-from fxmend.passes.rewrite import Declined, Rewrite, apply
+from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import Rule
+from fxmend.passes.splice import apply
 
 DECLINED_TRANSFORM = (
     "PAS001",

@@ -13,8 +13,9 @@ from torch.fx.node import map_aggregate
 
 from fxmend.passes.call import Call
 from fxmend.passes.ops import ops, overload_of
-from fxmend.passes.rewrite import Rewrite, trace
+from fxmend.passes.rewrite import Rewrite
 from fxmend.passes.tensors import tensors_of
+from fxmend.passes.tracing import trace
 
 # Core ATen keeps these whole, and torch can spell them out all the same.
 _SPELT_OUT = ops(

@@ -21,8 +21,9 @@ from fxmend.passes.evaluate import NoValues
 from fxmend.passes.findings import finding_at
 from fxmend.passes.marks import Mark, origin_of
 from fxmend.passes.ops import Ops, family_of
-from fxmend.passes.rewrite import Declined, apply
+from fxmend.passes.rewrite import Declined
 from fxmend.passes.rule import Rule, Violation, is_checked
+from fxmend.passes.splice import apply
 
 # A fix may leave operators that break other rules. Real models settle in three or four rounds.
 MAX_ROUNDS = 16

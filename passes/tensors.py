@@ -33,7 +33,10 @@ def rank_of(node: Node) -> int:
 
 
 def is_float(node: Node) -> bool:
-    value = node.meta.get("val")
+    return is_float_tensor(node.meta.get("val"))
+
+
+def is_float_tensor(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 

@@ -15,8 +15,9 @@ from fxmend.passes.folding import fold, with_own_constants
 from fxmend.passes.low_rank import lowered_rank
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import aten, family_of
-from fxmend.passes.rewrite import Declined, Rewrite, apply
+from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import Rule
+from fxmend.passes.splice import apply
 from fxmend.passes.tensors import per_axis, rank_of
 
 
