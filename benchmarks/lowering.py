@@ -18,7 +18,7 @@ from fxmend.passes.tensors import bytes_of
 
 
 def stock(model, inputs, permuted):
-    """As a user's export script does it, in this process. `permuted` gets each partition's bytes."""
+    """As a user's export script does it. `permuted` gets each partition's bytes."""
     from unittest import mock
 
     from executorch.backends.qualcomm._passes import LayoutTransform
@@ -61,7 +61,8 @@ def main(table):
 
 
 def row(name, stock_seconds, seconds, stock_bytes, own_bytes):
-    return f"| {name} | {stock_seconds:.1f} | {seconds / stock_seconds:.2f} | {stock_bytes:,} | {own_bytes:,} |"
+    ratio = seconds / stock_seconds
+    return f"| {name} | {stock_seconds:.1f} | {ratio:.2f} | {stock_bytes:,} | {own_bytes:,} |"
 
 
 if __name__ == "__main__":

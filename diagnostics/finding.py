@@ -89,7 +89,9 @@ def grouped(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for finding in findings:
         place = (finding.source.file, finding.source.line or finding.message)
-        groups.setdefault((finding.code, *place, finding.status, finding.method), []).append(finding)
+        groups.setdefault((finding.code, *place, finding.status, finding.method), []).append(
+            finding
+        )
     merged = [
         same[0].model_copy(update={"nodes": tuple(dict.fromkeys(n for f in same for n in f.nodes))})
         for same in groups.values()

@@ -26,6 +26,7 @@ for target in ("qnn:SM8650:fp16", "qnn:QCM6490:8a8w"):
     lowered = fxmend.lower(model, cat, target=target, calibration=others)
     found, report = int(lowered.run(cat).argmax()), lowered.report
     print(
-        f"{target}: {describe(found)}, {report.verification.db} dB, {report.placement.delegate_calls}"
+        f"{target}: {describe(found)}, {report.verification.db}"
+        f" dB, {report.placement.delegate_calls}"
     )
     assert found == expected

@@ -87,7 +87,7 @@ def why_not_agnostic(node: Node) -> str | None:
 
 
 def laid_out_operands(node: Node) -> list[Node]:
-    """The operands that must arrive in the node's own layout. Builders lay out weights themselves."""
+    """The operands that must arrive in the node's layout. Builders lay weights out."""
     op = family_of(node.target) if node.op == "call_function" else None
     has_weights = op is aten.prelu or (op in IMAGE_OPS and op not in _GRID_SAMPLERS)
     return [a for a in node.all_input_nodes[: 1 if has_weights else None] if has_layout(a)]

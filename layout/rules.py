@@ -74,7 +74,8 @@ class ReductionDropsAxis(_LayoutRule):
     def check(self, call: Call) -> Violation | None:
         if on_device_last(call) and not call.keepdim and call.input.dim() > 1:
             return Violation(
-                f"amin takes a channels-last tensor from rank {call.input.dim()} to {call.result.dim()}"
+                "amin takes a channels-last tensor from rank"
+                f" {call.input.dim()} to {call.result.dim()}"
             )
         return None
 
@@ -107,9 +108,9 @@ def _is_fed_channels_last(call: Call) -> bool:
 
 
 class Repeat(_LayoutRule):
-    """The repeat builder neither raises its operand's rank, nor puts the counts in the node's layout.
+    """The repeat builder neither raises its operand's rank, nor lays its counts out.
 
-    QNN refuses it then. Where a channels-last tensor gains an axis, LayoutTransform raises an error.
+    QNN refuses it then. Where a channels-last tensor gains an axis, LayoutTransform fails.
     """
 
     code: str = "LAY003"
@@ -137,7 +138,7 @@ class Repeat(_LayoutRule):
 
 
 class LowerRankOperand(_LayoutRule):
-    """LayoutTransform permutes all operands of a node alike, and only + - * / get their ranks raised.
+    """LayoutTransform permutes all operands of a node alike, and only + - * / equalize ranks.
 
     For `maximum`, `where`, `masked_fill` or a comparison, a lower-rank operand raises an error. A
     vector is not permuted at all, and then lies along the channels.
@@ -165,7 +166,7 @@ class LowerRankOperand(_LayoutRule):
         ]
         if not lower or rank < 3 or is_qdq(call.node):
             return None
-        message = f"{call.name} broadcasts an operand of rank {lower[0].dim()} over a channels-last tensor"
+        message = f"{call.name} broadcasts rank {lower[0].dim()} over a channels-last tensor"
         if not on_device_last(call):
             # fxmend's own pass may then run it in either layout.
             return Violation(message, quiet=True) if call.draft.subject.for_lowering else None
@@ -302,7 +303,7 @@ def _deepest(draft: Draft) -> int:
 
 
 def _fences(draft: Draft) -> set[Node]:
-    """The channels-last tensors that are alive at every so many operators, so that no path is left."""
+    """The channels-last tensors alive at every so many operators, so that no path is left."""
     marked = draft.analysis(flood).channels_last
     block = {
         node: i // _FENCE_EVERY for i, node in enumerate(n for n in draft.calls if n in marked)
@@ -333,7 +334,7 @@ class NotTheLastAxis(_LayoutRule):
         if rank == 0 or (call.dim % rank == last and (rank <= MAX_RANK or last == rank - 1)):
             return None
         crashes = call.op in ops("sort _safe_softmax") or (rank > MAX_RANK and call.op in SOFTMAXES)
-        message = f"{call.name} works along axis {call.dim % rank} of {rank}, which is not last on the device"
+        message = f"{call.name} works along axis {call.dim % rank} of {rank}, not the device's last"
         return Violation(message, Effect.CRASH if crashes else None)
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -373,7 +374,7 @@ class NegativeSliceAxis(_LayoutRule):
 
 
 class SlopesOnLastAxis(_LayoutRule):
-    """QNN lays PReLU's slopes along the last axis, which holds the channels only beside an image operator.
+    """QNN lays PReLU's slopes along the last axis: the channels only beside an image operator.
 
     XNNPACK takes PReLU only at rank 4. Neither takes slopes that depend on the inputs.
     """

@@ -24,8 +24,10 @@ _NEED_KEEPDIM = ops("amax max min mean sum")
 # The ATen operators that are, or fall apart into, those of the stock table.
 _AGNOSTIC = (RANK_EXPANDING | _NEED_KEEPDIM | SPLITS | FILLS_LIKE | {operator.getitem}) | ops(
     "abs amin asin atan bitwise_and bitwise_or bitwise_xor bmm cat ceil clamp clamp_max clamp_min"
-    " constant_pad_nd cumsum elu eq exp flip floor floor_divide ge gelu glu gt hardsigmoid hardswish"
-    " hardtanh le leaky_relu log logical_and logical_not lt masked_fill maximum minimum narrow ne neg"
+    " constant_pad_nd cumsum elu eq exp flip floor floor_divide ge"
+    " gelu glu gt hardsigmoid hardswish"
+    " hardtanh le leaky_relu log logical_and logical_not lt"
+    " masked_fill maximum minimum narrow ne neg"
     " pad prelu reflection_pad1d reflection_pad2d relu relu6 repeat roll round scatter scatter_add"
     " scatter_reduce selu sigmoid sign silu slice sort sqrt threshold tile topk trunc where"
 )
@@ -48,7 +50,7 @@ def on_device_last(call: Call) -> bool:
 def _is_seed(node: Node) -> bool:
     op = family_of(node.target)
     if op in SOFTMAXES - {aten._safe_softmax}:
-        return 0 < rank_of(node) and arguments_of(node)["dim"] % rank_of(node) != rank_of(node) - 1
+        return rank_of(node) > 0 and arguments_of(node)["dim"] % rank_of(node) != rank_of(node) - 1
     name = getattr(op, "__name__", "")
     # A 1-D or unbatched convolution or pool sits between views, which end the flood.
     wrong_rank = any(
@@ -83,6 +85,11 @@ def _is_expanded(operand: Node, reader: Node) -> bool:
     return family_of(reader.target) in RANK_EXPANDING and rank_of(operand) != rank_of(reader)
 
 
+def _is_flooded(node: Node) -> bool:
+    is_tensor = node.op == "call_function" and rank_of(node) > 0
+    return is_tensor and (_is_agnostic(node) or _is_seed(node))
+
+
 def flood(draft: Draft) -> StockLayout:
     depth: dict[Node, int] = {}
     for seed in draft.calls:
@@ -95,8 +102,7 @@ def flood(draft: Draft) -> StockLayout:
             node = next(rest, None)
             if node is None:
                 path.pop()
-            elif node not in depth and node.op == "call_function" and rank_of(node):
-                if _is_agnostic(node) or _is_seed(node):
-                    depth[node] = depth[parent] + _NODES.get(family_of(node.target), 1)
-                    path.append((node, neighbours(node)))
+            elif node not in depth and _is_flooded(node):
+                depth[node] = depth[parent] + _NODES.get(family_of(node.target), 1)
+                path.append((node, neighbours(node)))
     return StockLayout(set(depth), depth)

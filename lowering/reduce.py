@@ -70,7 +70,8 @@ def reduce_subject(
         if holds
         else ("It holds none of the model's weights or inputs.")
     )
-    summary = f"Reduced to {len(units)} operators ({', '.join(operators[:8])}) from {places or 'the model'}: {failure}. {data}"
+    shown = f"{len(units)} operators ({', '.join(operators[:8])})"
+    summary = f"Reduced to {shown} from {places or 'the model'}: {failure}. {data}"
     return Reproducer(
         script_of(best, recipes, target, failure, data), summary, operators, bool(holds)
     )

@@ -45,7 +45,7 @@ def trial_calls(draft: Draft) -> list[tuple[Any, ...]]:
 
 
 def _varied(value: Any, generator: torch.Generator, quantized: bool) -> Any:
-    """Other values of the same range. Integers stay, for only they are known to be valid indices."""
+    """Other values of the same range. Integers stay, since they may be indices."""
     if not isinstance(value, Tensor) or not value.is_floating_point() or not value.numel():
         return value
     flat = value.detach().flatten()

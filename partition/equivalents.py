@@ -1,4 +1,4 @@
-"""Operators that a backend lacks, in operators that it has. Each takes the operator's own arguments."""
+"""Operators that a backend lacks, in operators that it has, with the same arguments."""
 
 from __future__ import annotations
 

@@ -41,7 +41,8 @@ _COMMON = CONVOLUTIONS | ops(
 )
 # Qualcomm's own passes decompose these, or lift the number that they take.
 _QNN_PREPARES = ops(
-    "acos acosh addmm any as_strided asinh atan2 atanh cdist cosh diagonal einsum eq expm1 fill ge glu"
+    "acos acosh addmm any as_strided asinh atan2 atanh cdist cosh"
+    " diagonal einsum eq expm1 fill ge glu"
     " gt le leaky_relu linalg_vector_norm log10 log1p log2 lt masked_fill ne pdist pow reciprocal"
     " remainder roll rsub select_scatter sinh square tan threshold triu trunc var where"
 )
@@ -55,7 +56,8 @@ _QNN_ELSEWHERE = ops(
 )
 # Gone before partitioning, or replaced by the passes that run on the Edge graph.
 _FREE = IDENTITIES | ops(
-    "_assert_tensor_metadata _assert_scalar _assert_async sym_size sym_numel sym_constrain_range_for_size"
+    "_assert_tensor_metadata _assert_scalar _assert_async sym_size"
+    " sym_numel sym_constrain_range_for_size"
 )
 _QNN_EDGE_PASSES = ops(
     "addmm any acos atan2 diagonal log10 log1p log2 reciprocal remainder tan trunc scalar_tensor"

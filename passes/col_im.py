@@ -1,4 +1,4 @@
-"""DecomposeColIm: unfold (im2col) and fold (col2im), for every kernel, stride, padding and dilation."""
+"""DecomposeColIm: unfold (im2col) and fold (col2im), for all their arguments."""
 
 from __future__ import annotations
 
@@ -191,7 +191,7 @@ class UnbatchedUnfold(_UnfoldRule):
 
 
 class UnfoldRemainder(_UnfoldRule):
-    """DecomposeColIm turns tiles into SpaceToDepth, and does not crop the pixels that are left over.
+    """DecomposeColIm turns tiles into SpaceToDepth, and does not crop the pixels left over.
 
     The builder then asserts that the "block size is not integer".
     """

@@ -93,7 +93,7 @@ class Engine:
         return [self._finding(b) for b in self.check(draft) if not b.violation.quiet]
 
     def repair(self, draft: Draft) -> list[Finding]:
-        """Mend `draft`. The findings are those of the graph as it came, and any that still stand."""
+        """Mend `draft`. The findings are those of the graph as it came, and any that stand."""
         breaches = self.check(draft)
         first = {_key(b): self._finding(b) for b in breaches if not b.violation.quiet}
         declined: dict[tuple[str, Node], str] = {}

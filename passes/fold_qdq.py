@@ -77,9 +77,9 @@ class MismatchedPair(Rule):
     witness = Witness(lambda x: _pair(_pair(x, 0.03, 128, (0.05, 100)).relu(), 0.04, 0), (4, 8))
 
     def check(self, call: Call) -> Violation | None:
-        if is_q(call["input"]) and Encoding.of(call["input"]) != Encoding.of(call.node):
-            if Encoding.of(call.node).is_plain:
-                return Violation("a dequantize has other parameters than its quantize")
+        read = Encoding.of(call.node)
+        if is_q(call["input"]) and read.is_plain and Encoding.of(call["input"]) != read:
+            return Violation("a dequantize has other parameters than its quantize")
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -247,7 +247,7 @@ def _sides(node: Node) -> list[bool]:
 
 
 def float_regions(draft: Draft) -> dict[Node, int]:
-    """Each operator of a q/dq graph that has a float tensor, and the size of the region it is in."""
+    """Each operator of a q/dq graph that has a float tensor, and the size of its region."""
     constant = draft.analysis(constants)
     floats = {
         node

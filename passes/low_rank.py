@@ -1,7 +1,7 @@
 """An operator on tensors of high rank, as the same operator on merged axes.
 
-Each rewrite reshapes down, works, and reshapes back. Where two of them meet, the reshapes fuse, so a
-whole chain never holds its high-rank tensors.
+Each rewrite reshapes down, works, and reshapes back. Where two of them meet, the reshapes fuse,
+so a whole chain never holds its high-rank tensors.
 """
 
 from __future__ import annotations

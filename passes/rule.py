@@ -69,7 +69,7 @@ class Violation:
     effect: Effect | None = None
     """Where it differs from the rule's usual effect."""
     quiet: bool = False
-    """ExecuTorch handles the node as given, but would not once repaired: fix it, and say nothing."""
+    """ExecuTorch handles the node as given, but only just, or not once repaired: fix it silently."""
 
 
 class Rule(BaseModel, frozen=True):
@@ -84,7 +84,7 @@ class Rule(BaseModel, frozen=True):
     """What the fix does, to follow the words "fxmend repair"."""
     exact: bool = True
     in_the_model: bool = False
-    """No way of lowering mends it. `lower` refuses the model, or hands out a wrong result as one."""
+    """No lowering mends it: `lower` refuses the model, or leaves a wrong result standing."""
     help: str = "Write the operator another way, or let `fxmend lower` find a form that works."
     """What to do where there is no fix, or it declines."""
 

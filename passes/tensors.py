@@ -78,7 +78,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def dense_like(tensor: Tensor, model: Tensor | None = None) -> Tensor:
-    """A copy in one of the two memory formats that ExecuTorch's runtime takes: `model`'s or its own."""
+    """A copy in a memory format that ExecuTorch's runtime takes: `model`'s, or else its own."""
     last = is_channels_last(tensor if model is None else model)
     layout = torch.channels_last if last else torch.contiguous_format
     return tensor.detach().clone(memory_format=layout)

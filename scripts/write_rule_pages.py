@@ -7,12 +7,12 @@ from fxmend._manual import entries, met_entries
 PAGE = Path(__file__).parents[1] / "docs" / "rules.md"
 HEAD = """# Rules
 
-`fxmend rules` lists these, and `fxmend explain CODE` prints one. `python scripts/write_rule_pages.py`
-makes this page from the rule classes.
+`fxmend rules` lists these, and `fxmend explain CODE` prints one.
+`python scripts/write_rule_pages.py` makes this page from the rule classes.
 
 The effect is the usual one; a finding gives the effect on its own node. Some rules also mend a node
-without a finding, where ExecuTorch handles it as given but only just, or would not once the graph is
-repaired. The `RUN` and `PAS` codes at the end are no rules: they name what was met on the way.
+without a finding, where ExecuTorch handles it as given but only just, or would not once the graph
+is repaired. The `RUN` and `PAS` codes at the end are no rules: they name what was met on the way.
 
 | code | name | effect | fix |
 |---|---|---|---|

@@ -130,7 +130,7 @@ class _Piece:
         return node
 
     def live(self, node: Node) -> Node | None:
-        """The node as an output. A backend takes a constant only on its way to something that varies."""
+        """The node as an output. A backend takes a constant only where an input joins it."""
         copy: Node = self.copies[node]
         if copy in self.varying:
             return copy

@@ -117,7 +117,7 @@ class Search(Generic[T]):
                 raise GaveUp("no part of the graph fails by itself", self.failure)
 
     def _without(self, doubtful: set[Node]) -> tuple[Draft, T] | None:
-        """A mark that changed nothing in how the whole failed may have mended only a piece's edge."""
+        """A mark that left the whole failing as before may have mended only a piece's edge."""
         before = self.faults
         self.faults = {n: f for n, f in before.items() if n not in doubtful or not f.cure.mark}
         if self.faults != before:
@@ -190,7 +190,7 @@ class Search(Generic[T]):
         return draft
 
     def _settle(self, units: list[Node], failure: Failure, sweep: bool) -> None:
-        """Cure the faults of a stretch that fails. Both halves are searched, so one pass finds many."""
+        """Cure a failing stretch. Both halves are searched, so one pass finds many faults."""
         before = dict(self.faults)
         for suspect in self._suspects(units, failure):
             if stretch := near_suspect(suspect, units, self.probe):
@@ -219,7 +219,8 @@ class Search(Generic[T]):
 
     def _cure(self, units: list[Node], failure: Failure) -> None:
         """Cure the fewest nodes that fail together. The last is where results first diverge."""
-        order = sorted(reversed(units), key=lambda unit: unit.name not in failure.suspects)[:4]
+        order = sorted(units, key=lambda unit: (unit.name in failure.suspects, unit), reverse=True)
+        del order[4:]
         if self._try_forms(units, order, failure, most_left=0):
             return
         for resort in last_resorts(self.resort):

@@ -30,7 +30,7 @@ _FP16_LARGEST_EXPONENT = math.log(torch.finfo(torch.float16).max)
 
 
 class ScaledElu(Rule):
-    """The elu builder reads alpha, and ignores the `scale` and `input_scale` that SELU and CELU set."""
+    """The elu builder ignores the `scale` and `input_scale` that SELU and CELU set."""
 
     code: str = "ARI001"
     ops: Ops = ops("elu selu celu")

@@ -127,7 +127,7 @@ def _promoted(target: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Ten
 class IntegersAsCodes(Rule):
     """HTP's cast of computed integers to a quantized tensor takes them for its codes.
 
-    They come out multiplied by the scale. Booleans, and integers that are an input, are cast rightly.
+    They come out multiplied by the scale. Booleans and integer inputs are cast rightly.
     The fix clips the integers to their calibrated range, as quantizing them would.
     """
 

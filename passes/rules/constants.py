@@ -167,9 +167,9 @@ class NormOfConstants(_FoldingRule):
 
     def check(self, call: Call) -> Violation | None:
         total = call.producer()
-        if call.is_constant and total.op is aten.add:
-            if any(term.op in ops("linear addmm") for term in total.producers):
-                return Violation("layer_norm reads a sum of constants, one from a linear layer")
+        terms = total.producers if call.is_constant and total.op is aten.add else []
+        if any(term.op in ops("linear addmm") for term in terms):
+            return Violation("layer_norm reads a sum of constants, one from a linear layer")
         return None
 
 
@@ -186,13 +186,11 @@ class ConstantIntegersAsCodes(_FoldingRule):
     witness = Witness(lambda x: x * torch.arange(8).view(1, 8, 1).float().sin(), (1, 8, 4))
 
     def check(self, call: Call) -> Violation | None:
-        if call.is_constant and is_float(call.node) and not call.input.is_floating_point():
-            if any(user.is_constant for user in call.users):
-                # PT2E folds the cast where the integers are stored.
-                stored = call.will_be_quantized and call.producer().is_stored
-                return Violation(
-                    "constant integers are cast to float and computed on", quiet=stored
-                )
+        to_float = is_float(call.node) and not call.input.is_floating_point()
+        if to_float and call.is_constant and any(user.is_constant for user in call.users):
+            # PT2E folds the cast where the integers are stored.
+            stored = call.will_be_quantized and call.producer().is_stored
+            return Violation("constant integers are cast to float and computed on", quiet=stored)
         return None
 
 

@@ -105,7 +105,7 @@ class GatherOfBooleans(Rule):
 
 
 class ScatterWithReduction(Rule):
-    """QNN refuses a scatter that adds or multiplies in fp16, yet the operator is kept whole for it."""
+    """QNN refuses a scatter that adds or multiplies in fp16, yet it is kept whole."""
 
     code: str = "IDX003"
     ops: Ops = ops("scatter_add scatter_reduce")
@@ -173,9 +173,9 @@ def _put_where(x: Tensor, first: int, mask: Tensor, value: Tensor) -> Tensor:
 
 
 class SliceBounds(Rule):
-    """The slice builder wraps a start or end that lies before the axis around, where PyTorch clips it.
+    """The slice builder wraps a start before the axis around, where PyTorch clips it.
 
-    QNN also refuses to select the one element of a vector's result, or to split into one piece.
+    QNN also refuses to select one element of a vector, or to split into one piece.
     """
 
     code: str = "IDX005"
@@ -213,7 +213,7 @@ def _element(x: Tensor, index: int) -> Tensor:
 
 
 class RollOfNegativeAxis(Rule):
-    """DecomposeRoll counts an axis from the front, so for a negative one it slices the first axis."""
+    """DecomposeRoll counts an axis from the front, and slices the first for a negative one."""
 
     code: str = "IDX006"
     ops: Ops = ops("roll")

@@ -45,7 +45,7 @@ def _is_huge(value: Any) -> bool:
 
 
 def _softmax_after(call: Call) -> tuple[Call, bool] | None:
-    """The softmax that a filled tensor reaches, and whether it is added to the scores on the way."""
+    """The softmax that a filled tensor reaches, and whether it is added on the way."""
     pending = [(call, call.op is aten.add)]
     seen = {call.node}
     for current, added in pending:
@@ -59,7 +59,7 @@ def _softmax_after(call: Call) -> tuple[Call, bool] | None:
 
 
 class MaskTakesTheRange(Rule):
-    """A mask of minus infinity, or of a huge number, sets the range that the scores are quantized in.
+    """A mask of minus infinity, or of a huge number, sets the scores' quantized range.
 
     The quantizer turns infinity into minus the number of codes, so real scores get a step of about
     1. The fix changes a row that is wholly masked, and lets masked places keep a weight of at most

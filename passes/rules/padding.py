@@ -164,7 +164,7 @@ class OmittedPadValue(Rule):
 
 
 class PadValueOutOfRange(Rule):
-    """QNN's Pad keeps its input's encoding, so a value outside the input's range is clipped to it."""
+    """QNN's Pad keeps its input's encoding, so a value outside the input's range is clipped."""
 
     code: str = "PAD004"
     ops: Ops = CONSTANT_PADS

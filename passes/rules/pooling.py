@@ -93,7 +93,7 @@ class OmittedStride(Rule):
 
 
 class UnbatchedImage(Rule):
-    """Backends move channels last by rank, so they need a pooled or shuffled image to have a batch axis.
+    """Backends move channels last by rank, so a pooled or shuffled image needs a batch axis.
 
     Without one, QNN and XNNPACK raise an error or refuse the operator.
     """
@@ -274,7 +274,7 @@ def _adaptive_windows(size: int, count: int) -> list[list[int]]:
 
 
 class UnevenAdaptiveMax(_MaxOverWindows):
-    """QNN makes an adaptive max pool one fixed window, and has no 3-D form. The CPU has no kernel."""
+    """QNN makes an adaptive max pool one fixed window, and has no 3-D form. Nor has the CPU."""
 
     code: str = "POL005"
     ops: Ops = ADAPTIVE_MAX

@@ -63,7 +63,8 @@ class MutatedBuffer(Rule):
         value = call.draft.stored[call.node]
         if call.target.backend == "qnn" or (not value.is_meta and bool(value.any())):
             return Violation(
-                f"the buffer {call.draft.specs[call.node].target} is written to, and loses its initial value"
+                f"the buffer {call.draft.specs[call.node].target} is"
+                " written to, and loses its initial value"
             )
         return None
 

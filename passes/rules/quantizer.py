@@ -213,14 +213,16 @@ _RESPELT: dict[Any, Callable[..., Tensor]] = {
 # The quantizer's own passes turn these into annotated operators first.
 _PREPARED = IDENTITIES | ops(
     "acos acosh addmm as_strided asinh atan2 atanh cdist cosh diagonal div einsum empty expm1 fill"
-    " glu leaky_relu linalg_vector_norm log10 log1p log2 masked_fill max_pool3d pdist pow reciprocal"
-    " remainder roll rsub select_scatter silu sinh tan threshold triu trunc var where eq ne lt le gt"
+    " glu leaky_relu linalg_vector_norm log10 log1p log2"
+    " masked_fill max_pool3d pdist pow reciprocal"
+    " remainder roll rsub select_scatter silu sinh tan threshold"
+    " triu trunc var where eq ne lt le gt"
     " ge add mul sub"
 )
 
 
 class NotAnnotated(Rule):
-    """QNN's quantizer knows operators by their exact spelling, and passes over the others in silence.
+    """QNN's quantizer knows operators by their exact spelling, and silently skips the others.
 
     `conv1d` with `padding="same"`, `sub_` or an LSTM stay in float. Beside quantized operators, QNN
     may refuse them too, and they run on the CPU.
@@ -283,6 +285,6 @@ class Quantizer(Pass):
 
 
 class Annotation(Pass):
-    """The last resort for an operator in a graph to be quantized, after each subject's own rules."""
+    """The last resort for an operator in a graph to be quantized, after its own rules."""
 
     preconditions: tuple[Rule, ...] = (NotAnnotated(),)

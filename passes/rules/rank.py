@@ -27,7 +27,8 @@ from fxmend.passes.tensors import (
 from fxmend.passes.witness import Witness
 
 _UP_TO_FOUR = ops(
-    "argmax argmin asin atan bitwise_and bitwise_or bitwise_xor ceil cos cumsum elu floor hardsigmoid"
+    "argmax argmin asin atan bitwise_and bitwise_or bitwise_xor ceil"
+    " cos cumsum elu floor hardsigmoid"
     " hardswish log logical_and logical_not maximum minimum neg round sign sin sort sqrt tanh topk"
 )
 

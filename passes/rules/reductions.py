@@ -66,7 +66,7 @@ def _apart(pair: Sequence[Any], x: Tensor, dim: int, keepdim: bool) -> list[Tens
 
 
 class ReductionOfEverything(Rule):
-    """A reduction that names no axis has no builder, or becomes a sum over no axis, which QNN refuses."""
+    """A reduction that names no axis has no builder, or becomes a sum that QNN refuses."""
 
     code: str = "RED002"
     ops: Ops = ops("sum mean max min amax amin")

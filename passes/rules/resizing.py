@@ -36,7 +36,7 @@ _WITHOUT_BUILDER = ops(
 
 
 def axis_by_axis(call: Call, matrices: Sequence[Tensor]) -> Rewrite:
-    """Apply one (new, old) matrix to each of the last axes. One that only picks becomes a gather."""
+    """Apply one (new, old) matrix to each of the last axes. One that only picks is a gather."""
     steps = [
         matrix.argmax(1).tolist()
         if bool(((matrix == 0) | (matrix == 1)).all())
@@ -53,7 +53,7 @@ def _axis_by_axis(x: Tensor, steps: list[Any]) -> Tensor:
 
 
 def _along(call: Call, axis: int, lines: Tensor) -> Tensor:
-    """What the call makes of each of `lines` along one spatial axis, when the others have size 1."""
+    """What the call makes of each of `lines` along one spatial axis, the others being of size 1."""
     axes = call.input.dim() - 2
     given = dict(
         call.arguments, input=lines.reshape(1, len(lines), *with_size([1] * axes, axis, -1))

@@ -2,8 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from cases._model import Model
 from torch import nn
+
+from cases._model import Model
 
 
 def stereo_upsampler():
@@ -59,7 +60,7 @@ def detector_rank_drop():
 
 
 def vit_patch_embedding():
-    """Report 3: a 16x16, stride-16 fp16 convolution (SM8650). SDK 2.29 cannot build it; 2.51 can."""
+    """Report 3: a 16x16, stride-16 fp16 convolution (SM8650). SDK 2.29 cannot build it."""
 
     def forward(m, image):
         return m.norm(m.patches(image).flatten(2).transpose(1, 2))

@@ -1,8 +1,9 @@
 """Rank changes and broadcasting next to operators that QNN runs channels-last."""
 
 import torch
-from cases._model import Model
 from torch import nn
+
+from cases._model import Model
 
 
 def _after_conv(fn, *extra, **parts):

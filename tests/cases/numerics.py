@@ -1,8 +1,9 @@
 """Normalisations, activations and arithmetic."""
 
 import torch
-from cases._model import Model
 from torch import nn
+
+from cases._model import Model
 
 
 def _trained(norm, variance=(0.5, 2.0)):

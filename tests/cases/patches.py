@@ -1,8 +1,9 @@
 """Patch extraction and reassembly: unfold (im2col) and fold (col2im)."""
 
 import torch
-from cases._model import Model
 from torch import nn
+
+from cases._model import Model
 
 
 def unfold_3x3_overlap():

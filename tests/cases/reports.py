@@ -2,8 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from cases._model import Model
 from torch import nn
+
+from cases._model import Model
 
 
 class _Cache(nn.Module):

@@ -1,8 +1,9 @@
 """Graph shape: long chains, indexing, sorting, scattering and high ranks."""
 
 import torch
-from cases._model import Model
 from torch import nn
+
+from cases._model import Model
 
 
 def _on(fn, *shapes):

@@ -2,9 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from cases._model import Model
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
+
+from cases._model import Model
 
 
 def _image():

@@ -95,7 +95,8 @@ def test_a_fix_equals_its_operator(code):
     target = FP16 if rule.scope.covers(fxmend.Target.parse(FP16)) else W8
     applied = 0
     for model, inputs in seeded_models(0, 7, OPERATORS[code], max_operators=1, corners=True):
-        report = check_pass(rule, model, inputs, target=target, tolerance=None if rule.exact else 60)
+        tolerance = None if rule.exact else 60
+        report = check_pass(rule, model, inputs, target=target, tolerance=tolerance)
         applied += any(finding.status == "repaired" for finding in report.findings)
     assert applied
 
