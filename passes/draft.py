@@ -212,7 +212,7 @@ def _written(draft: Draft) -> set[Node]:
     written = {node for node, spec in draft.specs.items() if spec.target in targets - {None}}
     for node in draft.calls:
         if node.target is aten.copy_.default:
-            written.add(node.args[0])  # type: ignore[arg-type]
+            written.add(node.args[0])
         elif family_of(node.target) in (aten.batch_norm, aten.instance_norm):
             arguments = arguments_of(node)
             if arguments.get("training") or arguments.get("use_input_stats"):
@@ -232,5 +232,5 @@ class _Program(ExportedProgram):
     def module(self, *args: Any, **kwargs: Any) -> GraphModule:
         module = super().module(*args, **kwargs)
         module.training = False
-        module.eval = lambda: module
+        module.eval = lambda: module  # type: ignore[method-assign]
         return module
