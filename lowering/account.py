@@ -52,11 +52,9 @@ def _settled(method: Method) -> list[Finding]:
     on_cpu = {op.node for op in method.result.survey.cpu_operators}
     origins = {origin_of(node) for node in method.draft.calls if Mark.NODE.of(node) in on_cpu}
 
-    lasting = {rule.code for rule in method.rules if rule.in_the_model}
-
     def settle(finding: Finding) -> Finding:
         proven = bool(method.calls) or finding.effect is not Effect.WRONG_RESULT
-        hazard = finding.code in lasting or finding.effect in _HAZARDS
+        hazard = finding.effect in _HAZARDS
         if not finding.stands or finding.code.startswith("RUN") or hazard or not proven:
             return finding
         moved = bool(origins.intersection(finding.nodes))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxmend.diagnostics import Effect, Finding, Report, Target
+from fxmend.diagnostics import Finding, Report, Target
 from fxmend.diagnostics.report import OutputError
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery import findings
@@ -60,9 +60,8 @@ class Method:
         _copy_channels_last_inputs(self.draft, self.target)
         report = repair_draft(self.draft, self.target, self.rules, self.passes)
         self.findings += report.findings
-        lasting = {rule.code for rule in self.rules if rule.in_the_model}
-        standing = [f for f in self.findings if f.stands and f.code in lasting]
-        if any(finding.effect is not Effect.WRONG_RESULT for finding in standing):
+        fatal = {rule.code for rule in self.rules if rule.stops_lowering}
+        if any(finding.stands and finding.code in fatal for finding in self.findings):
             return report
         quantizes = self.target.quantized and not self.draft.analysis(is_quantized)
         if quantizes and not self._quantize():

@@ -13,12 +13,13 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.finding import grouped
 from fxmend.passes.branches import BOTH_BRANCHES, conditions, flatten_branches, is_in_branch
 from fxmend.passes.call import Call
-from fxmend.passes.capture import Subject, capture, undisturbed
+from fxmend.passes.capture import Subject, capture
 from fxmend.passes.draft import Draft
 from fxmend.passes.encodings import encode_new_tensors
 from fxmend.passes.engine import Engine
 from fxmend.passes.findings import finding_at, outline
 from fxmend.passes.functional import as_given, mark_origins, open_draft
+from fxmend.passes.isolation import undisturbed
 from fxmend.passes.marks import origin_of
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import Rule

@@ -21,7 +21,6 @@ from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_on
 
 from fxmend.diagnostics.errors import InputError, summarize
 from fxmend.passes.containers import register_output_dataclasses
-from fxmend.passes.isolation import undisturbed  # noqa: F401
 from fxmend.passes.source import TORCH_FOLDER
 from fxmend.passes.tensors import dense_like
 

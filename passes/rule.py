@@ -69,7 +69,7 @@ class Violation:
     effect: Effect | None = None
     """Where it differs from the rule's usual effect."""
     quiet: bool = False
-    """ExecuTorch handles the node as given, but only just, or not once repaired: fix it silently."""
+    """ExecuTorch handles the node, but only just, or not once repaired: fix it quietly."""
 
 
 class Rule(BaseModel, frozen=True):
@@ -83,8 +83,8 @@ class Rule(BaseModel, frozen=True):
     remedy: str = "rewrites it"
     """What the fix does, to follow the words "fxmend repair"."""
     exact: bool = True
-    in_the_model: bool = False
-    """No lowering mends it: `lower` refuses the model, or leaves a wrong result standing."""
+    stops_lowering: bool = False
+    """No way of lowering mends it, so `lower` refuses a model in which it stands."""
     help: str = "Write the operator another way, or let `fxmend lower` find a form that works."
     """What to do where there is no fix, or it declines."""
 

@@ -8,8 +8,9 @@ from fxmend import Target
 from fxmend.lowering.backends import LoweringOptions
 from fxmend.lowering.stock import stock_outcome
 from fxmend.lowering.trial import Trial
-from fxmend.passes.capture import capture, undisturbed
+from fxmend.passes.capture import capture
 from fxmend.passes.functional import open_draft
+from fxmend.passes.isolation import undisturbed
 from fxmend.runtime.compare import ratios
 
 FP16, W8 = "qnn:SM8650:fp16", "qnn:SM8650:8a8w"

@@ -10,7 +10,7 @@ from support import db, on_stock, run
 
 RULES = all_rules()
 # Their effect is not one that lowering the witness on its own inputs can show.
-SHOWN_ELSEWHERE = {"PRG002", "PRG003", "QNT004"}
+SHOWN_ELSEWHERE = {"PRG002", "QNT004"}
 
 
 def target_of(rule):
@@ -46,7 +46,7 @@ def test_witness(rule):
         assert stock.effect is rule.effect, f"upstream may have mended this: {stock.detail}"
 
     standing = [finding for finding in repaired.report.findings if finding.stands]
-    if not rule.has_fix or rule.in_the_model:
+    if not rule.has_fix or rule.stops_lowering:
         assert [finding.code for finding in standing] == [rule.code]
         return
     assert [f for f in standing if f.code != "OPS003"] == []

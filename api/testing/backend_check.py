@@ -13,8 +13,9 @@ from fxmend.lowering.failure import Failure
 from fxmend.lowering.lowered import run_program
 from fxmend.lowering.stock import lower_with_stock
 from fxmend.lowering.toolchain import require_toolchain
-from fxmend.passes.capture import capture, undisturbed
+from fxmend.passes.capture import capture
 from fxmend.passes.functional import open_draft
+from fxmend.passes.isolation import undisturbed
 from fxmend.testing.agreement import Precision, disagreement, run
 from fxmend.testing.recipe import failure_on
 

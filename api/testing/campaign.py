@@ -15,7 +15,8 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.stock import stock_outcome
 from fxmend.lowering.toolchain import require_toolchain
-from fxmend.passes.capture import capture, undisturbed
+from fxmend.passes.capture import capture
+from fxmend.passes.isolation import undisturbed
 from fxmend.testing.agreement import Precision, disagreement, run
 from fxmend.testing.drawing import Space
 from fxmend.testing.recipe import Case, Recipe

@@ -15,7 +15,8 @@ from torch.fx import GraphModule
 from fxmend.diagnostics import InputError, Report, Status, Target
 from fxmend.diagnostics.errors import summarize
 from fxmend.passes.base import Pass
-from fxmend.passes.capture import capture, undisturbed
+from fxmend.passes.capture import capture
+from fxmend.passes.isolation import undisturbed
 from fxmend.passes.qdq import is_qdq
 from fxmend.passes.rule import Rule
 from fxmend.runtime.compare import sqnr

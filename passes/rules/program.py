@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.export import Dim
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
@@ -27,9 +29,13 @@ from fxmend.passes.ops import (
     ops,
     overload_of,
 )
+from fxmend.passes.qdq import (
+    is_qdq,
+)
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.tensors import (
+    describe,
     is_channels_last,
     is_float,
     is_static,
@@ -78,7 +84,7 @@ class TrainingMode(Rule):
         " batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"
     )
     effect: Effect = Effect.WRONG_RESULT
-    in_the_model: bool = True
+    stops_lowering: bool = True
     help: str = "Call model.eval() before exporting."
     witness = Witness(lambda x: F.dropout(x, 0.5, training=True), (4, 8))
 
@@ -89,29 +95,41 @@ class TrainingMode(Rule):
 
 
 class DynamicDimension(Rule):
-    """QNN compiles a graph for the example's sizes, so the program fails on any other.
+    """QNN refuses every operator that has a dynamic dimension.
 
-    `fxmend lower` refuses such a model, since a program for one size would not be the model.
+    All that depends on it lands on the CPU, or the lowering ends at the first operator that was
+    kept whole for QNN. `fxmend lower` refuses such a model.
     """
 
     code: str = "PRG003"
-    ops: Ops = frozenset({PLACEHOLDER})
     effect: Effect = Effect.CRASH
     scope: Scope = QNN
-    in_the_model: bool = True
-    help: str = (
-        "Export with static shapes: pad to the largest size, or give one method for each size."
-    )
+    stops_lowering: bool = True
+    help: str = "Export with static shapes: pad to the largest size, or give a method for each."
     witness = Witness(
-        torch.relu, (3, 5), dynamic_shapes={"inputs": ({0: torch.export.Dim("n", max=8)},)}
+        F.linear, (3, 5), weight=(4, 5), dynamic_shapes={"inputs": ({0: Dim("n", max=8)},)}
     )
 
     def check(self, call: Call) -> Violation | None:
-        if not is_static(call.result):
-            return Violation(
-                f"the input {call.node.name} has the dynamic shape {list(call.result.shape)}"
-            )
+        if call.node is not call.analysis(_first_dynamic):
+            return None
+        message = f"{call.name} has the dynamic shape {describe(call.result)}, which QNN refuses"
+        return Violation(message, _effect_of_refusal(call))
+
+
+def _first_dynamic(draft: Draft) -> Node | None:
+    if all(is_static(node.meta.get("val")) for node in draft.inputs):
         return None
+    return _worst_refused(node for node in draft.calls if not is_static(node.meta.get("val")))
+
+
+def _worst_refused(refused: Iterable[Node]) -> Node | None:
+    """One finding speaks for all the nodes that QNN refuses for one reason."""
+    return max((n for n in refused if n.users and not is_qdq(n)), key=is_kept_whole, default=None)
+
+
+def _effect_of_refusal(call: Call) -> Effect:
+    return Effect.CRASH if is_kept_whole(call.node) else Effect.CPU_FALLBACK
 
 
 class CustomOperator(Rule):
@@ -119,7 +137,7 @@ class CustomOperator(Rule):
 
     code: str = "PRG004"
     effect: Effect = Effect.CRASH
-    in_the_model: bool = True
+    stops_lowering: bool = True
     remedy: str = "inlines it, if it is made of ATen operators"
     help: str = (
         "Write it in ATen operators, or build a runtime with its kernel and lower it yourself."
@@ -259,24 +277,42 @@ class ChipWithoutFp16(Rule):
     code: str = "PRG008"
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN_FLOAT
-    in_the_model: bool = True
+    stops_lowering: bool = True
     help: str = "Use 8a8w or 16a8w on this chip."
     witness = Witness(torch.relu, (2, 4), target="qnn:QCM6490:fp16")
 
     def check(self, call: Call) -> Violation | None:
         if call.target.soc not in _WITHOUT_FP16 or call.is_quantized:
             return None
-        if call.node is not call.analysis(_first_refused):
+        if call.node is not call.analysis(_first_float):
             return None
-        effect = Effect.CRASH if is_kept_whole(call.node) else None
+        effect = _effect_of_refusal(call)
         return Violation(
             f"{call.target.soc} has no fp16, so QNN refuses all float operators", effect
         )
 
 
-def _first_refused(draft: Draft) -> Node | None:
-    floats = [node for node in draft.calls if is_float(node) and node.users]
-    return max(floats, key=is_kept_whole, default=None)
+def _first_float(draft: Draft) -> Node | None:
+    return _worst_refused(filter(is_float, draft.calls))
+
+
+class DoubleInput(Rule):
+    """The builders declare a float64 tensor to QNN as float32, and hand it the memory as it is."""
+
+    code: str = "PRG009"
+    ops: Ops = frozenset({PLACEHOLDER})
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    help: str = (
+        "Convert the model and its inputs with .float(). The NPU computes in 16 bits at most."
+    )
+    witness = Witness(lambda x: x * 2, lambda: torch.randn(3, 4, dtype=torch.float64))
+
+    def check(self, call: Call) -> Violation | None:
+        if is_float(call.node) and call.result.dtype is torch.float64 and call.result.dim():
+            casts = all(user.op in CASTS for user in call.users)
+            return None if casts and call.is_stored else Violation(f"{call.node.target} is float64")
+        return None
 
 
 class Program(Pass):
@@ -289,4 +325,5 @@ class Program(Pass):
         ChannelsLastInside(),
         OutputTwice(),
         ChipWithoutFp16(),
+        DoubleInput(),
     )

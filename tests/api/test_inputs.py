@@ -268,8 +268,9 @@ def test_training_mode_is_a_finding_and_leaves_the_statistics():
     before = copy.deepcopy(model.state_dict())
     assert "PRG002" in codes(fxmend.diagnose(model, image(), W8))
     fxmend.repair(model, image(), W8).program.module()(image())
-    report = fxmend.lower(model[2], image(), "portable").report
-    assert "PRG002" in codes(report) and not report.ok and not report.verification.executed
+    with pytest.raises(FxmendError, match="training mode") as refusal:
+        fxmend.lower(model, image(), "portable")
+    assert "PRG002" in codes(refusal.value.report)
     assert model.training
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
