@@ -20,8 +20,11 @@ from fxmend.passes.folding import with_operands, with_own_constants
 from fxmend.passes.forms import (
     around_axis,
     fenced,
+    joined,
     per_channel,
     raised,
+    take,
+    with_size,
 )
 from fxmend.passes.low_rank import repeat
 from fxmend.passes.ops import (
@@ -432,7 +435,7 @@ class PadAfterLastChannel(_LayoutRule):
     code: str = "PAD005"
     ops: Ops = padding.CONSTANT_PADS
     effect: Effect = Effect.WRONG_RESULT
-    remedy: str = "concatenates a constant"
+    remedy: str = "concatenates a constant, in a quantized graph at the front, and reorders"
     witness = Witness(
         lambda x, conv: F.pad(conv(x), (0, 0, 0, 0, 0, 1), value=1.0), IMAGE, conv=conv
     )
@@ -454,7 +457,21 @@ class PadAfterLastChannel(_LayoutRule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        return padding.by_cat(call)
+        if not call.target.quantized:
+            return padding.by_cat(call)
+        if padding.mode_of(call) != "constant":
+            raise Declined("it does not pad with a constant")
+        # In a quantized graph HTP makes a pad of such a concatenation again.
+        amounts = list(padding.amounts_of(call).items())
+        return Rewrite(_pad_in_front, call["input"], amounts, call.value or 0)
+
+
+def _pad_in_front(x: Tensor, amounts: list[tuple[int, tuple[int, int]]], value: float) -> Tensor:
+    for dim, (before, after) in amounts:
+        size, filler = x.shape[dim], torch.full(with_size(x.shape, dim, 1), value, dtype=x.dtype)
+        places = [place + 1 if 0 <= place < size else 0 for place in range(-before, size + after)]
+        x = take(joined([filler, x], dim), dim, places)
+    return x
 
 
 class OutputsOutOfOrder(_LayoutRule):

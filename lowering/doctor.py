@@ -16,7 +16,7 @@ from fxmend.lowering import probes, samples, toolchain
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.unfit import UnfitToolchain, explained, version_mismatch
 from fxmend.lowering.worker.client import submit
-from fxmend.passes.capture import undisturbed
+from fxmend.passes.isolation import undisturbed
 
 _PROBE_SECONDS = 120
 _LEFT_TO_THE_DEVICE = (

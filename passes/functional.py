@@ -29,9 +29,10 @@ from fxmend.passes.ops import (
     arguments_of,
     aten,
     family_of,
+    ops,
     overload_of,
 )
-from fxmend.passes.tensors import is_float, values_of
+from fxmend.passes.tensors import is_float, tensors_of, values_of
 
 WRITE, IN_PLACE_TARGET = "fxmend_write", "fxmend_in_place_target"
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
@@ -203,8 +204,9 @@ class _Functionalizer:
             if _aliases(view):
                 base = self.latest.get(self.parent[view], self.parent[view])
                 target = aten.reshape.default if view.target is aten.view.default else view.target
-                self.latest[view] = self.draft.add(
-                    view, target, base, *view.args[1:], **view.kwargs
+                args = base, *view.args[1:]
+                self.latest[view] = self.draft.add_known(
+                    view, view.meta["val"], target, args, view.kwargs
                 )
         return self.latest.get(node, node)
 
@@ -215,7 +217,19 @@ class _Functionalizer:
         elif node.target in (aten.fill_.Scalar, aten.zero_.default):
             value = add(node, aten.full_like.default, args[0], (*args, 0)[1])
         else:
-            value = add(node, _functional_overload(node), *args, **kwargs)
+            target = _functional_overload(node)
+            types = {t.dtype for operand in node.all_input_nodes for t in tensors_of(operand)}
+            # Running an operator on fake tensors is slow, and only mixed types change its result.
+            known = (
+                types == {before.dtype}
+                and before.is_floating_point()
+                and family_of(target) in _KEEP_TYPE
+            )
+            value = (
+                self.draft.add_known(node, node.meta["val"], target, args, kwargs)
+                if known
+                else add(node, target, *args, **kwargs)
+            )
             value.meta |= {WRITE: Write.WHOLE, IN_PLACE_TARGET: node.target}
         if value.meta["val"].dtype != before.dtype:
             value = add(node, aten.to.dtype, value, before.dtype)
@@ -253,7 +267,8 @@ class _Functionalizer:
             return add(like, aten.permute.default, value, sorted(order, key=order.__getitem__))
         if op in (aten.slice, aten.select, aten.diagonal):
             scatter = getattr(aten, f"{op.__name__}_scatter").default
-            return add(like, scatter, base, value, *list(given.values())[1:])
+            args = base, value, *list(given.values())[1:]
+            return self.draft.add_known(like, base.meta["val"], scatter, args, {})
         if op is operator.getitem:
             pieces: Any = view.args[0]
             place: Any = view.args[1]
@@ -301,6 +316,8 @@ def _may_alias(node: Node, of_a_view: bool) -> bool:
     return overload is not None and (overload.is_view or family_of(overload) in _HAND_BACK)
 
 
+_ALWAYS_VIEWS = PERMUTES | SPLITS | ops("slice select view unbind") | {operator.getitem}
+_KEEP_TYPE = ops("add sub mul div relu silu hardswish hardtanh sigmoid clamp")
 _HAND_BACK = frozenset({aten.dropout, aten.feature_dropout, aten.type_as})
 
 
@@ -308,7 +325,7 @@ def _aliases(view: Node) -> bool:
     """Whether the result really shares memory: `reshape`, `to` and others may copy instead."""
     if "fxmend_aliases" not in view.meta:
         shares = True
-        if view.target is not operator.getitem:
+        if family_of(view.target) not in _ALWAYS_VIEWS:
             args, kwargs = values_of(view.args), values_of(view.kwargs)
             with args[0].fake_mode:
                 result = view.target(*args, **kwargs)  # type: ignore[operator]

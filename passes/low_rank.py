@@ -105,6 +105,9 @@ def _permute(x: Tensor, order: list[int]) -> Tensor:
             runs[-1].append(dim)
         else:
             runs.append([dim])
+    if 1 < len(runs) < 5 and len(runs[-1]) > 1 and runs[-1][-1] == x.dim() - 1:
+        # HTP moves a linear layer's bias past a reshape, and fails if that widened the last axis.
+        runs.append([runs[-1].pop()])
     sizes = [math.prod(x.shape[dim] for dim in run) for run in runs]
     now = sorted(range(len(runs)), key=lambda run: runs[run][0])
     if len(runs) <= 5:
