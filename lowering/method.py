@@ -166,6 +166,9 @@ class Method:
             update = {"quantization_db": db} if quantized else {"db": min(db, output.db)}
             outputs.append(output.model_copy(update={**update, "method": self.trial.method}))
         self.result = dataclasses.replace(result, outputs=outputs)
+        worst = min((output.db for output in outputs), default=FLOAT16_DB[1])
+        if not quantized and self.trial.tolerance is None and worst < FLOAT16_DB[1]:
+            self.notes.append(f"Rounding alone leaves {worst:g} dB. Check that this is enough.")
         floats = [db for db, v in zip(losses, model, strict=True) if is_float_tensor(v)]
         least = (QUANTIZED_DB if quantized else FLOAT16_DB)[1]
         reported = any(finding.stands and finding.code == "RUN005" for finding in self.findings)

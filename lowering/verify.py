@@ -24,6 +24,7 @@ from fxmend.runtime.compare import ratios, sqnr
 
 # In dB: what needs no explanation, and the least that passes even where rounding explains it.
 FLOAT32_DB, FLOAT16_DB, QUANTIZED_DB = (60.0, 30.0), (40.0, 30.0), (25.0, 15.0)
+_SHALLOW, _DEEP_FLOAT16_DB = 64, 20.0
 # The share of elements that may land on the other side of a step, as of `floor` or `argmax`.
 _FLIPS = 0.02
 
@@ -68,6 +69,10 @@ class Reference:
         self.half = target.backend == "qnn"
         limits = QUANTIZED_DB if self.quantized else FLOAT16_DB if self.half else FLOAT32_DB
         self.good, self.least = limits if tolerance is None else (tolerance, tolerance)
+        if tolerance is None and limits is FLOAT16_DB:
+            # Rounding errors add up in power, so a deep model is allowed more of them.
+            depth = max(1, len(draft.calls) / _SHALLOW)
+            self.least = round(max(_DEEP_FLOAT16_DB, self.least - 10 * math.log10(depth)), 1)
         self.results: Any = draft.output.args[0]
         self.expected = list(map(Runner(draft), calls))
 

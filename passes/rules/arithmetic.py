@@ -43,15 +43,22 @@ class ScaledElu(Rule):
         _, scale, input_scale = _elu_arguments(call)
         if scale == input_scale == 1:
             return None
-        if call.will_be_quantized and call.op is aten.selu:
+        if call.will_be_quantized and call.op is aten.selu and _is_last(call):
             return Violation(
                 "selu is not annotated, and becomes an elu that QNN refuses", Effect.CRASH
             )
         # CELU has a decomposition of its own, which never reaches the builder.
-        return Violation(f"{call.name} scales its elu", quiet=call.op is aten.celu)
+        # SELU's 5% is within the noise of 8 bits.
+        slight = call.op is aten.celu or (call.op is aten.selu and call.target.quantized)
+        return Violation(f"{call.name} scales its elu", quiet=slight)
 
     def rewrite(self, call: Call) -> Rewrite:
         return Rewrite(_scaled_elu, call["input"], *_elu_arguments(call))
+
+
+def _is_last(call: Call) -> bool:
+    """Whether no annotated operator follows, to give the result an encoding."""
+    return any(user.node.op == "output" for user in call.users)
 
 
 def _elu_arguments(call: Call) -> tuple[float, float, float]:

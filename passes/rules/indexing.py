@@ -105,7 +105,10 @@ class GatherOfBooleans(Rule):
 
 
 class ScatterWithReduction(Rule):
-    """QNN refuses a scatter that adds or multiplies in fp16, yet it is kept whole."""
+    """QNN refuses a scatter that adds or multiplies in fp16, yet it is kept whole.
+
+    The quantizer gives the result the encoding of the input, which clips the sums.
+    """
 
     code: str = "IDX003"
     ops: Ops = ops("scatter_add scatter_reduce")
@@ -118,6 +121,8 @@ class ScatterWithReduction(Rule):
 
     def check(self, call: Call) -> Violation | None:
         adds = call.get("reduce", "sum") == "sum" and call.get("include_self", True)
+        if adds and call.will_be_quantized:
+            return Violation(f"the sums of {call.name} get its input's range", Effect.WRONG_RESULT)
         quiet = adds and call.target.quantized
         return Violation(f"{call.name} reduces with {call.get('reduce', 'sum')}", quiet=quiet)
 

@@ -135,7 +135,9 @@ class PadWithoutBuilder(Rule):
     def check(self, call: Call) -> Violation | None:
         mode = mode_of(call)
         if mode == "circular":
-            return Violation("QNN has no builder for a circular pad", Effect.CPU_FALLBACK)
+            # It is built by writes to views, which PT2E loses.
+            effect = None if call.target.quantized else Effect.CPU_FALLBACK
+            return Violation("QNN has no builder for a circular pad", effect)
         if mode == "replicate":
             one_axis = len(call.get("pad") or call.padding) == 2
             effect = Effect.CPU_FALLBACK if one_axis else None
