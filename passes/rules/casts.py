@@ -25,7 +25,10 @@ _WHOLE_NUMBERS = ops("floor ceil round trunc sign floor_divide")
 
 
 class CastRounds(Rule):
-    """HTP's cast from float to integer rounds to the nearest, where PyTorch's cuts towards zero."""
+    """HTP's cast from float to integer rounds to the nearest, where PyTorch's cuts towards zero.
+
+    Of a quantized tensor it gives the codes, and `fxmend lower` then casts on the CPU.
+    """
 
     code: str = "CAS001"
     ops: Ops = CASTS
@@ -43,10 +46,12 @@ class CastRounds(Rule):
         ):
             return None
         values = call.producer().values()
-        whole = bool((values == values.round()).all())
+        whole = bool((values == values.round()).all()) and not call.target.quantized
         return Violation(f"fractions are cast to {call.result.dtype}", quiet=whole)
 
     def rewrite(self, call: Call) -> Rewrite:
+        if call.target.quantized:
+            raise Declined("quantizing would move the truncated values off the whole numbers")
         return Rewrite(_truncated, call["input"], call.result.dtype)
 
 
