@@ -30,7 +30,7 @@ class GraphNode(BaseModel, frozen=True):
     """An index into `Placement.partitions`; None on the CPU, and before lowering."""
     on_cpu: bool = False
     db: float | None = None
-    """The program's signal-to-noise ratio at this node, where it was measured."""
+    """The q/dq graph against the float model at this node, where fxmend did the quantizing."""
     method: str = "forward"
 
 

@@ -100,7 +100,8 @@ def _placed(methods: Mapping[str, Method], repairs: Mapping[str, Report]) -> Ite
             _place_absorbed(repairs[name].graph, places)
             first += len(survey.partitions)
         for shown in repairs[name].graph:
-            yield shown.model_copy(update={"method": name, **places.get(shown.name, {})})
+            facts = {"method": name, "db": method.node_db.get(shown.name)}
+            yield shown.model_copy(update=facts | places.get(shown.name, {}))
 
 
 def _place_absorbed(graph: tuple[GraphNode, ...], places: dict[str, dict[str, Any]]) -> None:

@@ -12,6 +12,7 @@ import torch
 from fxmend.diagnostics import Finding, Report, Target
 from fxmend.diagnostics.report import OutputError
 from fxmend.lowering.failure import Failure
+from fxmend.lowering.losses import Run
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.search import Clock, GaveUp, Search
 from fxmend.lowering.trial import Calls, Lowering, Trial
@@ -21,7 +22,7 @@ from fxmend.passes.base import Pass, repair_draft
 from fxmend.passes.capture import capture
 from fxmend.passes.draft import Draft
 from fxmend.passes.engine import Engine
-from fxmend.passes.evaluate import Runner, is_random
+from fxmend.passes.evaluate import is_random
 from fxmend.passes.fold_qdq import float_regions
 from fxmend.passes.functional import open_draft
 from fxmend.passes.marks import Mark
@@ -47,6 +48,8 @@ class Method:
     calls: Calls = ()
     not_executed: str | None = None
     """Why the program was not compared with the model."""
+    node_db: dict[str, float] = field(default_factory=dict)
+    """The q/dq graph against the float model, at each of the model's nodes."""
 
     @property
     def target(self) -> Target:
@@ -55,7 +58,7 @@ class Method:
     def lower(self, verify: bool, min_partition_operators: int) -> Report:
         """Do the work, and return the report of the repair that it began with."""
         self.not_executed = self._why_not_execute(verify)
-        model = None if self.not_executed else Runner(self.draft)(self.draft.subject.inputs or ())
+        model = None if self.not_executed else Run.of(self.draft, self.draft.subject.inputs or ())
         self.clock.say("repairing")
         _copy_channels_last_inputs(self.draft, self.target)
         report = repair_draft(self.draft, self.target, self.rules, self.passes)
@@ -73,7 +76,7 @@ class Method:
         self.clock.say("lowering and executing" if self.calls else "lowering")
         self._compile(min_partition_operators)
         if self.result and model is not None:
-            self._compare_graph_with(model, self.result)
+            self._compare_graph_with(model, self.result, quantizes)
         return report
 
     def _why_not_execute(self, verify: bool) -> str | None:
@@ -157,9 +160,11 @@ class Method:
         suspects = [unit for unit in search.units if unit.name in ending.failure.suspects]
         self.findings += [*findings.cured(search.faults), findings.uncured(ending, suspects)]
 
-    def _compare_graph_with(self, model: list[object], result: Lowering) -> None:
+    def _compare_graph_with(self, model: Run, result: Lowering, quantized_here: bool) -> None:
         """The program was held against the mended graph. This is that graph against the model."""
-        losses = ratios(model, Runner(self.draft)(self.calls[0]))
+        mended = Run.of(self.draft, self.calls[0])
+        losses = ratios(model.outputs, mended.outputs)
+        self.node_db = mended.ratios_to(model) if quantized_here else {}
         quantized = self.draft.analysis(is_quantized)
         outputs: list[OutputError] = []
         for output, db in zip(result.outputs, losses, strict=True):
@@ -169,7 +174,7 @@ class Method:
         worst = min((output.db for output in outputs), default=FLOAT16_DB[1])
         if not quantized and self.trial.tolerance is None and worst < FLOAT16_DB[1]:
             self.notes.append(f"Rounding alone leaves {worst:g} dB. Check that this is enough.")
-        floats = [db for db, v in zip(losses, model, strict=True) if is_float_tensor(v)]
+        floats = [db for db, v in zip(losses, model.outputs, strict=True) if is_float_tensor(v)]
         least = (QUANTIZED_DB if quantized else FLOAT16_DB)[1]
         reported = any(finding.stands and finding.code == "RUN005" for finding in self.findings)
         if min(floats, default=least) < least and not reported:

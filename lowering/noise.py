@@ -13,13 +13,15 @@ from torch.fx import Node
 from fxmend.passes.draft import Draft
 from fxmend.passes.evaluate import Runner
 from fxmend.passes.marks import Mark
-from fxmend.passes.ops import MOVES, family_of
+from fxmend.passes.ops import MOVES, family_of, ops
 from fxmend.passes.qdq import Encoding, behind_qdq, is_dq, is_q
 
 _RUNS = 6
 # The NPU's softmax, norms and activations lose about two bits more than a rounded exact result.
 _FP16_ERROR = 4 * torch.finfo(torch.float16).eps
 _FP32_ERROR = 1e-6
+# Fused into a product, these are so coarse that a small result is off by as much as one near 1.
+_APPROXIMATED = ops("sigmoid tanh gelu silu")
 
 
 def noisy_runs(draft: Draft, calls: Sequence[Sequence[Any]], half: bool) -> list[list[list[Any]]]:
@@ -57,7 +59,8 @@ class _Noise:
         rounded = value.half().to(value.dtype)
         if node.op == "placeholder":
             return rounded
-        noisy = (rounded * (1 + self._like(value) * _FP16_ERROR)).to(value.dtype)
+        size = rounded.abs().clamp_min(float(family_of(node.target) in _APPROXIMATED))
+        noisy = (rounded + size.nan_to_num(0, 0) * self._like(value) * _FP16_ERROR).to(value.dtype)
         # Counts and masks are exact in any format.
         return torch.where((rounded == value) & (value == value.round()), rounded, noisy)
 

@@ -67,7 +67,7 @@ def _sort(x: Tensor, dim: int, descending: bool) -> Any:
 
 
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {
-    aten.bitwise_not.default: lambda x: x.logical_not() if x.dtype is torch.bool else x * -1 - 1,
+    aten.bitwise_not.default: lambda x: x.logical_not() if x.dtype is torch.bool else -1 - x,
     aten.bucketize.Tensor: _bucketize,
     aten.clamp.Tensor: _clamp,
     aten.erfc.default: lambda x: x.erf() * -1 + 1,

@@ -25,7 +25,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxmend.passes.capture import Subject
-from fxmend.passes.ops import arguments_of, aten, family_of
+from fxmend.passes.ops import arguments_of, aten, family_of, overload_of
 from fxmend.passes.tensors import values_of
 
 T = TypeVar("T")
@@ -161,7 +161,7 @@ class Draft:
             [copy.deepcopy(self.specs[node]) for node in self.graph.nodes if node in self.specs],
             list(map(_respecified, self.output_specs, self.output.args[0])),  # type: ignore[arg-type]
         )
-        writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        writes = any(map(writes_in_place, graph.nodes))
         return _Program(
             root=self.root,
             graph=graph,
@@ -186,6 +186,11 @@ class Draft:
 
 
 ASSERT_METADATA = aten._assert_tensor_metadata.default
+
+
+def writes_in_place(node: Node) -> bool:
+    overload = overload_of(node.target)
+    return overload is not None and overload._schema.is_mutable
 
 
 def without_strings(inputs: Iterable[Any]) -> tuple[Any, ...]:

@@ -168,7 +168,7 @@ class MoveChangesEncoding(Rule):
     remedy: str = "keeps the encoding, and requantizes after the operator"
     witness = Witness(
         lambda x: _pair(
-            torch.stack([y := _pair(_pair(x, 0.1, 128).flatten(), 0.03, 100), y]), 0.03, 100
+            _pair(_pair(_pair(x, 0.03, 128).abs(), 0.1, 128).view(8, 4), 0.03, 100).t(), 0.03, 100
         ),
         (4, 8),
     )
@@ -181,7 +181,8 @@ class MoveChangesEncoding(Rule):
             if before.is_plain and after.is_plain and before != after:
                 ends = zip(before.range, after.range, strict=True)
                 slight = max(abs(a - b) for a, b in ends) < 0.1 * (after.range[1] - after.range[0])
-                harmless = call.op not in RESHAPES or all(u.node.op == "output" for u in call.users)
+                last = all(user.node.op == "output" for user in call.users)
+                harmless = call.op not in RESHAPES or call.result.dim() < 2 or last
                 return Violation(f"{call.name} changes the encoding", quiet=slight or harmless)
         return None
 

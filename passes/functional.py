@@ -18,7 +18,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fxmend.passes.capture import Subject
-from fxmend.passes.draft import Draft, written_placeholders
+from fxmend.passes.draft import Draft, writes_in_place, written_placeholders
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import (
     CASTS,
@@ -83,7 +83,7 @@ def make_functional(draft: Draft) -> None:
     while regions := [node for node in draft.calls if node.target in _REGIONS]:
         for region in regions:
             _inline(draft, region)
-    if any(map(_writes, draft.calls)):
+    if any(map(writes_in_place, draft.calls)):
         _Functionalizer(draft).run()
     _write_back_mutation_outputs(draft)
     draft.forget()
@@ -121,7 +121,7 @@ def _inline(draft: Draft, region: Node) -> None:
 
 def _cast_as_autocast_did(draft: Draft, node: Node) -> None:
     """The recorded result has the type that autocast gave the operands."""
-    if overload_of(node.target) is None or _writes(node) or not is_float(node):
+    if overload_of(node.target) is None or writes_in_place(node) or not is_float(node):
         return
     dtype = node.meta["val"].dtype
     unlike = [a for a in node.all_input_nodes if is_float(a) and a.meta["val"].dtype != dtype]
@@ -150,11 +150,6 @@ def _write_back_mutation_outputs(draft: Draft) -> None:
     draft.output.args = (tuple(result for _, result in kept),)
 
 
-def _writes(node: Node) -> bool:
-    overload = overload_of(node.target)
-    return overload is not None and overload._schema.is_mutable
-
-
 class _Functionalizer:
     """One walk. `latest` holds each tensor's current value, and views of it are made again."""
 
@@ -173,11 +168,11 @@ class _Functionalizer:
             operands = [self.same.get(a, a) for a in node.all_input_nodes]
             with graph.inserting_before(node):
                 args, kwargs = map_arg((node.args, node.kwargs), self.read)
-                if _writes(node) and torch.Tag.inplace_view not in node.target.tags:
+                if writes_in_place(node) and torch.Tag.inplace_view not in node.target.tags:
                     self.write(node, operands[0], self.out_of_place(node, args, kwargs))
                     writes.append(node)
                     continue
-            if _writes(node):
+            if writes_in_place(node):
                 node.target = _functional_overload(node)
             node.args, node.kwargs = args, kwargs
             if operands and _may_alias(node, operands[0] in self.parent):
@@ -190,7 +185,9 @@ class _Functionalizer:
         for node in reversed(writes):
             operands = node.all_input_nodes
             graph.erase_node(node)
-            self.draft.sweep(o for o in operands if o.op != "placeholder" and not _writes(o))
+            self.draft.sweep(
+                o for o in operands if o.op != "placeholder" and not writes_in_place(o)
+            )
 
     def read(self, node: Node) -> Node:
         node = self.same.get(node, node)

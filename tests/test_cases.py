@@ -3,10 +3,12 @@
 import itertools
 
 import pytest
+import torch
+from torch import nn
 
 import fxmend
 from cases import founding, runs
-from support import FP16, W8, build, db, run
+from support import FP16, W8, build, db, module, operators, run
 
 BY_CASE = {case: list(some) for case, some in itertools.groupby(sorted(runs()), lambda r: r.case)}
 
@@ -37,3 +39,17 @@ def test_several_outputs_keep_their_order(target):
     lowered = fxmend.lower(model, inputs, target=target, select=(), strict=True)
     assert not lowered.report.findings
     assert db(run(model, inputs), lowered.run(*inputs)) > 30
+
+
+def test_tanh_after_each_convolution_keeps_its_precision():
+    layers = [layer for _ in range(8) for layer in (nn.Conv2d(3, 3, 3, bias=False), nn.Tanh())]
+    lowered = fxmend.lower(nn.Sequential(*layers), torch.randn(1, 3, 20, 20), FP16, budget=0)
+    assert lowered.report.verification.db > 50
+
+
+@pytest.mark.parametrize("factor", [-7, -1, 1, 2, 5, 768])
+def test_integers_are_multiplied_without_a_product(factor):
+    model, inputs = module(lambda i: factor * i), (torch.arange(-6, 6),)
+    program = fxmend.repair(model, inputs, FP16).program
+    assert "aten.mul.Tensor" not in operators(program)
+    assert torch.equal(program.module()(*inputs), model(*inputs))

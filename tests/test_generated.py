@@ -48,4 +48,4 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     )
     monkeypatch.chdir(tmp_path)
     assert "fxmend" in script.read_text()
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(script), run_name="__main__")

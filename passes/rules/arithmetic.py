@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.evaluate import NoValues
 from fxmend.passes.ops import (
+    CONVOLUTIONS,
+    PERMUTES,
     Ops,
     aten,
     ops,
 )
 from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.tensors import (
     is_float,
 )
 from fxmend.passes.witness import Witness
 
 _FP16_LARGEST_EXPONENT = math.log(torch.finfo(torch.float16).max)
+_FUSE_ACTIVATIONS = CONVOLUTIONS | ops("linear matmul mm bmm addmm")
+_FUSED_ERROR = 0.0025  # its root mean square
 
 
 class ScaledElu(Rule):
@@ -230,6 +236,76 @@ class IntegerDivision(Rule):
         return Rewrite(torch.div, call["input"], call["other"], rounding_mode="floor")
 
 
+class IntegerProduct(Rule):
+    """QNN refuses to negate integers, and in some processes to multiply them.
+
+    Whether a product passes its validation changes from one run of a script to the next, so the
+    same model is sometimes split and sometimes not.
+    """
+
+    code: str = "ARI007"
+    ops: Ops = ops("mul neg")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "doubles, adds and subtracts"
+    help: str = "Multiply by a number, use torch.where for a mask, or accept the CPU."
+    witness = Witness(lambda i: -(i * 5), lambda: torch.randint(9, (3, 5)))
+
+    def check(self, call: Call) -> Violation | None:
+        if not isinstance(call.result, Tensor) or is_float(call.node) or call.is_constant:
+            return None
+        return Violation(f"QNN may refuse {call.name} of {call.result.dtype}")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.op is aten.neg:
+            return Rewrite(_times, call["input"], -1)
+        if call.result.dtype is torch.bool:
+            return call.rewritten(torch.logical_and)
+        for tensor, factor in itertools.permutations(call.node.args[:2]):
+            if isinstance(factor, Node) and call.at(factor).is_constant:
+                values = call.at(factor).constant().unique()
+                factor = values.item() if len(values) == 1 else factor
+            if isinstance(factor, int) and factor:
+                return Rewrite(_times, tensor, factor)
+        raise Declined("neither factor is one number")
+
+
+def _times(x: Tensor, factor: int) -> Tensor:
+    total = x
+    for bit in f"{abs(factor):b}"[1:]:
+        total = total + total + x if bit == "1" else total + total
+    return total if factor > 0 else 0 - total
+
+
+class FusedTanh(Rule):
+    """HTP fuses a tanh into the product or convolution before it, and is then off by up to 0.01.
+
+    That is a large share of a small result. Standing alone, its tanh is as good as fp16 allows.
+    """
+
+    code: str = "ARI008"
+    ops: Ops = ops("tanh")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_FLOAT
+    remedy: str = "keeps the two apart with a clamp that changes no result"
+    witness = Witness(lambda x, w: F.linear(x * 0.005, w).tanh(), (8, 16), w=(16, 16))
+    fix = staticmethod(lambda x: x.clamp(-10, 10).tanh())
+
+    def check(self, call: Call) -> Violation | None:
+        source, turned = call.producer(), False
+        while source.op in PERMUTES | {aten.batch_norm} and len(source.users) == 1:
+            source, turned = source.producer(), turned or source.op in PERMUTES
+        if source.op not in _FUSE_ACTIVATIONS or len(source.users) > 1 or call.is_constant:
+            return None
+        message = f"tanh is fused into {source.name}, and its results are small"
+        # The stock layout puts a permute between a convolution and a tanh. fxmend's does not.
+        if turned == (source.op in CONVOLUTIONS):
+            with contextlib.suppress(NoValues):
+                if call.values().square().mean().sqrt() < _FUSED_ERROR * 10 ** (30 / 20):
+                    return Violation(message)
+        return Violation(message, quiet=True) if call.draft.is_ours else None
+
+
 class Arithmetic(Pass):
     preconditions: tuple[Rule, ...] = (
         ScaledElu(),
@@ -238,4 +314,6 @@ class Arithmetic(Pass):
         ErrorFunction(),
         QuantizedPowerOfNumber(),
         IntegerDivision(),
+        IntegerProduct(),
+        FusedTanh(),
     )

@@ -73,7 +73,7 @@ def _flat_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     shape = torch.broadcast_shapes(*(index.shape for index in given.values()))
     for index, size in zip(given.values(), sizes, strict=True):
         index = raised(index.to(torch.int32), len(shape))
-        index = index + (index < 0).to(torch.int32) * size
+        index = torch.where(index < 0, index + size, index)
         flat = index if flat is None else flat * size + index
     assert flat is not None
     before, after = x.shape[:first], x.shape[first + len(given) :]

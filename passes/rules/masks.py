@@ -74,7 +74,7 @@ class MaskTakesTheRange(Rule):
     exact: bool = False
     help: str = "Fill with a number some 20 below the scores before quantizing."
     witness = Witness(
-        lambda x, hide: (x * 0.5).masked_fill(hide, -torch.inf).softmax(-1),
+        lambda x, hide: (x * 0.5).masked_fill(hide, -1e4).softmax(-1),
         (4, 8),
         lambda: torch.arange(8).expand(4, 8) > 5,
     )

@@ -151,27 +151,38 @@ class WideProductWithItself(Rule):
 
 
 class AttentionRanks(Rule):
-    """The pass that decomposes attention needs its query, key and value to have the same rank."""
+    """The pass that decomposes attention takes axis 1 of its query and key for the heads.
+
+    It raises "SDPA head mismatch" where they differ there: with one shared key head, with operands
+    of different ranks, or with sequences of two lengths below rank 4.
+    """
 
     code: str = "MAT004"
     ops: Ops = ops("scaled_dot_product_attention")
     effect: Effect = Effect.CRASH
     scope: Scope = QNN
-    remedy: str = "broadcasts them explicitly"
-    witness = Witness(F.scaled_dot_product_attention, (3, 4, 2), (5, 2), (5, 2))
+    remedy: str = "raises them to rank 4, and broadcasts them explicitly"
+    witness = Witness(F.scaled_dot_product_attention, (3, 4, 2), (3, 5, 2), (3, 5, 2))
 
     def check(self, call: Call) -> Violation | None:
-        shapes = {tensor.shape[:-2] for tensor in (call.query, call.key, call.value)}
-        if len(shapes) > 1 and not call.enable_gqa:
-            ranks = len(set(map(len, shapes)))
-            return Violation("attention broadcasts its query, key or value", quiet=ranks == 1)
-        return None
+        if call.query.shape[1] == call.key.shape[1] or (call.enable_gqa and call.key.dim() == 4):
+            return None
+        shapes = list(call.query.shape), list(call.key.shape)
+        return Violation("the query {} and the key {} differ in axis 1".format(*shapes))
 
-    @staticmethod
-    def fix(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
-        batch = torch.broadcast_shapes(*(tensor.shape[:-2] for tensor in (query, key, value)))
-        alike = (raised(t, len(batch) + 2).expand(*batch, -1, -1) for t in (query, key, value))
-        return aten.scaled_dot_product_attention.default(*alike, *rest, **options)
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_with_heads, list(call.result.shape))
+
+
+def _with_heads(shape: list[int], *arguments: Any, **options: Any) -> Tensor:
+    batch = [1, 1, *shape[:-2]][-max(2, len(shape) - 2) :]
+    operands = [raised(tensor, len(batch) + 2) for tensor in arguments[:3]]
+    if not options["enable_gqa"]:
+        operands = [
+            t if list(t.shape[:-2]) == batch else t.expand(*batch, -1, -1) for t in operands
+        ]
+    result = aten.scaled_dot_product_attention.default(*operands, *arguments[3:], **options)
+    return result.reshape(shape)
 
 
 class CosineSimilarity(Rule):

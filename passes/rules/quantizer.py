@@ -199,8 +199,8 @@ def _first_extreme(extreme: Any, x: Tensor, dim: int | None, keepdim: bool) -> T
     countdown = torch.arange(size, 0, -1, dtype=torch.int32).reshape(
         1, size, *[1] * (lines.dim() - 2)
     )
-    hits = (lines == extreme(lines, 1, True)).to(torch.int32)
-    return ((hits * countdown).amax(1) * -1 + size).reshape(shape).to(torch.int64)
+    hits = torch.where(lines == extreme(lines, 1, True), countdown, torch.zeros_like(countdown))
+    return (size - hits.amax(1)).reshape(shape).to(torch.int64)
 
 
 # Annotated spellings of operators that have no decomposition, or one that is not annotated.

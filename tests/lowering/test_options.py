@@ -168,6 +168,14 @@ def test_the_two_losses_of_a_quantized_model_are_apart(chain):
     assert output.db > 20 and 30 < output.quantization_db < 60
 
 
+def test_the_report_shows_the_node_at_which_quantization_loses_precision():
+    model = module(lambda x: (x.relu() + 100).sin())
+    graph = fxmend.lower(model, torch.randn(8, 64), W8).report.graph
+    ratios = {node.op: node.db for node in graph}
+    assert ratios["input"] is None
+    assert ratios["add"] > 45 and ratios["relu"] > 35 and 10 < ratios["sin"] < 28
+
+
 def test_a_timeout_counts_as_a_hang(chain):
     with pytest.raises(FxmendError, match=r"no answer in 0\.01 s") as refusal:
         fxmend.lower(*chain, "xnnpack", timeout=0.01, budget=0)

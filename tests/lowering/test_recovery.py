@@ -79,7 +79,7 @@ def test_a_fault_in_every_layer_is_searched_for_once():
     def layers(count):
         def forward(m, x):
             for kernel in m.kernels:
-                x = F.conv2d(x, kernel.flip(2), padding=1).tanh()
+                x = F.conv2d(x, kernel.flip(2), padding=1).abs()
             return x
 
         kernels = nn.ParameterList(torch.randn(3, 3, 3, 3) / 5 for _ in range(count))

@@ -50,6 +50,8 @@ OPERATORS = {
     "ARI002": ["add", "sub", "arithmetic_in_place"],
     "ARI003": ["softplus", "mish"],
     "ARI004": ["erf"],
+    "ARI008": ["tanh"],
+    "MAT004": named("attention"),
     "CAS001": ["cast_to_integer"],
     "MAT001": ["matmul"],
     "RED001": ["max", "min"],
