@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.export import ExportedProgram
 
-from fxmend.layout import rules
+from fxmend.layout import axis_rules, rules
 from fxmend.layout.plan import LayoutPlan, plan_layout
 from fxmend.passes.base import Pass
 from fxmend.passes.capture import capture
@@ -25,11 +25,11 @@ class LayoutTransform(Pass):
         rules.OperandTwice(),
         rules.ConstantInBothLayouts(),
         rules.DeepChain(),
-        rules.NotTheLastAxis(),
-        rules.NegativeSliceAxis(),
-        rules.SlopesOnLastAxis(),
+        axis_rules.NotTheLastAxis(),
+        axis_rules.NegativeSliceAxis(),
+        axis_rules.SlopesOnLastAxis(),
         rules.OutputsOutOfOrder(),
-        rules.PadAfterLastChannel(),
+        axis_rules.PadAfterLastChannel(),
     )
 
     def plan(self, program: ExportedProgram) -> LayoutPlan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -14,9 +15,11 @@ from fxmend.passes.qdq import is_qdq
 _REAL_TARGET = "fxmend_real_target"
 
 
-def disguise_pinned(graph: Graph) -> None:
+def disguise_pinned(graph: Graph, but: Collection[Any] = ()) -> None:
     """Passes and partitioners know operators by identity, so a copy of one is left alone by all."""
     for node in graph.nodes:
+        if node.target in but:
+            continue
         is_edge = hasattr(node.target, "to_out_variant") and not is_qdq(node)
         if is_edge and Mark.CPU.of(node) and _REAL_TARGET not in vars(node.target):
             node.target = twin_of(node.target, f"{node.target.__name__}_pinned")

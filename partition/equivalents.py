@@ -10,14 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmend.passes.forms import (
-    around_axis,
-    raised,
-    take,
-)
-from fxmend.passes.ops import (
-    aten,
-)
+from fxmend.passes.forms import around_axis, raised, take
+from fxmend.passes.ops import aten
 
 
 def _windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:

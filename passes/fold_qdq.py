@@ -45,9 +45,7 @@ from fxmend.passes.qdq import (
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.rules.convolutions import with_explicit_padding
-from fxmend.passes.tensors import (
-    is_float,
-)
+from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 
 # A float region of more operators than this is taken to be the user's choice, and is left in float.

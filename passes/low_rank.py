@@ -16,30 +16,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.passes.call import Call
-from fxmend.passes.forms import (
-    around_axis,
-    joined,
-    raised,
-)
+from fxmend.passes.forms import around_axis, joined, raised
 from fxmend.passes.functional import permutation_of
-from fxmend.passes.ops import (
-    PERMUTES,
-    RESHAPES,
-    SPLITS,
-    aten,
-    call_by_name,
-    is_elementwise,
-    ops,
-)
-from fxmend.passes.qdq import (
-    is_transparent,
-    operand_of,
-)
+from fxmend.passes.ops import PERMUTES, RESHAPES, SPLITS, aten, call_by_name, is_elementwise, ops
+from fxmend.passes.qdq import is_transparent, operand_of
 from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.tensors import (
-    rank_of,
-    tensors_in,
-)
+from fxmend.passes.tensors import rank_of, tensors_in
 
 _ALONG_ONE_AXIS = SPLITS | ops(
     "softmax _softmax _safe_softmax log_softmax _log_softmax cumsum slice select narrow unbind"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 from unittest import mock
 
@@ -53,7 +54,9 @@ def own_passes(bytes_permuted: dict[frozenset[str], int]) -> Any:
 
         def get_to_edge_transform_passes(self, *args: Any, **kwargs: Any) -> list[Any]:
             passes = super().get_to_edge_transform_passes(*args, **kwargs)
-            return [_on_graph(disguise_pinned), *passes, _on_graph(unmask)]
+            # I64toI32 narrows all integers, and must know these to give them int64 indices back.
+            disguise = functools.partial(disguise_pinned, but=stock.I64toI32.I64_IN_OPS)
+            return [_on_graph(disguise), *passes, _on_graph(unmask)]
 
         def transform_for_preprocess_pipeline(self, program: ExportedProgram, **kwargs: Any) -> Any:
             key = partition_key(program.graph_module)

@@ -16,18 +16,10 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.evaluate import NoValues
-from fxmend.passes.ops import (
-    CONVOLUTIONS,
-    PERMUTES,
-    Ops,
-    aten,
-    ops,
-)
+from fxmend.passes.ops import CONVOLUTIONS, PERMUTES, Ops, aten, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import (
-    is_float,
-)
+from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 
 _FP16_LARGEST_EXPONENT = math.log(torch.finfo(torch.float16).max)

@@ -16,9 +16,7 @@ from fxmend.passes.marks import Mark
 from fxmend.passes.ops import CASTS, MOVES, Ops, aten, ops
 from fxmend.passes.rewrite import SMALL_CONSTANT, Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import (
-    is_float,
-)
+from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 
 _WHOLE_NUMBERS = ops("floor ceil round trunc sign floor_divide")

@@ -13,22 +13,11 @@ from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.draft import ASSERT_METADATA
 from fxmend.passes.folding import fold, is_compact, with_own_constants
-from fxmend.passes.ops import (
-    CASTS,
-    CONVOLUTIONS,
-    PERMUTES,
-    RESHAPES,
-    Ops,
-    aten,
-    ops,
-    supported,
-)
+from fxmend.passes.ops import CASTS, CONVOLUTIONS, PERMUTES, RESHAPES, Ops, aten, ops, supported
 from fxmend.passes.rewrite import SMALL_CONSTANT, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.rules.convolutions import is_transposed
-from fxmend.passes.tensors import (
-    is_float,
-)
+from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import IMAGE, Witness
 
 # The operands that QNN's builders read from the program's weights.

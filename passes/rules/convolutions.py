@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,22 +14,11 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.col_im import col2im, im2col
-from fxmend.passes.forms import (
-    joined,
-    raised,
-    take,
-)
-from fxmend.passes.ops import (
-    CONVOLUTIONS,
-    Ops,
-    ops,
-)
+from fxmend.passes.forms import joined, raised, take
+from fxmend.passes.ops import CONVOLUTIONS, Ops, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
-from fxmend.passes.tensors import (
-    example_shape,
-    per_axis,
-)
+from fxmend.passes.tensors import example_shape, per_axis
 from fxmend.passes.witness import IMAGE, Witness
 
 
@@ -51,9 +40,19 @@ def _margins(call: Call) -> list[tuple[int, int]]:
     return [(span // 2, span - span // 2) if call.padding == "same" else (0, 0) for span in spans]
 
 
+class _Geometry(NamedTuple):
+    """How a convolution's windows lie, with one entry for each spatial axis."""
+
+    stride: Sequence[int]
+    margins: Sequence[tuple[int, int]]
+    dilation: Sequence[int]
+    groups: int
+
+
 def _by(function: Callable[..., Tensor], call: Call, *extra: Any) -> Rewrite:
-    geometry = _spatial(call, "stride"), _margins(call), _spatial(call, "dilation"), call.groups
-    return Rewrite(function, call["input"], call["weight"], call["bias"], *geometry, *extra)
+    stride, dilation = _spatial(call, "stride"), _spatial(call, "dilation")
+    geometry = _Geometry(stride, _margins(call), dilation, call.groups)
+    return Rewrite(function, call["input"], call["weight"], call["bias"], geometry, *extra)
 
 
 def _padded(x: Tensor, margins: Sequence[tuple[int, int]]) -> Tensor:
@@ -61,9 +60,8 @@ def _padded(x: Tensor, margins: Sequence[tuple[int, int]]) -> Tensor:
     return F.pad(x, amounts) if any(amounts) else x
 
 
-def _explicit(
-    x: Tensor, weight: Tensor, bias: Any, stride: Any, margins: Any, dilation: Any, groups: int
-) -> Tensor:
+def _explicit(x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Tensor:
+    stride, margins, dilation, groups = geometry
     x = _padded(x, [(0, after - before) for before, after in margins])
     convolve = (F.conv1d, F.conv2d, F.conv3d)[len(margins) - 1]
     return convolve(x, weight, bias, stride, [before for before, _ in margins], dilation, groups)
@@ -135,16 +133,9 @@ def _biased(result: Tensor, bias: Tensor | None, axes: int) -> Tensor:
 
 
 def _by_matmul(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    stride: Any,
-    margins: Any,
-    dilation: Any,
-    groups: int,
-    transposed: bool,
-    shape: list[int],
+    x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry, transposed: bool, shape: list[int]
 ) -> Tensor:
+    stride, margins, dilation, groups = geometry
     axes = weight.dim() - 2
     kernel, stride, dilation = ([1, *v][-2:] for v in (weight.shape[2:], stride, dilation))
     margins = [(0, 0), *margins][-2:]
@@ -194,16 +185,15 @@ class GroupedVolume(Rule):
         return _by(_by_planes, call)
 
 
-def _by_planes(
-    x: Tensor, weight: Tensor, bias: Any, stride: Any, margins: Any, dilation: Any, groups: int
-) -> Tensor:
+def _by_planes(x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Tensor:
+    stride, margins, dilation, groups = geometry
+    flat = _Geometry(stride[1:], margins[1:], dilation[1:], groups)
     volume = _padded(raised(x, 5), [margins[0], (0, 0), (0, 0)]).transpose(1, 2)
     depth = (volume.shape[1] - dilation[0] * (weight.shape[2] - 1) - 1) // stride[0] + 1
     total = None
     for tap in range(weight.shape[2]):
         planes = take(volume, 1, [tap * dilation[0] + i * stride[0] for i in range(depth)])
-        flat = (stride[1:], margins[1:], dilation[1:], groups)
-        term = _explicit(planes.flatten(0, 1), weight[:, :, tap], None if tap else bias, *flat)
+        term = _explicit(planes.flatten(0, 1), weight[:, :, tap], None if tap else bias, flat)
         total = term if total is None else total + term
     assert total is not None
     result = total.reshape(-1, depth, *total.shape[1:]).transpose(1, 2)
@@ -249,19 +239,10 @@ def _parts_needed(call: Call) -> int:
     return int(min(call.weight.shape[1], math.ceil(needed / (chip.vtcm_mb * 2**20))))
 
 
-def _in_parts(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    stride: Any,
-    margins: Any,
-    dilation: Any,
-    groups: int,
-    parts: int,
-) -> Tensor:
+def _in_parts(x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry, parts: int) -> Tensor:
     pieces = zip(x.chunk(parts, x.dim() - weight.dim() + 1), weight.chunk(parts, 1), strict=True)
     first, *rest = (
-        _explicit(piece, part, None if i else bias, stride, margins, dilation, groups)
+        _explicit(piece, part, None if i else bias, geometry)
         for i, (piece, part) in enumerate(pieces)
     )
     return sum(rest, first)
@@ -301,15 +282,14 @@ class DepthwiseWindows(Rule):
         return _by(_undilated, call)
 
 
-def _undilated(
-    x: Tensor, weight: Tensor, bias: Any, stride: Any, margins: Any, dilation: Any, groups: int
-) -> Tensor:
-    for dim, step in enumerate(dilation, 2):
+def _undilated(x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Tensor:
+    for dim, step in enumerate(geometry.dilation, 2):
         taps = range(step * (weight.shape[dim] - 1) + 1)
         with_zero = joined([torch.zeros_like(weight.narrow(dim, 0, 1)), weight], dim)
         weight = take(with_zero, dim, [0 if tap % step else tap // step + 1 for tap in taps])
-    none = [(0, 0)] * len(margins)
-    return _explicit(_padded(x, margins), weight, bias, stride, none, [1] * len(margins), groups)
+    axes = len(geometry.margins)
+    plain = geometry._replace(margins=[(0, 0)] * axes, dilation=[1] * axes)
+    return _explicit(_padded(x, geometry.margins), weight, bias, plain)
 
 
 class WideOutputPadding(Rule):
@@ -338,15 +318,9 @@ class WideOutputPadding(Rule):
 
 
 def _padded_afterwards(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    stride: Any,
-    margins: Any,
-    dilation: Any,
-    groups: int,
-    extra: Any,
+    x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry, extra: Any
 ) -> Tensor:
+    stride, margins, dilation, groups = geometry
     convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(margins) - 1]
     whole = convolve(x, weight, None, stride, 0, 0, groups, dilation)
     amounts = [

@@ -12,17 +12,8 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
-from fxmend.passes.forms import (
-    raised,
-    take,
-    with_size,
-)
-from fxmend.passes.ops import (
-    SPLITS,
-    Ops,
-    aten,
-    ops,
-)
+from fxmend.passes.forms import raised, take, with_size
+from fxmend.passes.ops import SPLITS, Ops, aten, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.rules.quantizer import by_cat

@@ -14,22 +14,11 @@ from torch.fx import Node
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
-from fxmend.passes.forms import (
-    raised,
-    take,
-)
-from fxmend.passes.ops import (
-    CASTS,
-    MOVES,
-    Ops,
-    aten,
-    ops,
-)
+from fxmend.passes.forms import raised, take
+from fxmend.passes.ops import CASTS, MOVES, Ops, aten, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import (
-    is_float,
-)
+from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 
 _SOFTMAXES = ops("softmax _softmax _safe_softmax")

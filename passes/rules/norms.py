@@ -12,15 +12,8 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
-from fxmend.passes.forms import (
-    per_channel,
-)
-from fxmend.passes.ops import (
-    CONVOLUTIONS,
-    Ops,
-    aten,
-    ops,
-)
+from fxmend.passes.forms import per_channel
+from fxmend.passes.ops import CONVOLUTIONS, Ops, aten, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.rules.constants import weights_of

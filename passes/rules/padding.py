@@ -11,25 +11,12 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
-from fxmend.passes.forms import (
-    joined,
-    pad_amounts,
-    take,
-    with_size,
-)
-from fxmend.passes.ops import (
-    Ops,
-    ops,
-)
-from fxmend.passes.qdq import (
-    Encoding,
-    is_dq,
-)
+from fxmend.passes.forms import joined, pad_amounts, take, with_size
+from fxmend.passes.ops import Ops, ops
+from fxmend.passes.qdq import Encoding, is_dq
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import (
-    is_float,
-)
+from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 
 CONSTANT_PADS = ops("pad constant_pad_nd")

@@ -13,21 +13,12 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
-from fxmend.passes.forms import (
-    over_windows,
-)
-from fxmend.passes.ops import (
-    Ops,
-    aten,
-    ops,
-)
+from fxmend.passes.forms import over_windows
+from fxmend.passes.ops import Ops, aten, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.rules.resizing import axis_by_axis
-from fxmend.passes.tensors import (
-    per_axis,
-    tensors_in,
-)
+from fxmend.passes.tensors import per_axis, tensors_in
 from fxmend.passes.witness import Witness
 
 MAX_POOLS = ops(

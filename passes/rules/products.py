@@ -12,26 +12,12 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.decompose import decomposition
-from fxmend.passes.forms import (
-    fenced,
-    raised,
-    with_size,
-)
-from fxmend.passes.ops import (
-    Ops,
-    aten,
-    ops,
-)
-from fxmend.passes.qdq import (
-    Encoding,
-    is_dq,
-    quantized,
-)
+from fxmend.passes.forms import fenced, raised, with_size
+from fxmend.passes.ops import Ops, aten, ops
+from fxmend.passes.qdq import Encoding, is_dq, quantized
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.tensors import (
-    tensors_in,
-)
+from fxmend.passes.tensors import tensors_in
 from fxmend.passes.witness import Witness
 
 # A product by broadcasting holds every term at once.

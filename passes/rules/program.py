@@ -20,27 +20,11 @@ from fxmend.passes.engine import PLACEHOLDER
 from fxmend.passes.evaluate import is_random
 from fxmend.passes.folding import with_own_constants
 from fxmend.passes.marks import Mark
-from fxmend.passes.ops import (
-    CASTS,
-    CONVOLUTIONS,
-    Ops,
-    aten,
-    is_kept_whole,
-    ops,
-    overload_of,
-)
-from fxmend.passes.qdq import (
-    is_qdq,
-)
+from fxmend.passes.ops import CASTS, CONVOLUTIONS, Ops, aten, is_kept_whole, ops, overload_of
+from fxmend.passes.qdq import is_qdq
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
-from fxmend.passes.tensors import (
-    describe,
-    is_channels_last,
-    is_float,
-    is_static,
-    tensors_of,
-)
+from fxmend.passes.tensors import describe, is_channels_last, is_float, is_static, tensors_of
 from fxmend.passes.witness import IMAGE, Witness, conv
 
 

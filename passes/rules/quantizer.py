@@ -14,11 +14,7 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.decompose import decomposition, leaves_of
-from fxmend.passes.forms import (
-    around_axis,
-    joined,
-    take,
-)
+from fxmend.passes.forms import around_axis, joined, take
 from fxmend.passes.functional import Write
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import (
@@ -32,16 +28,11 @@ from fxmend.passes.ops import (
     ops,
     supported,
 )
-from fxmend.passes.qdq import (
-    is_transparent,
-)
+from fxmend.passes.qdq import is_transparent
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.rules.convolutions import with_explicit_padding
-from fxmend.passes.tensors import (
-    is_float,
-    tensors_in,
-)
+from fxmend.passes.tensors import is_float, tensors_in
 from fxmend.passes.witness import Witness
 
 QUANTIZED = Scope(precisions=("8a8w", "16a8w", "int8"))

@@ -8,22 +8,11 @@ from fxmend.passes.call import Call
 from fxmend.passes.folding import fold, is_compact
 from fxmend.passes.functional import permutation_of
 from fxmend.passes.low_rank import lowered_rank
-from fxmend.passes.ops import (
-    PERMUTES,
-    RESHAPES,
-    Ops,
-    aten,
-    is_kept_whole,
-    ops,
-)
-from fxmend.passes.qdq import (
-    is_transparent,
-)
+from fxmend.passes.ops import PERMUTES, RESHAPES, Ops, aten, is_kept_whole, ops
+from fxmend.passes.qdq import is_transparent
 from fxmend.passes.rewrite import Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.tensors import (
-    rank_of,
-)
+from fxmend.passes.tensors import rank_of
 from fxmend.passes.witness import Witness
 
 _UP_TO_FOUR = ops(

@@ -11,17 +11,10 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
-from fxmend.passes.ops import (
-    CASTS,
-    Ops,
-    aten,
-    ops,
-)
+from fxmend.passes.ops import CASTS, Ops, aten, ops
 from fxmend.passes.rewrite import Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.tensors import (
-    tensors_in,
-)
+from fxmend.passes.tensors import tensors_in
 from fxmend.passes.witness import Witness
 
 

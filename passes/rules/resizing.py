@@ -12,16 +12,8 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
-from fxmend.passes.forms import (
-    mix,
-    take,
-    with_size,
-)
-from fxmend.passes.ops import (
-    Ops,
-    aten,
-    ops,
-)
+from fxmend.passes.forms import mix, take, with_size
+from fxmend.passes.ops import Ops, aten, ops
 from fxmend.passes.rewrite import Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.witness import Witness

@@ -1,0 +1,183 @@
+"""Operators that depend on which axis lies last on the device."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.layout.demands import LAST_AXIS_OPS, MAX_RANK, SOFTMAXES
+from fxmend.layout.stock import on_device_last
+from fxmend.passes.call import Call
+from fxmend.passes.forms import around_axis, joined, per_channel, take, with_size
+from fxmend.passes.ops import PERMUTES, RESHAPES, SPLITS, Ops, call_by_name, ops
+from fxmend.passes.rewrite import Declined, Rewrite
+from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rules import padding
+from fxmend.passes.tensors import is_float, tensors_in
+from fxmend.passes.witness import IMAGE, Witness, conv
+
+
+class NotTheLastAxis(Rule):
+    """QNN's softmax, top-k and sort work along the last axis, as it lies on the device.
+
+    A softmax becomes channels-last, so it may take axis 1 too. Beside an image operator, top-k and
+    sort become channels-last whatever their axis. The CPU has no sort, and LayoutTransform knows no
+    rank above 5.
+    """
+
+    code: str = "LAY009"
+    ops: Ops = LAST_AXIS_OPS
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "moves the axis last, and works on the rows of a matrix"
+    witness = Witness(lambda x: x.softmax(2) * 2, (1, 2, 8, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        rank = call.input.dim()
+        last = 1 if on_device_last(call) and rank > 2 else rank - 1
+        if rank == 0 or (call.dim % rank == last and (rank <= MAX_RANK or last == rank - 1)):
+            return None
+        crashes = call.op in ops("sort _safe_softmax") or (rank > MAX_RANK and call.op in SOFTMAXES)
+        message = f"{call.name} works along axis {call.dim % rank} of {rank}, not the device's last"
+        return Violation(message, Effect.CRASH if crashes else None)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        shapes = [list(tensor.shape) for tensor in tensors_in(call.result)]
+        return Rewrite(_on_rows, call.node.target, shapes, **call.arguments)
+
+
+def _on_rows(target: Any, shapes: list[list[int]], **arguments: Any) -> list[Tensor]:
+    lines = around_axis(arguments["input"], arguments["dim"])
+    turned = lines if lines.dim() == 2 else lines.transpose(1, 2)
+    rows = call_by_name(
+        target, {**arguments, "input": turned.reshape(-1, lines.shape[1]), "dim": -1}
+    )
+    results = [r.reshape(*turned.shape[:-1], -1) for r in tensors_in(rows)]
+    return [
+        (r if r.dim() == 2 else r.transpose(1, 2)).reshape(s)
+        for r, s in zip(results, shapes, strict=True)
+    ]
+
+
+class NegativeSliceAxis(Rule):
+    """The slice builder looks a negative axis up in the node's layout, and does not find it."""
+
+    code: str = "LAY010"
+    ops: Ops = ops("slice narrow")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "counts the axis from the front"
+    witness = Witness(lambda x, conv: conv(x).narrow(-1, 1, 3), IMAGE, conv=conv)
+
+    def check(self, call: Call) -> Violation | None:
+        whole = call.result.shape == call.input.shape
+        if call.dim < 0 and on_device_last(call) and not whole:
+            return Violation(f"{call.name} has the axis {call.dim} on a channels-last tensor")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.again(dim=call.dim % call.input.dim())
+
+
+class SlopesOnLastAxis(Rule):
+    """QNN lays PReLU's slopes along the last axis: the channels only beside an image operator.
+
+    XNNPACK takes PReLU only at rank 4. Neither takes slopes that depend on the inputs.
+    """
+
+    code: str = "LAY011"
+    ops: Ops = ops("prelu")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = Scope(backend=("qnn", "xnnpack"))
+    remedy: str = "multiplies the negative part by the slopes"
+    witness = Witness(F.prelu, (2, 4, 5, 3), weight=(4,))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.target.backend == "xnnpack":
+            return (
+                Violation(f"prelu reads rank {call.input.dim()}", Effect.CRASH)
+                if call.input.dim() != 4
+                else None
+            )
+        if not call.producer("weight").is_constant:
+            return Violation("the slopes of prelu depend on the inputs", Effect.CRASH)
+        # Before 1.3 the builder expanded the slopes along axis 1 itself.
+        along_last = Scope(since="1.3").covers(call.target) and not on_device_last(call)
+        if along_last and call.weight.numel() > 1 and call.input.dim() > 2:
+            return Violation(
+                "prelu has a slope for each channel, and its operand is not channels-last"
+            )
+        return None
+
+    @staticmethod
+    def fix(x: Tensor, weight: Tensor) -> Tensor:
+        slopes = per_channel(weight, x.dim()) if x.dim() > 1 else weight.reshape(x.dim() * [1])
+        return x.relu() + x.clamp(max=0) * slopes
+
+
+_CUTS = SPLITS | ops("slice narrow") | {operator.getitem}
+
+
+def _is_laid_out_anew(call: Call) -> bool:
+    """Whether the operand is copied into fresh blocks on its way: an input, or a real permute."""
+    source, turned = call.producer(), False
+    while source.op in RESHAPES | PERMUTES | _CUTS and source.node.op != "placeholder":
+        turned |= source.op in PERMUTES
+        source = source.producer()
+    # A permute of the model's undoes the one that leaves channels-last.
+    switches = on_device_last(source) != on_device_last(call)
+    return source.node.op == "placeholder" or turned != switches
+
+
+class PadAfterLastChannel(Rule):
+    """HTP stores the last axis in blocks of 32, and a pad within the last block writes nothing.
+
+    The new places hold what the block held: zeros, or the channels that a slice cut off.
+    """
+
+    code: str = "PAD005"
+    ops: Ops = padding.CONSTANT_PADS
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "concatenates a constant, in a quantized graph at the front, and reorders"
+    witness = Witness(
+        lambda x, conv: F.pad(conv(x), (0, 0, 0, 0, 0, 1), value=1.0), IMAGE, conv=conv
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        rank, source = call.input.dim(), call.producer()
+        if padding.mode_of(call) != "constant" or not is_float(call.node):
+            return None
+        last = 1 if on_device_last(call) and rank > 2 else rank - 1
+        # fxmend's own pass may give the node either layout.
+        for dim in (last, 1, rank - 1) if call.draft.subject.for_lowering else (last,):
+            before, after = padding.amounts_of(call).get(dim, (0, 0))
+            if before or after <= 0 or after > -call.input.shape[dim] % 32:
+                continue
+            if call.value or source.op in _CUTS:
+                channels = call.input.shape[dim]
+                message = f"{call.name} adds {after} places after the last of {channels} channels"
+                return Violation(message, quiet=dim != last or _is_laid_out_anew(call))
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if not call.target.quantized:
+            return padding.by_cat(call)
+        if padding.mode_of(call) != "constant":
+            raise Declined("it does not pad with a constant")
+        # In a quantized graph HTP makes a pad of such a concatenation again.
+        amounts = list(padding.amounts_of(call).items())
+        return Rewrite(_pad_in_front, call["input"], amounts, call.value or 0)
+
+
+def _pad_in_front(x: Tensor, amounts: list[tuple[int, tuple[int, int]]], value: float) -> Tensor:
+    for dim, (before, after) in amounts:
+        size, filler = x.shape[dim], torch.full(with_size(x.shape, dim, 1), value, dtype=x.dtype)
+        places = [place + 1 if 0 <= place < size else 0 for place in range(-before, size + after)]
+        x = take(joined([filler, x], dim), dim, places)
+    return x
