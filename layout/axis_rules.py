@@ -14,12 +14,23 @@ from fxmend.layout.demands import LAST_AXIS_OPS, MAX_RANK, SOFTMAXES
 from fxmend.layout.stock import on_device_last
 from fxmend.passes.call import Call
 from fxmend.passes.forms import around_axis, joined, per_channel, take, with_size
-from fxmend.passes.ops import PERMUTES, RESHAPES, SPLITS, Ops, call_by_name, ops
+from fxmend.passes.ops import CASTS, PERMUTES, RESHAPES, SPLITS, Ops, aten, call_by_name, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.rules import padding
 from fxmend.passes.tensors import is_float, tensors_in
 from fxmend.passes.witness import IMAGE, Witness, conv
+
+
+def _last_axis(call: Call) -> int:
+    """The axis of the operand that lies last on the device, under the stock pass."""
+    rank: int = call.input.dim()
+    return 1 if on_device_last(call) and rank > 2 else rank - 1
+
+
+def _is_along_last(call: Call) -> bool:
+    rank, last = call.input.dim(), _last_axis(call)
+    return not rank or (call.dim % rank == last and (rank <= MAX_RANK or last == rank - 1))
 
 
 class NotTheLastAxis(Rule):
@@ -39,8 +50,7 @@ class NotTheLastAxis(Rule):
 
     def check(self, call: Call) -> Violation | None:
         rank = call.input.dim()
-        last = 1 if on_device_last(call) and rank > 2 else rank - 1
-        if rank == 0 or (call.dim % rank == last and (rank <= MAX_RANK or last == rank - 1)):
+        if _is_along_last(call):
             return None
         crashes = call.op in ops("sort _safe_softmax") or (rank > MAX_RANK and call.op in SOFTMAXES)
         message = f"{call.name} works along axis {call.dim % rank} of {rank}, not the device's last"
@@ -62,6 +72,73 @@ def _on_rows(target: Any, shapes: list[list[int]], **arguments: Any) -> list[Ten
         (r if r.dim() == 2 else r.transpose(1, 2)).reshape(s)
         for r, s in zip(results, shapes, strict=True)
     ]
+
+
+class QuantizedCumulativeSum(NotTheLastAxis):
+    """In 8 bits, HTP's cumulative sum is right only along the axis that lies last on the device."""
+
+    code: str = "LAY013"
+    ops: Ops = ops("cumsum")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = Scope(backend="qnn", precisions=("8a8w",))
+    witness = Witness(lambda x: x.cumsum(0), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if not is_float(call.node) or call.input.dim() < 2 or call.input.shape[call.dim] == 1:
+            return None
+        wrong = not _is_along_last(call)
+        # fxmend's own pass may give the node either layout, unless it is a matrix.
+        if wrong or (call.draft.subject.for_lowering and call.input.dim() > 2):
+            return Violation(f"cumsum works along axis {call.dim}", quiet=not wrong)
+        return None
+
+
+class SortedIndices(Rule):
+    """QNN's top-k writes its indices as int32, into a tensor that the graph holds for int64.
+
+    A cast or a gather reads them rightly. As an output, or in arithmetic, they are garbage.
+    """
+
+    code: str = "RED004"
+    ops: Ops = ops("topk sort argsort")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "casts the indices explicitly"
+    witness = Witness(lambda x: tuple(x.topk(2)), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        items = [user for user in call.users if user.node.args[1:] == (1,)]
+        readers = [r for item in ([call] if call.op is aten.argsort else items) for r in item.users]
+        pending = list(readers)
+        for user in pending:
+            if user.node.op == "output":
+                message = f"the indices of {call.name} reach an output as int64"
+                return Violation(message, quiet=not _is_along_last(call))
+            if user.op not in CASTS and torch.int64 in (t.dtype for t in tensors_in(user.result)):
+                pending += user.users
+        if call.draft.is_ours and any(reader.op not in CASTS for reader in readers):
+            return Violation(f"the indices of {call.name} are read as int64", quiet=True)
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.op is aten.topk:
+            return call.rewritten(_topk)
+        return Rewrite(_sort, call["input"], call.dim, call.descending, call.op is aten.argsort)
+
+
+def _widened(indices: Tensor) -> Tensor:
+    # The clamp keeps the backend from fusing the two casts into none.
+    return indices.to(torch.int32).clamp(min=0).to(torch.int64)
+
+
+def _topk(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    values, indices = x.topk(*arguments)
+    return values, _widened(indices)
+
+
+def _sort(x: Tensor, dim: int, descending: bool, indices_only: bool) -> Any:
+    values, indices = x.sort(dim, descending)
+    return _widened(indices) if indices_only else (values, _widened(indices))
 
 
 class NegativeSliceAxis(Rule):
@@ -153,7 +230,7 @@ class PadAfterLastChannel(Rule):
         rank, source = call.input.dim(), call.producer()
         if padding.mode_of(call) != "constant" or not is_float(call.node):
             return None
-        last = 1 if on_device_last(call) and rank > 2 else rank - 1
+        last = _last_axis(call)
         # fxmend's own pass may give the node either layout.
         for dim in (last, 1, rank - 1) if call.draft.subject.for_lowering else (last,):
             before, after = padding.amounts_of(call).get(dim, (0, 0))

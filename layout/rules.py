@@ -306,14 +306,15 @@ class OutputsOutOfOrder(_LayoutRule):
     def check(self, call: Call) -> Violation | None:
         if all(user.node.op != "output" for user in call.users):
             return None
-        source, fused = call, 0
+        source, fused, first = call, 0, call.node
         while source.op in PERMUTES:
-            source, fused = source.producer(), fused + 1
-        fused += on_device_last(source) and rank_of(source.node) > 2
-        results = call.at(call.draft.output).producers
-        if fused > 1 and any(
-            r.node.op == "call_function" and source.node < r.node < call.node for r in results
-        ):
+            source, fused, first = source.producer(), fused + 1, source.node
+        # The permute that leaves channels-last is fused only with the first of its readers.
+        readers = [user.node for user in source.users if not on_device_last(user)]
+        leaves = on_device_last(source) and rank_of(source.node) > 2 and min(readers) is first
+        results = [r.node for r in call.at(call.draft.output).producers]
+        earlier = [r for r in results if r.op == "call_function" and source.node < r < call.node]
+        if (fused + leaves > 1 and earlier) or (leaves and source.node in results):
             return Violation("permutes in a row lead to an output, after another output is made")
         return None
 

@@ -19,7 +19,7 @@ from fxmend.passes.qdq import is_transparent, operand_of, readers_of
 from fxmend.passes.tensors import rank_of
 
 # ExpandBroadcastTensorShape puts a view in front of these operators' lower-rank operands.
-RANK_EXPANDING = ops("add sub rsub mul div")
+RANK_EXPANDING = ops("add sub rsub mul div addcmul addcdiv lerp")
 _NEED_KEEPDIM = ops("amax max min mean sum")
 # The ATen operators that are, or fall apart into, those of the stock table.
 _AGNOSTIC = (RANK_EXPANDING | _NEED_KEEPDIM | SPLITS | FILLS_LIKE | {operator.getitem}) | ops(

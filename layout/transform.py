@@ -26,6 +26,8 @@ class LayoutTransform(Pass):
         rules.ConstantInBothLayouts(),
         rules.DeepChain(),
         axis_rules.NotTheLastAxis(),
+        axis_rules.QuantizedCumulativeSum(),
+        axis_rules.SortedIndices(),
         axis_rules.NegativeSliceAxis(),
         axis_rules.SlopesOnLastAxis(),
         rules.OutputsOutOfOrder(),

@@ -56,6 +56,11 @@ def _bucketize(x: Tensor, edges: Tensor, *, out_int32: bool, right: bool) -> Ten
     return passed.reshape(x.shape).to(torch.int32 if out_int32 else torch.int64)
 
 
+def _one_hot(x: Tensor, classes: int) -> Tensor:
+    hits = x.reshape(-1, 1).to(torch.int32) == torch.arange(classes, dtype=torch.int32)[None]
+    return hits.to(torch.int32).to(torch.int64).reshape(*x.shape, classes)
+
+
 def _sort(x: Tensor, dim: int, descending: bool) -> Any:
     return x.topk(x.shape[dim], dim, descending)
 
@@ -72,6 +77,7 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.log_sigmoid.default: lambda x: x.clamp(max=0) + x.abs().sigmoid().log(),
     aten.logical_or.default: lambda x, other: _truth(x) | _truth(other),
     aten.logical_xor.default: lambda x, other: _truth(x) ^ _truth(other),
+    aten.one_hot.default: _one_hot,
     aten.sort.default: _sort,
     aten.tril.default: functools.partial(_triangle, torch.tril),
     aten.triu.default: functools.partial(_triangle, torch.triu),

@@ -28,7 +28,17 @@ from fxmend.passes.ops import (
 )
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.rules.pooling import ADAPTIVE_MAX, UnevenAdaptiveMax
+from fxmend.passes.rules.pooling import (
+    ADAPTIVE_AVG,
+    ADAPTIVE_MAX,
+    AVG_POOLS,
+    MAX_POOLS,
+    MaxPoolWindows,
+    PaddedAverage,
+    UnevenAdaptiveAverage,
+    UnevenAdaptiveMax,
+)
+from fxmend.passes.rules.resizing import ResizeWithoutBuilder
 from fxmend.passes.witness import Witness
 
 # What every backend either takes or never sees, and the composite operators whose parts have
@@ -92,6 +102,8 @@ def _left_over(call: Call) -> list[str]:
     overload, backend = overload_of(call.node.target), call.target.backend
     if overload is None or overload.namespace != "aten" or call.op in _COMMON | _FREE:
         return []
+    if backend == "qnn" and call.op is aten.one_hot:
+        return ["aten.ge.Scalar", "aten.lt.Scalar"]  # the checks of its range
     if call.op in _SHAPING or _is_delegated(str(overload), backend):
         return []
     if backend == "qnn" and (call.op in _QNN_PREPARES | _QNN_ELSEWHERE or is_kept_whole(call.node)):
@@ -120,6 +132,14 @@ class _Respelling(Rule):
             return call.rewritten(EQUIVALENTS[call.node.target])
         if call.op in ADAPTIVE_MAX:
             return UnevenAdaptiveMax().rewrite(call)
+        if call.op in MAX_POOLS:
+            return MaxPoolWindows().rewrite(call)
+        if call.op in ADAPTIVE_AVG:
+            return UnevenAdaptiveAverage().rewrite(call)
+        if call.op in AVG_POOLS:
+            return PaddedAverage().rewrite(call)
+        if call.op is aten.upsample_trilinear3d:
+            return ResizeWithoutBuilder().rewrite(call)
         if leaves_of(call) == {str(call.node.target)}:
             raise Declined("it has no decomposition")
         return decomposition(call)

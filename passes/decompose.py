@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fxmend.passes.call import Call
-from fxmend.passes.ops import ops, overload_of
+from fxmend.passes.ops import aten, ops, overload_of
 from fxmend.passes.rewrite import Rewrite
 from fxmend.passes.tensors import tensors_of
 from fxmend.passes.tracing import trace
@@ -29,7 +29,11 @@ _SPELT_OUT = ops(
 @functools.cache
 def core_table() -> dict[Any, Any]:
     """The decompositions that ExecuTorch applies, besides those that composite operators bring."""
-    return dict(default_decompositions().decomp_table)
+    # Export runs these in Python in autograd's place, which tracing below autograd would skip.
+    in_autograd = (aten.native_batch_norm.default, aten.upsample_bicubic2d.default)
+    return dict(default_decompositions().decomp_table) | {
+        op: op.py_kernels[torch.DispatchKey.Autograd] for op in in_autograd
+    }
 
 
 @functools.cache

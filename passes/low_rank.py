@@ -16,9 +16,18 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.passes.call import Call
-from fxmend.passes.forms import around_axis, joined, raised
+from fxmend.passes.forms import around_axis, joined, raised, take
 from fxmend.passes.functional import permutation_of
-from fxmend.passes.ops import PERMUTES, RESHAPES, SPLITS, aten, call_by_name, is_elementwise, ops
+from fxmend.passes.ops import (
+    PERMUTES,
+    RESHAPES,
+    SPLITS,
+    aten,
+    call_by_name,
+    family_of,
+    is_elementwise,
+    ops,
+)
 from fxmend.passes.qdq import is_transparent, operand_of
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.tensors import rank_of, tensors_in
@@ -51,6 +60,10 @@ def lowered_rank(call: Call) -> Rewrite:
         return Rewrite(_matmul, call["input"], call["other"], shapes[0])
     if op is aten.linear:
         return call.rewritten(_linear, shapes[0])
+    if op is aten.embedding:
+        return Rewrite(_embedding, call["weight"], call["indices"], shapes[0])
+    if op in ops("gather scatter"):
+        return Rewrite(_indexed, node.target, shapes[0], **call.arguments)
     if op in _OVER_AXES:
         dims = call.get("dims") or call.get("dim") or range(call.input.dim())
         return Rewrite(
@@ -161,6 +174,23 @@ def _matmul(x: Tensor, other: Tensor, shape: list[int]) -> Tensor:
 
 def _linear(shape: list[int], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x.reshape(-1, x.shape[-1]), weight, bias).reshape(shape)
+
+
+def _embedding(weight: Tensor, indices: Tensor, shape: list[int]) -> Tensor:
+    return F.embedding(indices.reshape(-1), weight).reshape(shape)
+
+
+def _indexed(target: Any, shape: list[int], **arguments: Any) -> Tensor:
+    """A gather or scatter, whose index may be smaller than its other operands."""
+    index, dim = arguments["index"], arguments["dim"] % len(shape)
+    for name in arguments.keys() & {"input", "src"}:
+        for axis, size in enumerate(index.shape):
+            if axis != dim or name == "src":
+                arguments[name] = take(arguments[name], axis, range(size))
+    if family_of(target) is aten.scatter and list(arguments["input"].shape) != shape:
+        raise Declined("its index does not span the other axes")
+    arguments["index"] = around_axis(index, dim)
+    return _along_one_axis(target, [shape], **arguments)[0]
 
 
 def _over_axes(name: str, x: Tensor, dims: list[int], shape: list[int]) -> Tensor:

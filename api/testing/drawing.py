@@ -8,6 +8,7 @@ import random
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
@@ -68,7 +69,9 @@ class Space:
         seed = chooser.below(1000)
         with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _Drawing(self, Builder(chooser, seed, self.quantized)).recipe(seed)
+            # Attention's fast path gives other strides than export sees, and `view` needs those.
+            with mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False):
+                return _Drawing(self, Builder(chooser, seed, self.quantized)).recipe(seed)
 
     def nth(self, seed: int, index: int) -> Recipe:
         return self.draw(Chooser(random.Random(f"{seed}/{index}").randrange))

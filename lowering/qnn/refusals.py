@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 from unittest import mock
 
+import torch
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnOperatorSupport
 from torch.fx import Node
 
@@ -14,6 +15,7 @@ from fxmend.lowering import blame
 from fxmend.partition.survey import REFUSAL, writes_back
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import op_name
+from fxmend.passes.tensors import rank_of
 
 _PREFIXES = re.compile(r"\[(?:ERROR|Qnn ExecuTorch|QNN Delegate Op Builder|\d+)\]:?|<E>|QnnDsp")
 _SUMMARIES = (
@@ -24,6 +26,13 @@ _SUMMARIES = (
 )
 
 
+def _is_unpreparable_cast(node: Node) -> bool:
+    """ExecuTorch adds these casts itself, so no rewrite avoids them, and validation passes them."""
+    if "_to_" not in op_name(node) or rank_of(node) != 5:
+        return False
+    return any(n.meta["val"].dtype is torch.int64 for n in (node, *node.all_input_nodes))
+
+
 def recording_refusals() -> Any:
     is_supported = QnnOperatorSupport.is_node_supported
 
@@ -32,6 +41,9 @@ def recording_refusals() -> Any:
             return False
         if writes_back(node):
             return False  # the builder takes it, and then declares no output for it
+        if _is_unpreparable_cast(node):
+            node.meta[REFUSAL] = "HTP cannot prepare a cast of int64 at rank 5"
+            return False
         start = blame.log_size()
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")

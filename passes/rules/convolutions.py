@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
@@ -17,9 +18,10 @@ from fxmend.passes.col_im import col2im, im2col
 from fxmend.passes.forms import joined, raised, take
 from fxmend.passes.ops import CONVOLUTIONS, Ops, ops
 from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.rules.padding import behind_zero_pad
 from fxmend.passes.tensors import example_shape, per_axis
-from fxmend.passes.witness import IMAGE, Witness
+from fxmend.passes.witness import IMAGE, Witness, conv
 
 
 def _spatial(call: Call, name: str) -> tuple[int, ...]:
@@ -49,10 +51,13 @@ class _Geometry(NamedTuple):
     groups: int
 
 
-def _by(function: Callable[..., Tensor], call: Call, *extra: Any) -> Rewrite:
+def _geometry(call: Call) -> _Geometry:
     stride, dilation = _spatial(call, "stride"), _spatial(call, "dilation")
-    geometry = _Geometry(stride, _margins(call), dilation, call.groups)
-    return Rewrite(function, call["input"], call["weight"], call["bias"], geometry, *extra)
+    return _Geometry(stride, _margins(call), dilation, call.groups)
+
+
+def _by(function: Callable[..., Tensor], call: Call, *extra: Any) -> Rewrite:
+    return Rewrite(function, call["input"], call["weight"], call["bias"], _geometry(call), *extra)
 
 
 def _padded(x: Tensor, margins: Sequence[tuple[int, int]]) -> Tensor:
@@ -252,30 +257,29 @@ def _is_depthwise(call: Call) -> bool:
     return call.groups > 2 and call.weight.shape[1] == 1 and not is_transposed(call)
 
 
-class DepthwiseWindows(Rule):
+class DilatedDepthwise(Rule):
     """HTP refuses a depthwise convolution that is both strided and dilated.
 
-    It also computes one wrongly where a window lies wholly in the padding.
+    It computes a dilated one wrongly where each input channel has several filters.
     """
 
     code: str = "CNV005"
     ops: Ops = ops("conv1d conv2d convolution")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN
-    remedy: str = "pads explicitly, and writes the dilation into the kernel as zeros"
+    remedy: str = "writes the dilation into the kernel as zeros"
     witness = Witness(
         lambda x, w: F.conv2d(x, w, stride=2, dilation=2, groups=3), IMAGE, w=(3, 1, 2, 2)
     )
 
     def check(self, call: Call) -> Violation | None:
-        if not _is_depthwise(call) or call.weight.dim() == 5:
+        if not _is_depthwise(call) or call.weight.dim() == 5 or set(call.dilation) == {1}:
             return None
-        if set(call.dilation) != {1} and set(call.stride) != {1}:
+        if set(call.stride) != {1}:
             return Violation("the depthwise convolution is strided and dilated")
-        spans = zip(_margins(call), _spatial(call, "dilation"), call.weight.shape[2:], strict=True)
-        if any(before > d * (k - 1) for (before, _), d, k in spans):
-            plain = set(call.stride) == {1}
-            return Violation("a depthwise window lies in the padding", Effect.WRONG_RESULT, plain)
+        if call.weight.shape[0] > call.groups:
+            message = "the depthwise convolution is dilated, and multiplies its channels"
+            return Violation(message, Effect.WRONG_RESULT)
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -287,15 +291,78 @@ def _undilated(x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Ten
         taps = range(step * (weight.shape[dim] - 1) + 1)
         with_zero = joined([torch.zeros_like(weight.narrow(dim, 0, 1)), weight], dim)
         weight = take(with_zero, dim, [0 if tap % step else tap // step + 1 for tap in taps])
-    axes = len(geometry.margins)
-    plain = geometry._replace(margins=[(0, 0)] * axes, dilation=[1] * axes)
-    return _explicit(_padded(x, geometry.margins), weight, bias, plain)
+    return _explicit(x, weight, bias, geometry._replace(dilation=[1] * len(geometry.dilation)))
+
+
+class WindowInThePadding(Rule):
+    """HTP reads garbage for a window that lies wholly in a convolution's padding.
+
+    Whether it does depends on the stride and the precision. A zero pad in front counts as padding.
+    """
+
+    code: str = "CNV007"
+    ops: Ops = ops("conv1d conv2d conv3d convolution")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "computes only the windows that touch the image, and pads the result"
+    witness = Witness(lambda x, w: F.conv2d(x, w, padding=3), IMAGE, w=(4, 3, 2, 2))
+
+    def check(self, call: Call) -> Violation | None:
+        if is_transposed(call):
+            return None
+        spans = zip(self._whole(call)[1].margins, _spans(call.weight, call.dilation), strict=True)
+        # The depth of a volume is not affected.
+        if not any(before >= span for (before, _), span in list(spans)[-2:]):
+            return None
+        strides, pointwise = _spatial(call, "stride")[-2:], call.weight.shape[2:].numel() == 1
+        if call.target.quantized:
+            wrong = _is_depthwise(call) and max(strides) > 1
+        else:
+            wrong = not pointwise and (min if _is_depthwise(call) else max)(strides) == 1
+        if wrong or call.draft.is_ours:
+            return Violation(f"a window of {call.name} lies wholly in the padding", quiet=not wrong)
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        image, geometry = self._whole(call)
+        shape = list(call.result.shape)
+        return Rewrite(_near_the_image, image, call["weight"], call["bias"], geometry, shape)
+
+    @staticmethod
+    def _whole(call: Call) -> tuple[Node, _Geometry]:
+        image, more = behind_zero_pad(call, call.weight.dim() - 2)
+        margins = [(a + c, b + d) for (a, b), (c, d) in zip(_margins(call), more, strict=True)]
+        return image, _geometry(call)._replace(margins=margins)
+
+
+def _spans(weight: Tensor, dilation: Sequence[int]) -> list[int]:
+    """How many places of each axis a window reaches over."""
+    steps = per_axis(dilation, weight.dim() - 2)
+    return [step * (size - 1) + 1 for step, size in zip(steps, weight.shape[2:], strict=True)]
+
+
+def _near_the_image(
+    x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry, shape: list[int]
+) -> Tensor:
+    axes, inner, outer = weight.dim() - 2, [], []
+    spans = _spans(weight, geometry.dilation)
+    for size, count, span, stride, (before, _) in zip(
+        x.shape[-axes:], shape[-axes:], spans, geometry.stride, geometry.margins, strict=True
+    ):
+        first, last = max(0, (before - span) // stride + 1), (before + size - 1) // stride
+        last = min(last, count - 1)
+        if last < first:
+            raise Declined("no window touches the image")
+        inner.append((before - first * stride, last * stride + span - before - size))
+        outer.append((first, count - 1 - last))
+    bare = _explicit(_padded(x, inner), weight, None, geometry._replace(margins=[(0, 0)] * axes))
+    return _biased(_padded(bare, outer), bias, axes)
 
 
 class WideOutputPadding(Rule):
-    """HTP takes a transposed convolution's `output_padding` only up to 1.
+    """HTP takes a transposed convolution's `output_padding` only up to 1, and not with groups.
 
-    With more, the graph cannot be prepared, or the last rows and columns hold garbage.
+    Otherwise the graph cannot be prepared, or the last rows and columns hold garbage.
     """
 
     code: str = "CNV006"
@@ -308,10 +375,17 @@ class WideOutputPadding(Rule):
     )
 
     def check(self, call: Call) -> Violation | None:
-        if max(call.output_padding) < 2:
+        message = f"{call.name} has output_padding={call.output_padding}"
+        if max(call.output_padding) > 1:
+            return Violation(message, None if any(call.padding) else Effect.CRASH)
+        if not any(call.output_padding):
             return None
-        effect = None if any(call.padding) else Effect.CRASH
-        return Violation(f"{call.name} has output_padding={call.output_padding}", effect)
+        amounts = zip(_spatial(call, "output_padding"), _spatial(call, "padding"), strict=True)
+        past_the_kernel = any(more > padding for more, padding in amounts)
+        depthwise = call.groups == call.weight.shape[0] > 1 == call.weight.shape[1]
+        if depthwise or (past_the_kernel and call.groups > 1):
+            return Violation(f"{message} and groups={call.groups}")
+        return Violation(message, quiet=True) if past_the_kernel and call.draft.is_ours else None
 
     def rewrite(self, call: Call) -> Rewrite:
         return _by(_padded_afterwards, call, _spatial(call, "output_padding"))
@@ -329,12 +403,41 @@ def _padded_afterwards(
     return _biased(_padded(whole, amounts), bias, len(margins))
 
 
+class UnbatchedConvolution(Rule):
+    """A convolution gets its batch axis only after the quantizer has run.
+
+    The new reshapes have no encodings, so the convolution lands on the CPU with integer weights.
+    """
+
+    code: str = "CNV008"
+    ops: Ops = CONVOLUTIONS
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "gives the image a batch axis"
+    witness = Witness(lambda x, conv: conv(x), IMAGE[1:], conv=conv)
+
+    def check(self, call: Call) -> Violation | None:
+        if call.input.dim() < call.weight.dim():
+            return Violation(f"the input of {call.name} has no batch axis")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_as_batch_of_one, call.node.target)
+
+
+def _as_batch_of_one(target: Any, x: Tensor, *arguments: Any) -> Tensor:
+    result = target(raised(x, x.dim() + 1), *arguments)
+    return result.reshape(result.shape[1:])
+
+
 class Convolutions(Pass):
     preconditions: tuple[Rule, ...] = (
         KernelFromInput(),
         GroupedVolume(),
         UnevenSamePadding(),
         DilatedOverMemory(),
-        DepthwiseWindows(),
+        DilatedDepthwise(),
+        WindowInThePadding(),
         WideOutputPadding(),
+        UnbatchedConvolution(),
     )

@@ -15,8 +15,9 @@ from fxmend.passes.call import Call
 from fxmend.passes.forms import raised, take, with_size
 from fxmend.passes.ops import SPLITS, Ops, aten, ops
 from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.rules.quantizer import by_cat
+from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 
 # A one-hot sum compares every index with every place.
@@ -244,6 +245,30 @@ class AssignmentToOneIndex(Rule):
         return by_cat(call)
 
 
+class NegativeIndices(Rule):
+    """HTP's quantized gather does not count a negative index from the end of the axis."""
+
+    code: str = "IDX008"
+    ops: Ops = ops("index _unsafe_index")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "counts the indices from the start"
+    witness = Witness(lambda x: x[:, [-1, 0]], (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        indices = [call.source_of(index) for index in call["indices"] if index is not None]
+        if len(indices) > 1 or indices[0].result.dtype is torch.bool or not is_float(call.node):
+            return None
+        if indices[0].value_range()[0] < 0:
+            return Violation("an index is negative")
+        # Other inputs may hold negative indices.
+        computed = call.draft.is_ours and not indices[0].is_constant
+        return Violation("an index may be negative", quiet=True) if computed else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_flat_index)
+
+
 class Indexing(Pass):
     preconditions: tuple[Rule, ...] = (
         IndexTensors(),
@@ -253,4 +278,5 @@ class Indexing(Pass):
         SliceBounds(),
         RollOfNegativeAxis(),
         AssignmentToOneIndex(),
+        NegativeIndices(),
     )

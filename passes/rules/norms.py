@@ -274,6 +274,37 @@ def _over_rows(
     return _affine(normalize(rows, (width,), eps=eps), *weights).reshape(x.shape)
 
 
+class BatchNormsInARow(Rule):
+    """XNNPACK makes a convolution of a lone batch norm, and gives the new node no shape.
+
+    A second batch norm that reads it ends the lowering with "KeyError: 'val'".
+    """
+
+    code: str = "NRM006"
+    ops: Ops = _BATCH_NORMS
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend="xnnpack", since="1.2")
+    remedy: str = "multiplies and adds"
+    witness = Witness(
+        lambda x, norms: norms(x),
+        (2, 3, 5, 7),
+        norms=lambda: torch.nn.Sequential(torch.nn.BatchNorm2d(3), torch.nn.BatchNorm2d(3)),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        first = call.producer()
+        if first.op not in _BATCH_NORMS or call.input.dim() > 4:
+            return None
+        if _uses_own_statistics(call) or _uses_own_statistics(first):
+            return None
+        before = first.producer()
+        fused = before.op in CONVOLUTIONS | {aten.linear} and len(before.users) == 1
+        return None if fused else Violation("a batch norm reads a batch norm")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return by_running_statistics(call)
+
+
 class Norms(Pass):
     preconditions: tuple[Rule, ...] = (
         BatchNormStatistics(),
@@ -281,4 +312,5 @@ class Norms(Pass):
         InstanceNormArguments(),
         GroupNormRank(),
         LayerNormAxes(),
+        BatchNormsInARow(),
     )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
@@ -35,6 +36,16 @@ def mode_of(call: Call) -> str:
 
 def amounts_of(call: Call) -> dict[int, tuple[int, int]]:
     return pad_amounts(call.get("pad") or call.get("padding", ()), call.input.dim())
+
+
+def behind_zero_pad(call: Call, axes: int) -> tuple[Node, list[tuple[int, int]]]:
+    """The operand before a zero pad of its last axes, and the amounts. HTP merges such a pad."""
+    pad, rank = call.producer(), call.input.dim()
+    amounts = amounts_of(pad) if pad.op in CONSTANT_PADS else {}
+    spatial = all(dim >= rank - axes and min(pair) >= 0 for dim, pair in amounts.items())
+    if not amounts or not spatial or mode_of(pad) != "constant" or pad.value:
+        return call["input"], [(0, 0)] * axes
+    return pad["input"], [amounts.get(dim, (0, 0)) for dim in range(rank - axes, rank)]
 
 
 def by_cat(call: Call) -> Rewrite:
@@ -109,7 +120,7 @@ class PadWithoutBuilder(Rule):
     """QNN has no replicate or circular pad.
 
     A replicate pad becomes an `index` whose last entry is None, which the builder takes for a
-    tensor. A circular pad fills an empty tensor, on the CPU.
+    tensor. A circular pad fills an empty tensor, on the CPU. A 3-D reflection needs a batch axis.
     """
 
     code: str = "PAD002"
@@ -129,6 +140,8 @@ class PadWithoutBuilder(Rule):
             one_axis = len(call.get("pad") or call.padding) == 2
             effect = Effect.CPU_FALLBACK if one_axis else None
             return Violation("QNN has no builder for a replicate pad", effect, quiet=one_axis)
+        if mode == "reflect" and len(call.get("pad") or call.padding) == 6 > call.input.dim() + 1:
+            return Violation("a 3-D reflection pad has no batch axis")
         return None
 
     def rewrite(self, call: Call) -> Rewrite:

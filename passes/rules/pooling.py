@@ -17,6 +17,7 @@ from fxmend.passes.forms import over_windows
 from fxmend.passes.ops import Ops, aten, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rules.padding import behind_zero_pad
 from fxmend.passes.rules.resizing import axis_by_axis
 from fxmend.passes.tensors import per_axis, tensors_in
 from fxmend.passes.witness import Witness
@@ -316,6 +317,45 @@ class UnevenAdaptiveAverage(Rule):
         return axis_by_axis(call, matrices)
 
 
+class PaddedAverage(Rule):
+    """HTP's average pool gives zeros or garbage where its padding comes before the image.
+
+    In fp16 that holds at stride 1 for all windows but 3x3 and 5x5, and in any precision for 2x2 at
+    stride 2. A zero pad in front, as in a local response norm, counts as padding.
+    """
+
+    code: str = "POL007"
+    ops: Ops = ops("avg_pool1d avg_pool2d")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "averages by one matrix product for each axis"
+    witness = Witness(lambda x: F.avg_pool2d(x, 2, 2, 1), (1, 3, 6, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        kernel, stride, padding, _ = ((1, *each)[-2:] for each in zip(*_sliding(call), strict=True))
+        explicit = any(before for before, _ in behind_zero_pad(call, _axes(call))[1])
+        padded = any(padding[-_axes(call) :])
+        if kernel == stride == (2, 2):
+            wrong = (explicit or padded) and call.input.shape[-3] > 1
+        else:
+            affected = stride == (1, 1) and kernel not in ((1, 1), (3, 3), (5, 5))
+            counted = explicit or (padded and call.count_include_pad)
+            wrong = affected and counted and not call.target.quantized
+        return Violation(f"{call.name} has padding, for windows of {kernel}") if wrong else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.get("divisor_override"):
+            raise Declined("it has a divisor of its own")
+        flags = call.ceil_mode, call.count_include_pad
+        matrices = [
+            F.avg_pool1d(torch.eye(size), kernel, stride, padding, *flags).T
+            for (size, _), (kernel, stride, padding, _) in zip(
+                _sizes(call), _sliding(call), strict=True
+            )
+        ]
+        return axis_by_axis(call, matrices)
+
+
 class Pooling(Pass):
     preconditions: tuple[Rule, ...] = (
         MaxPoolWindows(),
@@ -324,4 +364,5 @@ class Pooling(Pass):
         AveragePoolDivisor(),
         UnbatchedImage(),
         OmittedStride(),
+        PaddedAverage(),
     )

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.decompose import decomposition
 from fxmend.passes.forms import fenced, raised, with_size
-from fxmend.passes.ops import Ops, aten, ops
-from fxmend.passes.qdq import Encoding, is_dq, quantized
+from fxmend.passes.ops import IDENTITIES, RESHAPES, Ops, aten, family_of, ops
+from fxmend.passes.qdq import Encoding, is_dq, operand_of, quantized
 from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.tensors import tensors_in
+from fxmend.passes.tracing import trace
 from fxmend.passes.witness import Witness
 
 # A product by broadcasting holds every term at once.
@@ -199,6 +203,71 @@ class CosineSimilarity(Rule):
         return (units[0] * units[1]).sum(dim)
 
 
+class ProductBetweenReshapes(Rule):
+    """HTP drops the reshapes around a matrix product where they agree in their leading axes.
+
+    It does not check that the first one keeps the rows, and then multiplies by a part of each.
+    `einsum` makes such reshapes by itself.
+    """
+
+    code: str = "MAT006"
+    ops: Ops = ops("matmul mm bmm einsum")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_FLOAT
+    remedy: str = "keeps the product and the reshape apart, by multiplying with one"
+    witness = Witness(lambda x, y: torch.einsum("abc,cz->abz", x, y), (2, 6, 7), (7, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        nodes: Iterable[Node] = [call.node]
+        if call.op is aten.einsum:
+            nodes = trace(call.draft, decomposition(call)).graph.nodes
+        if any(family_of(n.target) in self.ops and _loses_its_reshapes(n) for n in nodes):
+            return Violation(f"the product of {call.name} lies between reshapes that HTP drops")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.op is aten.einsum:
+            return decomposition(call)
+        return call.rewritten(_apart, call.node.target)
+
+
+def _loses_its_reshapes(product: Node) -> bool:
+    source, rows = operand_of(product), operand_of(product).meta["val"].shape
+    while family_of(source.target) in RESHAPES | IDENTITIES:
+        source = operand_of(source)
+    before = (1, 1, 1, *source.meta["val"].shape)[-4:]
+    if before[-1] == rows[-1] or math.prod(rows[:-2]) > 1:
+        return False
+    reshaped = (user.meta["val"] for user in product.users if family_of(user.target) in RESHAPES)
+    wanted = *before[:2], 1, product.meta["val"].shape[-1]
+    return any((1, 1, 1, *value.shape)[-4:] == wanted for value in reshaped) and rows[-2] > 1
+
+
+def _apart(target: Any, x: Tensor, other: Tensor) -> Tensor:
+    return target(x * 1.0, other)
+
+
+class CausalAttention(Rule):
+    """`is_causal=True` falls apart into index arithmetic, which builds the mask on the CPU."""
+
+    code: str = "MAT007"
+    ops: Ops = ops("scaled_dot_product_attention")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN_FLOAT
+    remedy: str = "stores the mask"
+    witness = Witness(
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (1, 2, 6, 4)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        return Violation("attention builds its causal mask on each run") if call.is_causal else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        size = call.query.shape[-2], call.key.shape[-2]
+        mask = torch.full(size, -torch.inf, dtype=call.query.dtype).triu(1)
+        return call.again(attn_mask=raised(mask, call.query.dim()), is_causal=False)
+
+
 class Products(Pass):
     preconditions: tuple[Rule, ...] = (
         VectorOperand(),
@@ -206,4 +275,6 @@ class Products(Pass):
         WideProductWithItself(),
         AttentionRanks(),
         CosineSimilarity(),
+        ProductBetweenReshapes(),
+        CausalAttention(),
     )

@@ -24,7 +24,14 @@ from fxmend.passes.ops import CASTS, CONVOLUTIONS, Ops, aten, is_kept_whole, ops
 from fxmend.passes.qdq import is_qdq
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
-from fxmend.passes.tensors import describe, is_channels_last, is_float, is_static, tensors_of
+from fxmend.passes.tensors import (
+    describe,
+    is_channels_last,
+    is_float,
+    is_static,
+    rank_of,
+    tensors_of,
+)
 from fxmend.passes.witness import IMAGE, Witness, conv
 
 
@@ -299,6 +306,27 @@ class DoubleInput(Rule):
         return None
 
 
+class LongIntegersOfRankFive(Rule):
+    """I64toI32 casts each int64 input to int32, and HTP cannot prepare that cast at rank 5.
+
+    `fxmend lower` leaves the cast to the CPU.
+    """
+
+    code: str = "PRG010"
+    ops: Ops = frozenset({PLACEHOLDER})
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    help: str = "Pass the input as int32 or with fewer axes, or use `fxmend lower`."
+    witness = Witness(lambda x: x.flatten() + 1, lambda: torch.randint(4, (2, 3, 2, 3, 2)))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.is_stored or rank_of(call.node) != 5 or call.result.dtype is not torch.int64:
+            return None
+        if call.draft.subject.for_lowering or not call.users:
+            return None
+        return Violation(f"the input {call.node.target} is int64 and has rank 5")
+
+
 class Program(Pass):
     preconditions: tuple[Rule, ...] = (
         MutatedBuffer(),
@@ -310,4 +338,5 @@ class Program(Pass):
         OutputTwice(),
         ChipWithoutFp16(),
         DoubleInput(),
+        LongIntegersOfRankFive(),
     )

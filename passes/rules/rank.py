@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import torch
+
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.folding import fold, is_compact
 from fxmend.passes.functional import permutation_of
 from fxmend.passes.low_rank import lowered_rank
-from fxmend.passes.ops import PERMUTES, RESHAPES, Ops, aten, is_kept_whole, ops
+from fxmend.passes.ops import CASTS, PERMUTES, RESHAPES, Ops, is_kept_whole, ops
 from fxmend.passes.qdq import is_transparent
 from fxmend.passes.rewrite import Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
@@ -16,10 +18,12 @@ from fxmend.passes.tensors import rank_of
 from fxmend.passes.witness import Witness
 
 _UP_TO_FOUR = ops(
-    "argmax argmin asin atan bitwise_and bitwise_or bitwise_xor ceil"
-    " cos cumsum elu floor hardsigmoid"
-    " hardswish log logical_and logical_not maximum minimum neg round sign sin sort sqrt tanh topk"
+    "argmax argmin asin atan bitwise_and bitwise_or bitwise_xor ceil cos cumsum elu floor"
+    " hardsigmoid hardswish log logical_and logical_not maximum minimum neg round sign sin sort"
+    " sqrt tanh topk trunc"
 )
+_LOOKUPS = ops("gather scatter embedding")
+_ARITHMETIC = ops("add sub rsub mul div")
 
 
 class RankAboveFive(Rule):
@@ -49,9 +53,9 @@ class RankAboveFive(Rule):
             return None
         if call.is_constant and is_compact(call):
             return None
-        kept_whole = is_kept_whole(call.node) and call.op not in ops("stack unbind")
+        kept_whole = is_kept_whole(call.node) and call.op not in ops("linear stack unbind")
         # A sign passes validation, and then cannot be prepared.
-        crashes = kept_whole or (call.op is aten.sign and rank == 5)
+        crashes = kept_whole or (call.op in ops("sign trunc") and rank == 5)
         return Violation(message, Effect.CRASH if crashes else None)
 
     def _check_reshape(self, call: Call, message: str) -> Violation | None:
@@ -112,5 +116,42 @@ class FalsePixelUnshuffle(Rule):
         return lowered_rank(call)
 
 
+class RankFive(Rule):
+    """Some operators of rank 5 pass QNN's validation, and then cannot be prepared or executed.
+
+    They are gathers, scatters and embeddings, casts to int64 or from bool, and arithmetic that
+    broadcasts the result of other arithmetic from a lower rank.
+    """
+
+    code: str = "RNK003"
+    ops: Ops = _LOOKUPS | _ARITHMETIC | CASTS
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "merges the axes that travel together"
+    witness = Witness(
+        lambda x, i: x.gather(2, i), (2, 3, 4, 3, 2), i=lambda: torch.randint(4, (2, 3, 2, 3, 2))
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if rank_of(call.node) != 5 or is_transparent(call.node) or call.is_constant:
+            return None
+        if call.op in CASTS:
+            fails = call.result.dtype is torch.int64 or call.input.dtype is torch.bool
+        elif call.op in _ARITHMETIC:
+            lower = [operand for operand in call.producers if rank_of(operand.node) < 5]
+            computed = any(o.op in _ARITHMETIC and not o.is_constant for o in lower)
+            fails = computed and not call.target.quantized
+        else:
+            fails = True
+        return Violation(f"{call.name} gives a tensor of rank 5") if fails else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return lowered_rank(call)
+
+
 class Ranks(Pass):
-    preconditions: tuple[Rule, ...] = (FalsePixelUnshuffle(), RankAboveFive())
+    preconditions: tuple[Rule, ...] = (
+        FalsePixelUnshuffle(),
+        RankAboveFive(),
+        RankFive(),
+    )

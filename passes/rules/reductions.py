@@ -11,10 +11,9 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
-from fxmend.passes.ops import CASTS, Ops, aten, ops
+from fxmend.passes.ops import Ops, aten, ops
 from fxmend.passes.rewrite import Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.tensors import tensors_in
 from fxmend.passes.witness import Witness
 
 
@@ -38,8 +37,12 @@ class ExtremeWithIndices(Rule):
         if call.uses_result(1):
             stock_adds_them = _is_recorded_as_function(call) and not call.target.quantized
             return Violation(f"the indices of {call.name} are used", quiet=stock_adds_them)
-        if call.target.quantized and call.result[0].shape[:1] == (2,):
-            return Violation(f"the result of {call.name} has length 2", Effect.WRONG_RESULT)
+        if call.result[0].shape[:1] == (2,):
+            # An fp16 linear layer reshapes its operand, and so reads all of it.
+            readers = {reader.op for item in call.users for reader in item.users}
+            unharmed = readers == {aten.linear} and not call.target.quantized
+            message = f"the result of {call.name} has length 2"
+            return Violation(message, Effect.WRONG_RESULT, quiet=unharmed)
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -116,71 +119,33 @@ def _as_int32(name: str, x: Tensor, *arguments: Any) -> Tensor:
     return getattr(x.to(torch.int32), name)(*arguments, dtype=torch.int32).to(torch.int64)
 
 
-class SortedIndices(Rule):
-    """QNN's top-k writes its indices as int32, into a tensor that the graph holds for int64.
+class ReductionOfScalar(Rule):
+    """HTP cannot prepare a reduction of a tensor that has no axes.
 
-    A cast or a gather reads them rightly. As an output, or in arithmetic, they are garbage.
+    XNNPACK fails on a softmax of one, and the CPU's sums fail where an axis is named.
     """
 
-    code: str = "RED004"
-    ops: Ops = ops("topk sort argsort")
-    effect: Effect = Effect.WRONG_RESULT
-    scope: Scope = QNN
-    remedy: str = "casts the indices explicitly"
-    witness = Witness(lambda x: tuple(x.topk(2)), (3, 5))
-
-    def check(self, call: Call) -> Violation | None:
-        indices = (
-            [call]
-            if call.op is aten.argsort
-            else [u for u in call.users if u.node.args[1:] == (1,)]
-        )
-        pending = [user for of_call in indices for user in of_call.users]
-        for user in pending:
-            if user.node.op == "output":
-                return Violation(f"the indices of {call.name} reach an output as int64")
-            if user.op not in CASTS and any(
-                t.dtype is torch.int64 for t in tensors_in(user.result)
-            ):
-                pending += user.users
-        return None
-
-    def rewrite(self, call: Call) -> Rewrite:
-        if call.op is aten.topk:
-            return call.rewritten(_topk)
-        return Rewrite(_sort, call["input"], call.dim, call.descending, call.op is aten.argsort)
-
-
-def _widened(indices: Tensor) -> Tensor:
-    # The clamp keeps the backend from fusing the two casts into none.
-    return indices.to(torch.int32).clamp(min=0).to(torch.int64)
-
-
-def _topk(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    values, indices = x.topk(*arguments)
-    return values, _widened(indices)
-
-
-def _sort(x: Tensor, dim: int, descending: bool, indices_only: bool) -> Any:
-    values, indices = x.sort(dim, descending)
-    return _widened(indices) if indices_only else (values, _widened(indices))
-
-
-class ReductionOfScalar(Rule):
-    """HTP cannot prepare a reduction of a tensor that has no axes."""
-
     code: str = "RED005"
-    ops: Ops = ops("sum mean amax amin")
+    ops: Ops = ops("sum mean amax amin softmax cumsum")
     effect: Effect = Effect.CRASH
-    scope: Scope = QNN
     remedy: str = "reduces a tensor of one element"
     witness = Witness(torch.amax, ())
 
     def check(self, call: Call) -> Violation | None:
-        return None if call.input.dim() else Violation(f"{call.name} reads a tensor of rank 0")
+        if call.input.dim():
+            return None
+        if call.op is aten.softmax:
+            fails = call.target.backend == "xnnpack" and call.dim == -1
+        else:
+            sums_an_axis = call.op in ops("sum cumsum") and call.get("dim") not in (None, ())
+            fails = call.target.backend == "qnn" or sums_an_axis
+        return Violation(f"{call.name} reads a tensor of rank 0") if fails else None
 
     def rewrite(self, call: Call) -> Rewrite:
-        return Rewrite(_of_everything, call.name, call["input"], call.result.dtype, [])
+        if call.op is aten.softmax:
+            return Rewrite(lambda x: x.reshape(1).softmax(0).reshape(()), call["input"])
+        name = call.name.removeprefix("cum")
+        return Rewrite(_of_everything, name, call["input"], call.result.dtype, [])
 
 
 class Reductions(Pass):
@@ -188,6 +153,5 @@ class Reductions(Pass):
         ExtremeWithIndices(),
         ReductionOfEverything(),
         IntegerSum(),
-        SortedIndices(),
         ReductionOfScalar(),
     )

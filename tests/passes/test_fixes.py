@@ -26,7 +26,15 @@ OPERATORS = {
     "CNV003": ["conv3d"],
     "CNV004": ["conv1d", "conv2d"],
     "CNV005": ["conv1d", "conv2d"],
+    "CNV007": ["conv1d", "conv2d", "conv3d"],
+    "POL007": ["avg_pool1d", "avg_pool2d"],
+    "MAT006": ["matmul", "bmm", "einsum"],
+    "RNK003": ["gather", "scatter", "embedding"],
     "CNV006": named("conv_transpose"),
+    "CNV008": named("conv"),
+    "LAY013": ["cumsum"],
+    "IDX008": ["index"],
+    "NRM006": ["batch_norm"],
     "MAT005": ["cosine_similarity"],
     "CST001": ["conv2d", "layer_norm", "group_norm", "prelu", "embedding"],
     "CST002": named("conv_transpose"),
@@ -72,7 +80,7 @@ OPERATORS = {
     "OPS002": ["tensor_unfold", "triangle", "logsigmoid", "logical", "softshrink", "std"],
 }
 # These fixes are right, or can be traced, only where the rule's own check says so.
-ONLY_WHERE_BROKEN = {"POL001", "LAY009", "CAS001", "RED001", "RED002", "OPS002", "MAT001"}
+ONLY_WHERE_BROKEN = {"CNV008", "POL001", "LAY009", "CAS001", "RED001", "RED002", "OPS002", "MAT001"}
 
 
 def on_every_node(rule):
