@@ -81,5 +81,14 @@ def _cut(tensors: Iterable[tuple[set[Hashable], int]]) -> set[Hashable]:
     if source not in network:
         return {source}
     network.add_node(sink)
-    _, (source_side, _) = nx.minimum_cut(network, source, sink, flow_func=boykov_kolmogorov)
-    return set(source_side)
+    chosen: set[Hashable] = {source}
+    # Each augmenting path scans the terminals' edges, so one cut of the whole is quadratic.
+    free = nx.restricted_view(network, (source, sink), ())
+    for region in nx.weakly_connected_components(free):
+        part = nx.DiGraph()
+        part.add_nodes_from((source, sink))
+        part.add_edges_from(network.in_edges(region, data=True))
+        part.add_edges_from(network.out_edges(region, data=True))
+        _, (source_side, _) = nx.minimum_cut(part, source, sink, flow_func=boykov_kolmogorov)
+        chosen |= source_side
+    return chosen

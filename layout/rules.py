@@ -230,11 +230,9 @@ class ConstantInBothLayouts(_LayoutRule):
 
     def check(self, call: Call) -> Violation | None:
         for operand in map(call.source_of, laid_out_operands(call.node)):
-            if not operand.is_stored or is_transparent(call.node) or len(operand.users) < 2:
+            if not operand.is_stored or is_transparent(call.node):
                 continue
-            if _reads_last(call, operand) and not all(
-                _reads_last(u, operand) for u in operand.users
-            ):
+            if _reads_last(call, operand) and not operand.once(_is_always_read_last):
                 return Violation(
                     f"{call.name} reads a constant channels-last, and another operator does not"
                 )
@@ -246,6 +244,10 @@ class ConstantInBothLayouts(_LayoutRule):
 
 def _reads_last(reader: Call, constant: Call) -> bool:
     return on_device_last(reader) and rank_of(reader.node) == rank_of(constant.node)
+
+
+def _is_always_read_last(constant: Call) -> bool:
+    return all(_reads_last(user, constant) for user in constant.users)
 
 
 class DeepChain(_LayoutRule):

@@ -29,6 +29,10 @@ from fxmend.passes.tensors import values_of
 T = TypeVar("T")
 
 
+def _answers(_: Draft) -> dict[tuple[Any, Node], Any]:
+    return {}
+
+
 class Call:
     """One call of an operator.
 
@@ -150,6 +154,14 @@ class Call:
     def analysis(self, analyse: Callable[[Draft], T]) -> T:
         """`analyse(draft)`, computed once for the whole graph."""
         return self.draft.analysis(analyse)
+
+    def once(self, question: Callable[[Call], T]) -> T:
+        """`question(self)`, computed once however many readers of a shared tensor ask."""
+        answers = self.analysis(_answers)
+        if (question, self.node) not in answers:
+            answers[question, self.node] = question(self)
+        answer: T = answers[question, self.node]
+        return answer
 
     def again(self, **changes: Any) -> Rewrite:
         """The same call as a new node, which is out of place, folded if constant, and encoded."""

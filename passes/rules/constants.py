@@ -92,7 +92,7 @@ class TiedFilter(Rule):
         # The quantizer makes a copy for each kind of use, and so does QNN for a 1-D filter.
         if not weight.is_stored or call.will_be_quantized or call.weight.dim() == 3:
             return None
-        for other in weight.users:
+        for other in weight.once(_kinds_of_reader):
             if other.op in CONVOLUTIONS:
                 differs = is_transposed(other) != is_transposed(call)
             else:
@@ -103,6 +103,10 @@ class TiedFilter(Rule):
 
     def rewrite(self, call: Call) -> Rewrite:
         return with_own_constants(call)
+
+
+def _kinds_of_reader(weight: Call) -> list[Call]:
+    return list({(user.op, is_transposed(user)): user for user in weight.users}.values())
 
 
 class _FoldingRule(Rule):
@@ -231,7 +235,7 @@ def _is_shared_weight_view(call: Call) -> bool:
     """A tied embedding's transpose would be stored a second time."""
     if call.op not in PERMUTES | RESHAPES or call.result.numel() <= SMALL_CONSTANT:
         return False
-    return call.producer().is_stored and len(call.producer().users) > 1
+    return call.producer().is_stored and len(call.producer().node.users) > 1
 
 
 class FoldConstants(Pass):
