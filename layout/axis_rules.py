@@ -14,7 +14,17 @@ from fxmend.layout.demands import LAST_AXIS_OPS, MAX_RANK, SOFTMAXES
 from fxmend.layout.stock import on_device_last
 from fxmend.passes.call import Call
 from fxmend.passes.forms import around_axis, joined, per_channel, take, with_size
-from fxmend.passes.ops import CASTS, PERMUTES, RESHAPES, SPLITS, Ops, aten, call_by_name, ops
+from fxmend.passes.ops import (
+    CASTS,
+    PERMUTES,
+    RESHAPES,
+    SPLITS,
+    Ops,
+    aten,
+    call_by_name,
+    is_elementwise,
+    ops,
+)
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.rules import padding
@@ -75,7 +85,10 @@ def _on_rows(target: Any, shapes: list[list[int]], **arguments: Any) -> list[Ten
 
 
 class QuantizedCumulativeSum(NotTheLastAxis):
-    """In 8 bits, HTP's cumulative sum is right only along the axis that lies last on the device."""
+    """In 8 bits, HTP's cumulative sum is right only along the axis that lies last on the device.
+
+    The batch axis of a tensor of rank 4 is the exception.
+    """
 
     code: str = "LAY013"
     ops: Ops = ops("cumsum")
@@ -84,11 +97,14 @@ class QuantizedCumulativeSum(NotTheLastAxis):
     witness = Witness(lambda x: x.cumsum(0), (3, 5))
 
     def check(self, call: Call) -> Violation | None:
-        if not is_float(call.node) or call.input.dim() < 2 or call.input.shape[call.dim] == 1:
+        rank = call.input.dim()
+        if not is_float(call.node) or rank < 2 or (rank, call.dim % rank) == (4, 0):
+            return None
+        if rank < 5 and call.input.shape[call.dim] == 1:
             return None
         wrong = not _is_along_last(call)
         # fxmend's own pass may give the node either layout, unless it is a matrix.
-        if wrong or (call.draft.subject.for_lowering and call.input.dim() > 2):
+        if wrong or (call.draft.subject.for_lowering and rank > 2):
             return Violation(f"cumsum works along axis {call.dim}", quiet=not wrong)
         return None
 
@@ -211,10 +227,20 @@ def _is_laid_out_anew(call: Call) -> bool:
     return source.node.op == "placeholder" or turned != switches
 
 
+def _lies_as_an_input(call: Call) -> bool:
+    """Whether the operand still has an input's rows in its blocks, one right after the other."""
+    source = call.producer()
+    while (source.op in RESHAPES or is_elementwise(source.node)) and not source.is_constant:
+        source = max(source.producers, key=lambda operand: not operand.is_constant)
+    packed = call.input.shape[-1] <= 4 and not call.target.quantized
+    return source.node.op == "placeholder" and not (packed or on_device_last(call))
+
+
 class PadAfterLastChannel(Rule):
     """HTP stores the last axis in blocks of 32, and a pad within the last block writes nothing.
 
-    The new places hold what the block held: zeros, or the channels that a slice cut off.
+    The new places hold what the block held: zeros, the channels that a slice cut off, or, where an
+    input is padded at its right and its bottom, the start of its next row.
     """
 
     code: str = "PAD005"
@@ -236,9 +262,12 @@ class PadAfterLastChannel(Rule):
             before, after = padding.amounts_of(call).get(dim, (0, 0))
             if before or after <= 0 or after > -call.input.shape[dim] % 32:
                 continue
+            channels = call.input.shape[dim]
+            message = f"{call.name} adds {after} places after the last of {channels} channels"
+            grown = [axis for axis, pair in padding.amounts_of(call).items() if pair[1] > 0]
+            if dim == last and any(rank - 3 <= a < last for a in grown) and _lies_as_an_input(call):
+                return Violation(message)
             if call.value or source.op in _CUTS:
-                channels = call.input.shape[dim]
-                message = f"{call.name} adds {after} places after the last of {channels} channels"
                 return Violation(message, quiet=dim != last or _is_laid_out_anew(call))
         return None
 

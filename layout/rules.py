@@ -15,9 +15,9 @@ from fxmend.layout.stock import RANK_EXPANDING, flood, on_device_last
 from fxmend.passes.call import Call
 from fxmend.passes.draft import Draft
 from fxmend.passes.folding import with_operands, with_own_constants
-from fxmend.passes.forms import fenced, raised
+from fxmend.passes.forms import fenced, raised, triangle
 from fxmend.passes.low_rank import repeat
-from fxmend.passes.ops import PERMUTES, Ops, is_elementwise, ops
+from fxmend.passes.ops import PERMUTES, Ops, aten, is_elementwise, ops
 from fxmend.passes.qdq import is_qdq, is_transparent, readers_of
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
@@ -166,6 +166,23 @@ def _with_equal_ranks(target: Any, rank: int, *args: Any, **kwargs: Any) -> Tens
     )
 
 
+class TriangleMask(_LayoutRule):
+    """`tril` and `triu` become a `where` with a mask of rank 2, which cannot be permuted."""
+
+    code: str = "LAY014"
+    ops: Ops = ops("tril triu")
+    remedy: str = "stores a mask of the operand's rank"
+    witness = Witness(lambda x, conv: conv(x).triu(1), IMAGE, conv=conv)
+
+    def check(self, call: Call) -> Violation | None:
+        if on_device_last(call) and call.input.dim() > 2:
+            return Violation(f"{call.name} reads a channels-last tensor")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(triangle, getattr(torch, call.name))
+
+
 class TransposedProduct(_LayoutRule):
     """LayoutTransform holds `bmm` for layout-agnostic, and so transposes both its operands.
 
@@ -197,8 +214,11 @@ class OperandTwice(_LayoutRule):
     witness = Witness(lambda x, conv: torch.stack([y := conv(x), y], 2), IMAGE, conv=conv)
 
     def check(self, call: Call) -> Violation | None:
-        if _doubled(call) and not on_device_last(call):
-            return Violation(f"{call.name} reads one channels-last tensor twice")
+        if (doubled := _doubled(call)) and not on_device_last(call):
+            # Attention scales each operand first, and a permute of axes of size 1 moves nothing.
+            moves = any(1 < (t := node.meta["val"]).shape[-1] < t[0].numel() for node in doubled)
+            quiet = call.op is aten.scaled_dot_product_attention or not moves
+            return Violation(f"{call.name} reads one channels-last tensor twice", quiet=quiet)
         return None
 
     def rewrite(self, call: Call) -> Rewrite:

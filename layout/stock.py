@@ -23,7 +23,9 @@ RANK_EXPANDING = ops("add sub rsub mul div addcmul addcdiv lerp")
 _NEED_KEEPDIM = ops("amax max min mean sum")
 # The ATen operators that are, or fall apart into, those of the stock table.
 _AGNOSTIC = (RANK_EXPANDING | _NEED_KEEPDIM | SPLITS | FILLS_LIKE | {operator.getitem}) | ops(
-    "abs amin asin atan bitwise_and bitwise_or bitwise_xor bmm cat ceil clamp clamp_max clamp_min"
+    "celu expm1 hardshrink log10 log1p log2 log_sigmoid reciprocal remainder softplus softshrink"
+    " tril triu"
+    " abs amin asin atan bitwise_and bitwise_or bitwise_xor bmm cat ceil clamp clamp_max clamp_min"
     " constant_pad_nd cumsum elu eq exp flip floor floor_divide ge"
     " gelu glu gt hardsigmoid hardswish"
     " hardtanh le leaky_relu log logical_and logical_not lt"

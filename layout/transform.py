@@ -21,6 +21,7 @@ class LayoutTransform(Pass):
         rules.StackAddsAxis(),
         rules.Repeat(),
         rules.LowerRankOperand(),
+        rules.TriangleMask(),
         rules.TransposedProduct(),
         rules.OperandTwice(),
         rules.ConstantInBothLayouts(),

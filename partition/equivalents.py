@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmend.passes.forms import around_axis, raised, take
+from fxmend.passes.forms import around_axis, take, triangle
 from fxmend.passes.ops import aten
 
 
@@ -21,13 +21,6 @@ def _windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     framed = taps.reshape(-1, size, math.prod(x.shape[dim + 1 :]))
     return (framed.transpose(1, 2) if framed.shape[2] > 1 else framed).reshape(
         x.unfold(dim, size, step).shape
-    )
-
-
-def _triangle(keep: Callable[..., Tensor], x: Tensor, diagonal: int) -> Tensor:
-    mask = raised(keep(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal), x.dim())
-    return (
-        x & mask if x.dtype is torch.bool else torch.where(mask, x, torch.zeros(1, dtype=x.dtype))
     )
 
 
@@ -79,8 +72,8 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.logical_xor.default: lambda x, other: _truth(x) ^ _truth(other),
     aten.one_hot.default: _one_hot,
     aten.sort.default: _sort,
-    aten.tril.default: functools.partial(_triangle, torch.tril),
-    aten.triu.default: functools.partial(_triangle, torch.triu),
+    aten.tril.default: functools.partial(triangle, torch.tril),
+    aten.triu.default: functools.partial(triangle, torch.triu),
     aten.unfold.default: _windows,
     aten.var_mean.correction: lambda x, dim, *, correction, keepdim: _spread(
         x, dim, correction, keepdim

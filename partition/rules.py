@@ -39,6 +39,7 @@ from fxmend.passes.rules.pooling import (
     UnevenAdaptiveMax,
 )
 from fxmend.passes.rules.resizing import ResizeWithoutBuilder
+from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 
 # What every backend either takes or never sees, and the composite operators whose parts have
@@ -60,7 +61,8 @@ _QNN_PREPARES = ops(
 _QNN_ELSEWHERE = ops(
     "_upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d"
     " _upsample_nearest_exact2d _upsample_nearest_exact3d adaptive_avg_pool3d adaptive_max_pool1d"
-    " adaptive_max_pool3d avg_pool3d celu erf max max_pool3d max_pool3d_with_indices mean min mish"
+    " adaptive_max_pool3d avg_pool3d celu cosine_similarity erf max max_pool3d"
+    " max_pool3d_with_indices mean min mish"
     " replication_pad1d replication_pad2d replication_pad3d selu softplus sum upsample_linear1d"
     " upsample_nearest1d upsample_nearest3d upsample_trilinear3d"
 )
@@ -184,6 +186,55 @@ class NoBuilder(_Respelling):
         return Violation(f"QNN has no builder for {_names(left)}") if left else None
 
 
+class StrandedConstant(_Respelling):
+    """A delegate cannot hand out a tensor that `full`, `zeros` or `arange` makes inside it.
+
+    Where the CPU or the caller reads one, execution fails with "the QNN context binary binds 2
+    tensors". `tril`, `logsigmoid` and others hold such a constant, and QNN refuses its reader once
+    their operand is quantized.
+    """
+
+    code: str = "OPS004"
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "stores the constant, or spells the operator without it"
+    witness = Witness(lambda x: (x * 2, torch.zeros(3)), (4, 6))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.op in _MAKES_CONSTANTS:
+            stays_static = is_float(call.node) and not call.target.quantized
+            if stays_static and any(map(_takes_it_from_a_delegate, call.users)):
+                return Violation(f"the result of {call.name} leaves the delegate")
+        elif _has_constant_inside(call) and _reads_refused_operand(call):
+            return Violation(f"{call.name} holds a constant, whose reader QNN refuses")
+        return None
+
+
+_MAKES_CONSTANTS = (FILLS | FILLS_LIKE | ops("arange")) - ops("empty empty_like new_empty")
+_HOLD_CONSTANTS = ops("hardshrink log_sigmoid tril")
+
+
+def _takes_it_from_a_delegate(reader: Call) -> bool:
+    """Alone, a constant is no partition. It joins one that is ready before its reader."""
+    if reader.node.op != "output" and not _left_over(reader):
+        return False
+    others = (o for o in reader.producers if o.node.op == "call_function" and not o.is_constant)
+    return any(not _left_over(other) for other in others)
+
+
+def _has_constant_inside(call: Call) -> bool:
+    return call.op in _HOLD_CONSTANTS and is_float(call.node) and not call.is_constant
+
+
+def _reads_refused_operand(call: Call) -> bool:
+    if call.op is aten.log_sigmoid and call.input.dim() > 4:
+        return True
+    source = call.producer()
+    shared = call.op is not aten.log_sigmoid and len(source.node.users) > 1
+    delegated = source.node.op != "placeholder" and not _left_over(source)
+    return call.target.quantized and (delegated or shared)
+
+
 class NotDelegated(Rule):
     """XNNPACK or Vulkan does not take the operator, so it runs on ExecuTorch's portable kernels."""
 
@@ -201,4 +252,4 @@ class NotDelegated(Rule):
 class Delegation(Pass):
     """The last resort for an operator, after each subject's own rules."""
 
-    preconditions: tuple[Rule, ...] = (NoKernel(), NoBuilder(), NotDelegated())
+    preconditions: tuple[Rule, ...] = (NoKernel(), StrandedConstant(), NoBuilder(), NotDelegated())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,14 @@ def per_channel(values: Tensor, rank: int) -> Tensor:
 def raised(x: Tensor, rank: int) -> Tensor:
     """`x` with leading axes of size 1, as broadcasting reads it."""
     return x if x.dim() >= rank else x.reshape(*[1] * (rank - x.dim()), *x.shape)
+
+
+def triangle(keep: Callable[..., Tensor], x: Tensor, diagonal: int) -> Tensor:
+    """`torch.tril` or `torch.triu`, with a stored mask of the operand's rank."""
+    mask = raised(keep(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal), x.dim())
+    return (
+        x & mask if x.dtype is torch.bool else torch.where(mask, x, torch.zeros(1, dtype=x.dtype))
+    )
 
 
 def fenced(x: Tensor) -> Tensor:

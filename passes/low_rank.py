@@ -11,12 +11,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
 from fxmend.passes.call import Call
-from fxmend.passes.forms import around_axis, joined, raised, take
+from fxmend.passes.forms import around_axis, joined, raised, take, with_size
 from fxmend.passes.functional import permutation_of
 from fxmend.passes.ops import (
     PERMUTES,
@@ -64,6 +65,10 @@ def lowered_rank(call: Call) -> Rewrite:
         return Rewrite(_embedding, call["weight"], call["indices"], shapes[0])
     if op in ops("gather scatter"):
         return Rewrite(_indexed, node.target, shapes[0], **call.arguments)
+    if op in ops("index_add index_copy"):
+        return Rewrite(_along_one_axis, node.target, shapes, **call.arguments)
+    if op is aten.index_put:
+        return call.rewritten(_index_put)
     if op in _OVER_AXES:
         dims = call.get("dims") or call.get("dim") or range(call.input.dim())
         return Rewrite(
@@ -193,6 +198,17 @@ def _indexed(target: Any, shape: list[int], **arguments: Any) -> Tensor:
     return _along_one_axis(target, [shape], **arguments)[0]
 
 
+def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Tensor:
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    dim, index = given.popitem()
+    if given or index.dtype is torch.bool:
+        raise Declined("it has a mask or several index tensors")
+    lines = around_axis(x, dim)
+    written = expand(values, [*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]])
+    written = written.reshape(with_size(lines.shape, 1, index.numel()))
+    return aten.index_put(lines, [None, index.reshape(-1)], written, accumulate).reshape(x.shape)
+
+
 def _over_axes(name: str, x: Tensor, dims: list[int], shape: list[int]) -> Tensor:
     sizes = list(x.shape)
     for _, pairs in itertools.groupby(enumerate(dims), lambda pair: pair[1] - pair[0]):
@@ -205,7 +221,7 @@ def _over_axes(name: str, x: Tensor, dims: list[int], shape: list[int]) -> Tenso
 
 
 def _along_one_axis(target: Any, shapes: list[list[int]], **arguments: Any) -> list[Tensor]:
-    for name in arguments.keys() & {"input", "src"}:
+    for name in arguments.keys() & {"input", "src", "source"}:
         arguments[name] = around_axis(arguments[name], arguments["dim"])
     results = tensors_in(call_by_name(target, {**arguments, "dim": 1}))
     return list(map(Tensor.reshape, results, shapes))

@@ -128,7 +128,7 @@ def arguments_of(node: Node) -> dict[str, Any]:
 def call_by_name(target: Any, arguments: dict[str, Any]) -> Any:
     """Call an operator with arguments as `arguments_of` names them."""
     keywords = {name for name, _, keyword in parameters_of(target) if keyword}
-    positional = (value for name, value in arguments.items() if name not in keywords)
+    positional = (arguments[name] for name, _, keyword in parameters_of(target) if not keyword)
     return target(*positional, **{name: arguments[name] for name in keywords})
 
 

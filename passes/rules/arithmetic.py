@@ -298,6 +298,33 @@ class FusedTanh(Rule):
         return Violation(message, quiet=True) if call.draft.is_ours else None
 
 
+class Interpolation(Rule):
+    """`lerp` falls apart only after QNN's passes have equalized ranks and annotated operators.
+
+    HTP cannot prepare one that reads a quantized tensor. Where the operands lie differently
+    in memory, its parts include `prims.copy_strided`, which has no kernel.
+    """
+
+    code: str = "ARI009"
+    ops: Ops = ops("lerp")
+    effect: Effect = Effect.CRASH
+    remedy: str = "adds the weighted difference"
+    witness = Witness(lambda x, y: torch.lerp(x[:, 1:3], y.t(), 0.75), (4, 7), (2, 4))
+    fix = staticmethod(lambda start, end, weight: start + (end - start) * weight)
+
+    def check(self, call: Call) -> Violation | None:
+        encoded = any(o.node.op != "placeholder" or len(o.users) > 1 for o in call.producers)
+        if encoded and QNN_QUANTIZED.covers(call.target):
+            return Violation("lerp reads a quantized operand")
+        if call.input.shape == call.end.shape and _order(call.input) != _order(call.end):
+            return Violation("the operands of lerp lie differently in memory")
+        return None
+
+
+def _order(x: Tensor) -> list[int]:
+    return [dim for dim in x.dim_order() if x.shape[dim] != 1]
+
+
 class Arithmetic(Pass):
     preconditions: tuple[Rule, ...] = (
         ScaledElu(),
@@ -308,4 +335,5 @@ class Arithmetic(Pass):
         IntegerDivision(),
         IntegerProduct(),
         FusedTanh(),
+        Interpolation(),
     )

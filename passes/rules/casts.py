@@ -12,10 +12,11 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.evaluate import NoValues
+from fxmend.passes.folding import with_operands
 from fxmend.passes.marks import Mark
 from fxmend.passes.ops import CASTS, MOVES, Ops, aten, ops
 from fxmend.passes.rewrite import SMALL_CONSTANT, Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 
@@ -45,7 +46,8 @@ class CastRounds(Rule):
             return None
         values = call.producer().values()
         whole = bool((values == values.round()).all()) and not call.target.quantized
-        return Violation(f"fractions are cast to {call.result.dtype}", quiet=whole)
+        on_cpu = call.input.dim() > 4 and call.result.dtype is torch.int32
+        return Violation(f"fractions are cast to {call.result.dtype}", quiet=whole or on_cpu)
 
     def rewrite(self, call: Call) -> Rewrite:
         if call.target.quantized:
@@ -87,6 +89,45 @@ class CastToBool(Rule):
 def _is_binary(call: Call) -> bool:
     values = call.producer().values()
     return bool(((values == 0) | (values == 1)).all())
+
+
+class BytesAsTruthValues(Rule):
+    """HTP's cast of uint8 to fp16 takes the bytes for booleans, so pixels become 0 and 1."""
+
+    code: str = "CAS005"
+    ops: Ops = CASTS | ops("add sub rsub mul div")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_FLOAT
+    remedy: str = "casts by way of int32"
+    witness = Witness(lambda image: image / 255, lambda: torch.randint(256, (3, 5)).byte())
+
+    def check(self, call: Call) -> Violation | None:
+        if is_float(call.node) and any(self._operands(call)):
+            return Violation(f"{call.name} turns uint8 into float")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return with_operands(call, _widened, self._operands(call))
+
+    @staticmethod
+    def _operands(call: Call) -> list[bool]:
+        return [_holds_bytes(source) for source in call.producers]
+
+
+def _holds_bytes(source: Call) -> bool:
+    """Whether this is uint8, or a cast of it, which ExecuTorch fuses with the next one."""
+    while source.op in CASTS and not is_float(source.node):
+        if source.input.dtype is torch.bool:
+            return False
+        if source.result.dtype is torch.uint8:
+            break
+        source = source.producer()
+    return getattr(source.result, "dtype", None) is torch.uint8 and not source.is_constant
+
+
+def _widened(x: Tensor) -> Tensor:
+    # The clamp keeps the backend from fusing this cast with the next.
+    return x.to(torch.int32).clamp(min=0)
 
 
 class PromotedOperand(Rule):
@@ -175,6 +216,7 @@ class Casts(Pass):
     preconditions: tuple[Rule, ...] = (
         CastRounds(),
         CastToBool(),
+        BytesAsTruthValues(),
         PromotedOperand(),
         IntegersAsCodes(),
     )

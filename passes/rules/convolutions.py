@@ -15,8 +15,9 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.col_im import col2im, im2col
+from fxmend.passes.folding import LARGEST_CONSTANT
 from fxmend.passes.forms import joined, raised, take
-from fxmend.passes.ops import CONVOLUTIONS, Ops, ops
+from fxmend.passes.ops import CONVOLUTIONS, Ops, call_by_name, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.rules.padding import behind_zero_pad
@@ -294,6 +295,68 @@ def _undilated(x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Ten
     return _explicit(x, weight, bias, geometry._replace(dilation=[1] * len(geometry.dilation)))
 
 
+class StridedChannelMultiplier(Rule):
+    """At some strides, HTP is wrong for a depthwise convolution that multiplies its channels.
+
+    They are 2 in 1-D, and (1, 2), (2, 1) and (3, 3) in 2-D.
+    """
+
+    code: str = "CNV009"
+    ops: Ops = ops("conv1d conv2d convolution")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "copies each channel for each of its filters first"
+    witness = Witness(lambda x, w: F.conv1d(x, w, stride=2, groups=4), (1, 4, 9), w=(8, 1, 3))
+
+    def check(self, call: Call) -> Violation | None:
+        if not _is_depthwise(call) or call.weight.dim() == 5:
+            return None
+        stride = (1, *_spatial(call, "stride"))[-2:]
+        if stride in ((1, 2), (2, 1), (3, 3)) and call.weight.shape[0] > call.groups:
+            return Violation(f"a depthwise convolution multiplies its channels at stride {stride}")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.weight.shape[1] != 1:
+            raise Declined("it is not depthwise")
+        return _by(_one_filter_each, call)
+
+
+def _one_filter_each(x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Tensor:
+    filters = weight.shape[0]
+    channels = [place * geometry.groups // filters for place in range(filters)]
+    copies = take(x, 1 - weight.dim(), channels)
+    return _explicit(copies, weight, bias, geometry._replace(groups=filters))
+
+
+class SmallDepthwiseTiles(Rule):
+    """In 8 bits, HTP is wrong for a 1x1 or 2x2 depthwise kernel on few channels at stride 2."""
+
+    code: str = "CNV010"
+    ops: Ops = ops("conv2d convolution")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = Scope(backend="qnn", precisions=("8a8w",))
+    remedy: str = "convolves at stride 1, and picks from the result"
+    witness = Witness(lambda x, w: F.conv2d(x, w, stride=2, groups=3), IMAGE, w=(3, 1, 2, 2))
+
+    def check(self, call: Call) -> Violation | None:
+        few = _is_depthwise(call) and call.groups == call.weight.shape[0] <= 4
+        if few and call.weight.shape[2:] in ((1, 1), (2, 2)) and _spatial(call, "stride") == (2, 2):
+            return Violation(f"a small depthwise kernel halves {call.groups} channels")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return _by(_strided_afterwards, call)
+
+
+def _strided_afterwards(x: Tensor, weight: Tensor, bias: Any, geometry: _Geometry) -> Tensor:
+    axes = len(geometry.stride)
+    result = _explicit(x, weight, bias, geometry._replace(stride=[1] * axes))
+    for dim, step in enumerate(geometry.stride, -axes):
+        result = take(result, dim, range(0, result.shape[dim], step))
+    return result
+
+
 class WindowInThePadding(Rule):
     """HTP reads garbage for a window that lies wholly in a convolution's padding.
 
@@ -315,8 +378,8 @@ class WindowInThePadding(Rule):
         if not any(before >= span for (before, _), span in list(spans)[-2:]):
             return None
         strides, pointwise = _spatial(call, "stride")[-2:], call.weight.shape[2:].numel() == 1
-        if call.target.quantized:
-            wrong = _is_depthwise(call) and max(strides) > 1
+        if call.target.quantized or set(call.dilation) != {1}:
+            wrong = False
         else:
             wrong = not pointwise and (min if _is_depthwise(call) else max)(strides) == 1
         if wrong or call.draft.is_ours:
@@ -383,7 +446,8 @@ class WideOutputPadding(Rule):
         amounts = zip(_spatial(call, "output_padding"), _spatial(call, "padding"), strict=True)
         past_the_kernel = any(more > padding for more, padding in amounts)
         depthwise = call.groups == call.weight.shape[0] > 1 == call.weight.shape[1]
-        if depthwise or (past_the_kernel and call.groups > 1):
+        one_channel = call.weight.shape[:2] == (1, 1) and not call.target.quantized
+        if depthwise or (past_the_kernel and (call.groups > 1 or one_channel)):
             return Violation(f"{message} and groups={call.groups}")
         return Violation(message, quiet=True) if past_the_kernel and call.draft.is_ours else None
 
@@ -401,6 +465,48 @@ def _padded_afterwards(
         (-before, more - after) for (before, after), more in zip(margins, extra, strict=True)
     ]
     return _biased(_padded(whole, amounts), bias, len(margins))
+
+
+class GroupedTransposed(Rule):
+    """HTP is wrong for a grouped transposed convolution that is 3-D, or 2-D and quantized.
+
+    A quantized filter has one scale for each output channel of a group, and HTP hands the scales to
+    other channels. With fewer such channels than groups, it cannot prepare the graph.
+    """
+
+    code: str = "CNV011"
+    ops: Ops = ops("conv_transpose2d conv_transpose3d")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "uses one group, with zeros in the filter between the old groups"
+    witness = Witness(
+        lambda x, w: F.conv_transpose3d(x, w, groups=2), (1, 4, 3, 4, 3), w=(4, 2, 3, 3, 3)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        is_volume = call.weight.dim() == 5
+        if call.groups == 1 or not (is_volume or call.target.quantized):
+            return None
+        message, weight = f"{call.name} has groups={call.groups}", call.producer("weight")
+        if is_volume or not weight.is_constant:
+            return Violation(message)
+        if call.weight.shape[1] < call.groups:
+            return Violation(message, Effect.CRASH)
+        scales = call.at(call["weight"]).constant().abs().amax((0, 2, 3))
+        meant, taken = scales.repeat(call.groups), scales.repeat_interleave(call.groups)
+        return Violation(message, quiet=bool((taken - meant).norm() < 0.18 * meant.norm()))
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.weight.numel() * call.groups > LARGEST_CONSTANT:
+            raise Declined("a filter without groups would be too large")
+        return Rewrite(_ungrouped, call.node.target, **call.arguments)
+
+
+def _ungrouped(target: Any, weight: Tensor, groups: int, **others: Any) -> Tensor:
+    blocks = weight.reshape(groups, weight.shape[0] // groups, 1, -1)
+    dense = blocks * torch.eye(groups, dtype=weight.dtype).reshape(groups, 1, groups, 1)
+    dense = dense.reshape(weight.shape[0], -1, *weight.shape[2:])
+    return call_by_name(target, {**others, "weight": dense, "groups": 1})
 
 
 class UnbatchedConvolution(Rule):
@@ -437,7 +543,10 @@ class Convolutions(Pass):
         UnevenSamePadding(),
         DilatedOverMemory(),
         DilatedDepthwise(),
+        StridedChannelMultiplier(),
+        SmallDepthwiseTiles(),
         WindowInThePadding(),
+        GroupedTransposed(),
         WideOutputPadding(),
         UnbatchedConvolution(),
     )

@@ -16,7 +16,7 @@ from fxmend.passes.forms import raised, take, with_size
 from fxmend.passes.ops import SPLITS, Ops, aten, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.rules.quantizer import by_cat
+from fxmend.passes.rules.quantizer import WRONG_CLIPPING, by_cat, clipped_share
 from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 
@@ -28,7 +28,7 @@ class IndexTensors(Rule):
     """QNN's index builder takes one index tensor, in the last place of the list.
 
     With several, as in every transformers mask, the operator runs on the CPU. With None in the last
-    place, the builder raises an error.
+    place, the builder raises an error. An index with several axes must not lead to rank 5.
     """
 
     code: str = "IDX001"
@@ -47,6 +47,9 @@ class IndexTensors(Rule):
             return Violation("the last entry of an index is None", Effect.CRASH)
         if len(given) > 1 or call.input.dtype is torch.bool:
             return Violation(f"{len(given)} index tensors read a {call.input.dtype} tensor")
+        if call.result.dim() == 5 > call.input.dim():
+            effect = Effect.WRONG_RESULT if call.target.quantized else Effect.CRASH
+            return Violation("an index with several axes gives a tensor of rank 5", effect)
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -114,7 +117,9 @@ class ScatterWithReduction(Rule):
     def check(self, call: Call) -> Violation | None:
         adds = call.get("reduce", "sum") == "sum" and call.get("include_self", True)
         if adds and call.will_be_quantized:
-            return Violation(f"the sums of {call.name} get its input's range", Effect.WRONG_RESULT)
+            slight = clipped_share(call.values(), *call.producer().value_range()) < WRONG_CLIPPING
+            message = f"the sums of {call.name} get its input's range"
+            return Violation(message, Effect.WRONG_RESULT, quiet=slight)
         quiet = adds and call.target.quantized
         return Violation(f"{call.name} reduces with {call.get('reduce', 'sum')}", quiet=quiet)
 

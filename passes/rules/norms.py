@@ -54,6 +54,8 @@ def _is_fused(call: Call) -> bool:
     before = call.producer()
     if before.op not in CONVOLUTIONS or len(before.users) > 1:
         return False
+    if before.input.dim() < before.weight.dim():
+        return False
     if call.will_be_quantized:
         return True
     fuses = Scope(since="1.6").covers(call.target) and not call.is_quantized
@@ -67,8 +69,9 @@ def _graded(error: float, message: str) -> Violation | None:
 class BatchNormStatistics(Rule):
     """The batch norm builder hard-codes eps to 1e-9, and subtracts the mean only from a bias.
 
-    In a quantized graph it also rescales the weight and bias each time that it visits them, which
-    is twice. A convolution in front absorbs the norm, and then none of this matters.
+    In a quantized graph it also encodes the weight and bias anew. The largest bias then overflows
+    if it is positive, and with 16-bit activations the weights are wrong. A convolution in front
+    absorbs the norm, and then none of this matters.
     """
 
     code: str = "NRM001"
@@ -99,10 +102,14 @@ class BatchNormStatistics(Rule):
         if call["bias"] is None and _rms(shift) > drift:
             return _graded(_rms(shift), "batch_norm has no bias, so the builder drops its mean")
         if call.target.quantized and call["bias"] is not None:
-            bias = call.at(call["bias"]).constant()
-            changed = max(_rms(bias), _rms(shift), _rms(variance.sqrt() - 1))
+            scale = 1 if call["weight"] is None else weights["weight"].constant()
+            bias = weights["bias"].constant() - shift * scale
+            overflow = float(bias.max()) if bias.max() >= -bias.min() else 0
+            error = max(drift, 2 * overflow / math.sqrt(len(bias)))
+            if call.target.precision == "16a8w":
+                error = max(error, _rms(bias), _rms(variance.sqrt() - 1))
             message = "batch_norm is quantized, and has no convolution to be folded into"
-            return Violation(message, quiet=changed < 0.15)
+            return Violation(message, quiet=error < 0.15)
         return _graded(drift, f"the variance is near eps={call.eps:g}, and the builder uses 1e-9")
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -186,11 +193,11 @@ def _group_norm_4d(
 ) -> Tensor:
     image = x if x.dim() == 4 else x.reshape(*x.shape[:2], 1, -1)
     if stored and weight is not None:
-        image = torch.group_norm(
-            image, groups, weight.clone(), None if bias is None else bias.clone(), eps
-        )
+        bias = torch.zeros_like(weight) if bias is None else bias.clone()
+        image = torch.group_norm(image, groups, weight.clone(), bias, eps)
     else:
-        image = _affine(torch.group_norm(image, groups, None, None, eps), weight, bias)
+        # Export drops trailing defaults, and the annotator reads the weights all the same.
+        image = _affine(torch.group_norm(image, groups, None, None, eps, False), weight, bias)
     return image if x.dim() == 4 else image.reshape(x.shape)
 
 
@@ -208,9 +215,12 @@ class GroupNormRank(Rule):
         if not all(weight.is_constant for weight in weights_of(call).values()):
             return Violation("the weights of group_norm depend on the inputs", Effect.CRASH)
         if call.input.dim() > 4:
-            return Violation(f"group_norm reads rank {call.input.dim()}", Effect.CPU_FALLBACK)
+            effect = Effect.CRASH if call.target.quantized else Effect.CPU_FALLBACK
+            return Violation(f"group_norm reads rank {call.input.dim()}", effect)
         if call["weight"] is None and call["bias"] is not None:
             return Violation("group_norm has a bias and no weight, and QNN takes one for the other")
+        if call["weight"] is not None and call["bias"] is None:
+            return Violation("group_norm has a weight and no bias", Effect.CRASH)
         if call.input.dim() < 4 and call.input.shape[0] > 1:
             return Violation(f"group_norm reads a batch of rank {call.input.dim()}")
         return None
@@ -245,7 +255,7 @@ class LayerNormAxes(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        normalize: Any = F.rms_norm if call.op is aten.rms_norm else F.layer_norm
+        normalize: Any = F.rms_norm if call.op is aten.rms_norm else _layer_norm
         inside = all(weight.is_constant for weight in weights_of(call).values())
         if _needs_newer_chip(call):
             normalize, inside = _spelt_out, False
@@ -257,6 +267,13 @@ class LayerNormAxes(Rule):
 def _needs_newer_chip(call: Call) -> bool:
     old = call.target.precision == "16a8w" and call.target.chip and call.target.chip.htp < 73
     return bool(old) and call.op is not aten.rms_norm
+
+
+def _layer_norm(
+    rows: Tensor, shape: Any, weight: Any = None, bias: Any = None, *, eps: float
+) -> Any:
+    # The last argument keeps export from dropping the weights, which the annotator reads.
+    return torch.layer_norm(rows, shape, weight, bias, eps, False)
 
 
 def _spelt_out(rows: Tensor, _shape: Any, eps: float) -> Tensor:

@@ -138,8 +138,10 @@ class PadWithoutBuilder(Rule):
             return Violation("QNN has no builder for a circular pad", effect)
         if mode == "replicate":
             one_axis = len(call.get("pad") or call.padding) == 2
-            effect = Effect.CPU_FALLBACK if one_axis else None
-            return Violation("QNN has no builder for a replicate pad", effect, quiet=one_axis)
+            # It is a gather, which HTP cannot prepare for one place.
+            works = one_axis and call.result.shape[-1] != 1
+            effect = Effect.CPU_FALLBACK if works else None
+            return Violation("QNN has no builder for a replicate pad", effect, quiet=works)
         if mode == "reflect" and len(call.get("pad") or call.padding) == 6 > call.input.dim() + 1:
             return Violation("a 3-D reflection pad has no batch axis")
         return None

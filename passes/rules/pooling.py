@@ -320,8 +320,10 @@ class UnevenAdaptiveAverage(Rule):
 class PaddedAverage(Rule):
     """HTP's average pool gives zeros or garbage where its padding comes before the image.
 
-    In fp16 that holds at stride 1 for all windows but 3x3 and 5x5, and in any precision for 2x2 at
-    stride 2. A zero pad in front, as in a local response norm, counts as padding.
+    In fp16 that holds at stride 1 for all windows but 3x3 and 5x5, for 2x2 at stride 2, and at the
+    strides 4 and 6. In a quantized graph it holds where the windows tile the image, and for large
+    strided windows that do not count their padding. A zero pad in front, as in a local response
+    norm, counts as padding.
     """
 
     code: str = "POL007"
@@ -335,12 +337,20 @@ class PaddedAverage(Rule):
         kernel, stride, padding, _ = ((1, *each)[-2:] for each in zip(*_sliding(call), strict=True))
         explicit = any(before for before, _ in behind_zero_pad(call, _axes(call))[1])
         padded = any(padding[-_axes(call) :])
+        counted = explicit or (padded and call.count_include_pad)
+        on_cpu = call.get("divisor_override") not in (None, math.prod(kernel))
+        if on_cpu or not (explicit or padded):
+            return None
         if kernel == stride == (2, 2):
-            wrong = (explicit or padded) and call.input.shape[-3] > 1
+            wrong = counted and call.input.shape[-3] > 1
+        elif call.target.quantized and counted:
+            wrong = kernel == stride != (1, 1)
+        elif call.target.quantized:
+            wrong = (kernel == stride and min(kernel) > 3) or (min(kernel) > 4 > min(stride) > 1)
+        elif stride == (1, 1):
+            wrong = counted and kernel not in ((1, 1), (3, 3), (5, 5))
         else:
-            affected = stride == (1, 1) and kernel not in ((1, 1), (3, 3), (5, 5))
-            counted = explicit or (padded and call.count_include_pad)
-            wrong = affected and counted and not call.target.quantized
+            wrong = stride == (6, 6) or (stride == (4, 4) and counted)
         return Violation(f"{call.name} has padding, for windows of {kernel}") if wrong else None
 
     def rewrite(self, call: Call) -> Rewrite:

@@ -178,7 +178,7 @@ def _with_heads(shape: list[int], *arguments: Any, **options: Any) -> Tensor:
 class CosineSimilarity(Rule):
     """Cosine similarity falls apart only after the passes that would lower its norms have run.
 
-    Where it broadcasts an operand, the program then fails when it is executed.
+    A constant is then left in the delegate for the CPU to read, and execution fails.
     """
 
     code: str = "MAT005"
@@ -189,9 +189,7 @@ class CosineSimilarity(Rule):
     witness = Witness(lambda x, w: F.cosine_similarity(x * 2, w, -1), (2, 3, 6), w=(6,))
 
     def check(self, call: Call) -> Violation | None:
-        if call.x1.shape != call.x2.shape:
-            return Violation("cosine_similarity broadcasts an operand")
-        return Violation("the norms of cosine_similarity have no builder", Effect.CPU_FALLBACK)
+        return Violation("the norms of cosine_similarity have no builder")
 
     @staticmethod
     def fix(x1: Tensor, x2: Tensor, dim: int, eps: float) -> Tensor:

@@ -20,7 +20,16 @@ from fxmend.passes.engine import PLACEHOLDER
 from fxmend.passes.evaluate import is_random
 from fxmend.passes.folding import with_own_constants
 from fxmend.passes.marks import Mark
-from fxmend.passes.ops import CASTS, CONVOLUTIONS, Ops, aten, is_kept_whole, ops, overload_of
+from fxmend.passes.ops import (
+    CASTS,
+    CONVOLUTIONS,
+    RESHAPES,
+    Ops,
+    aten,
+    is_kept_whole,
+    ops,
+    overload_of,
+)
 from fxmend.passes.qdq import is_qdq
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
@@ -327,6 +336,27 @@ class LongIntegersOfRankFive(Rule):
         return Violation(f"the input {call.node.target} is int64 and has rank 5")
 
 
+class LongResultOfRankFive(Rule):
+    """I64toI32 casts each integer output back to int64, and at rank 5 HTP segfaults on that.
+
+    `fxmend lower` leaves the cast to the CPU.
+    """
+
+    code: str = "PRG011"
+    ops: Ops = RESHAPES | ops("argmax argmin")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    help: str = "Return it as int32 or with fewer axes, or use `fxmend lower`."
+    witness = Witness(lambda x: x.argmax(1).reshape(2, 1, 1, 5, 3), (2, 8, 15))
+
+    def check(self, call: Call) -> Violation | None:
+        if rank_of(call.node) != 5 or call.result.dtype is not torch.int64:
+            return None
+        if call.draft.subject.for_lowering or call.draft.output not in call.node.users:
+            return None
+        return Violation("an output is int64 and has rank 5")
+
+
 class Program(Pass):
     preconditions: tuple[Rule, ...] = (
         MutatedBuffer(),
@@ -339,4 +369,5 @@ class Program(Pass):
         ChipWithoutFp16(),
         DoubleInput(),
         LongIntegersOfRankFive(),
+        LongResultOfRankFive(),
     )

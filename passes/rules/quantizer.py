@@ -36,6 +36,7 @@ from fxmend.passes.tensors import is_float, tensors_in
 from fxmend.passes.witness import Witness
 
 QUANTIZED = Scope(precisions=("8a8w", "16a8w", "int8"))
+WRONG_CLIPPING = 0.18  # an error of -15 dB
 _PIECE_WRITES = ops("slice_scatter select_scatter")
 
 
@@ -101,6 +102,12 @@ def _with_first_two_squashed(y: Tensor) -> Tensor:
     return y
 
 
+def clipped_share(values: Tensor, low: float, high: float) -> float:
+    """The relative error of values in an encoding of this range."""
+    lost = values - values.clamp(min(low, 0), max(high, 0))
+    return float(lost.norm() / values.norm().clamp_min(1e-9))
+
+
 class SharedObserver(Rule):
     """The operands of a stack, or of a write to a slice, share one moving-average observer.
 
@@ -118,16 +125,13 @@ class SharedObserver(Rule):
         if not call.will_be_quantized or not is_float(call.node):
             return None
         operands = sorted(call.producers, key=lambda operand: operand.node)
-        low, high = operands[0].value_range()
         values = torch.cat([operand.values() for operand in operands])
-        clipped = float(
-            (values - values.clamp(min(low, 0), max(high, 0))).norm()
-            / values.norm().clamp_min(1e-9)
-        )
+        clipped = clipped_share(values, *operands[0].value_range())
         if clipped < 0.01:
             return None
         return Violation(
-            f"{call.name} clips its operands to the range of the first", quiet=clipped < 0.18
+            f"{call.name} clips its operands to the range of the first",
+            quiet=clipped < WRONG_CLIPPING,
         )
 
     def rewrite(self, call: Call) -> Rewrite:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
@@ -10,19 +11,20 @@ from fxmend.passes.call import Call
 from fxmend.passes.folding import fold, is_compact
 from fxmend.passes.functional import permutation_of
 from fxmend.passes.low_rank import lowered_rank
-from fxmend.passes.ops import CASTS, PERMUTES, RESHAPES, Ops, is_kept_whole, ops
+from fxmend.passes.ops import CASTS, PERMUTES, RESHAPES, Ops, aten, is_kept_whole, ops
 from fxmend.passes.qdq import is_transparent
 from fxmend.passes.rewrite import Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.tensors import rank_of
+from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.tensors import is_float, rank_of, tensors_in
 from fxmend.passes.witness import Witness
 
 _UP_TO_FOUR = ops(
     "argmax argmin asin atan bitwise_and bitwise_or bitwise_xor ceil cos cumsum elu floor"
     " hardsigmoid hardswish log logical_and logical_not maximum minimum neg round sign sin sort"
-    " sqrt tanh topk trunc"
+    " log_sigmoid softshrink sqrt tanh topk trunc"
 )
-_LOOKUPS = ops("gather scatter embedding")
+_SIGNS = ops("sign softshrink trunc")
+_LOOKUPS = ops("gather scatter embedding index_put index_add index_copy")
 _ARITHMETIC = ops("add sub rsub mul div")
 
 
@@ -54,8 +56,10 @@ class RankAboveFive(Rule):
         if call.is_constant and is_compact(call):
             return None
         kept_whole = is_kept_whole(call.node) and call.op not in ops("linear stack unbind")
-        # A sign passes validation, and then cannot be prepared.
-        crashes = kept_whole or (call.op in ops("sign trunc") and rank == 5)
+        # These pass validation, and then cannot be prepared.
+        keeps_axis = call.op in ops("argmax argmin") and call.keepdim
+        signs = call.op in _SIGNS and not (call.op is aten.trunc and call.target.quantized)
+        crashes = kept_whole or (rank == 5 and (signs or keeps_axis))
         return Violation(message, Effect.CRASH if crashes else None)
 
     def _check_reshape(self, call: Call, message: str) -> Violation | None:
@@ -119,8 +123,8 @@ class FalsePixelUnshuffle(Rule):
 class RankFive(Rule):
     """Some operators of rank 5 pass QNN's validation, and then cannot be prepared or executed.
 
-    They are gathers, scatters and embeddings, casts to int64 or from bool, and arithmetic that
-    broadcasts the result of other arithmetic from a lower rank.
+    They are gathers, scatters, embeddings and writes by index, casts to int64 or from bool, and
+    arithmetic that broadcasts the result of other arithmetic from a lower rank.
     """
 
     code: str = "RNK003"
@@ -136,11 +140,13 @@ class RankFive(Rule):
         if rank_of(call.node) != 5 or is_transparent(call.node) or call.is_constant:
             return None
         if call.op in CASTS:
-            fails = call.result.dtype is torch.int64 or call.input.dtype is torch.bool
+            from_bool = call.input.dtype is torch.bool and not call.target.quantized
+            fails = call.result.dtype is torch.int64 or from_bool
         elif call.op in _ARITHMETIC:
             lower = [operand for operand in call.producers if rank_of(operand.node) < 5]
             computed = any(o.op in _ARITHMETIC and not o.is_constant for o in lower)
-            fails = computed and not call.target.quantized
+            masks = any(t.dtype is torch.bool for o in call.producers for t in tensors_in(o.result))
+            fails = (computed and not call.target.quantized) or (masks and is_float(call.node))
         else:
             fails = True
         return Violation(f"{call.name} gives a tensor of rank 5") if fails else None
@@ -149,9 +155,28 @@ class RankFive(Rule):
         return lowered_rank(call)
 
 
+class LeakyAfterRankFive(Rule):
+    """HTP cannot prepare a quantized leaky ReLU of a tensor that was just reshaped from rank 5."""
+
+    code: str = "RNK004"
+    ops: Ops = ops("leaky_relu")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "adds the positive part to the scaled negative part"
+    witness = Witness(lambda x: F.leaky_relu(x.flatten(3)), (2, 3, 4, 2, 3))
+    fix = staticmethod(lambda x, slope: x.relu() + x.clamp(max=0) * slope)
+
+    def check(self, call: Call) -> Violation | None:
+        source = call.producer()
+        if source.op in RESHAPES and source.input.dim() == 5 > call.input.dim():
+            return Violation("leaky_relu reads a reshape from rank 5")
+        return None
+
+
 class Ranks(Pass):
     preconditions: tuple[Rule, ...] = (
         FalsePixelUnshuffle(),
         RankAboveFive(),
         RankFive(),
+        LeakyAfterRankFive(),
     )

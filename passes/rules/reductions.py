@@ -13,7 +13,7 @@ from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
 from fxmend.passes.ops import Ops, aten, ops
 from fxmend.passes.rewrite import Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.witness import Witness
 
 
@@ -36,7 +36,9 @@ class ExtremeWithIndices(Rule):
             return None
         if call.uses_result(1):
             stock_adds_them = _is_recorded_as_function(call) and not call.target.quantized
-            return Violation(f"the indices of {call.name} are used", quiet=stock_adds_them)
+            on_cpu = call.target.quantized and not call.uses_result(0)
+            effect = Effect.CPU_FALLBACK if on_cpu else None
+            return Violation(f"the indices of {call.name} are used", effect, stock_adds_them)
         if call.result[0].shape[:1] == (2,):
             # An fp16 linear layer reshapes its operand, and so reads all of it.
             readers = {reader.op for item in call.users for reader in item.users}
@@ -126,7 +128,7 @@ class ReductionOfScalar(Rule):
     """
 
     code: str = "RED005"
-    ops: Ops = ops("sum mean amax amin softmax cumsum")
+    ops: Ops = ops("sum mean amax amin softmax cumsum logsumexp")
     effect: Effect = Effect.CRASH
     remedy: str = "reduces a tensor of one element"
     witness = Witness(torch.amax, ())
@@ -136,16 +138,39 @@ class ReductionOfScalar(Rule):
             return None
         if call.op is aten.softmax:
             fails = call.target.backend == "xnnpack" and call.dim == -1
-        else:
-            sums_an_axis = call.op in ops("sum cumsum") and call.get("dim") not in (None, ())
-            fails = call.target.backend == "qnn" or sums_an_axis
-        return Violation(f"{call.name} reads a tensor of rank 0") if fails else None
+            return Violation("softmax reads a tensor of rank 0") if fails else None
+        on_qnn, names_an_axis = call.target.backend == "qnn", call.get("dim") not in (None, ())
+        if not on_qnn and not (names_an_axis and call.op in ops("sum cumsum logsumexp")):
+            return None
+        harmless = call.op is aten.cumsum or (call.op is aten.mean and not names_an_axis)
+        return Violation(f"{call.name} reads a tensor of rank 0", quiet=on_qnn and harmless)
 
     def rewrite(self, call: Call) -> Rewrite:
         if call.op is aten.softmax:
             return Rewrite(lambda x: x.reshape(1).softmax(0).reshape(()), call["input"])
-        name = call.name.removeprefix("cum")
+        name = "sum" if call.op in ops("cumsum logsumexp") else call.name
         return Rewrite(_of_everything, name, call["input"], call.result.dtype, [])
+
+
+class LogSoftmaxOfOne(Rule):
+    """HTP's log softmax along an axis of size 1 gives other numbers than zero."""
+
+    code: str = "RED006"
+    ops: Ops = ops("log_softmax _log_softmax")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_FLOAT
+    remedy: str = "subtracts the operand from itself"
+    witness = Witness(lambda x: x.log_softmax(-1) + 1, (3, 1))
+
+    def check(self, call: Call) -> Violation | None:
+        rank = call.input.dim()
+        if not rank or call.input.shape[call.dim] != 1:
+            return None
+        # Along the other axes it runs on the CPU.
+        return Violation("the axis has size 1", quiet=call.dim % rank not in (1, rank - 1))
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(lambda x, dtype: (x - x).to(dtype), call["input"], call.result.dtype)
 
 
 class Reductions(Pass):
@@ -154,4 +179,5 @@ class Reductions(Pass):
         ReductionOfEverything(),
         IntegerSum(),
         ReductionOfScalar(),
+        LogSoftmaxOfOne(),
     )
