@@ -15,6 +15,7 @@ from fxmend.diagnostics import Effect, Target
 from fxmend.passes.base import Pass, Repaired
 from fxmend.passes.call import Call
 from fxmend.passes.capture import capture
+from fxmend.passes.convolving import with_explicit_padding
 from fxmend.passes.decompose import decomposition, leaves_of
 from fxmend.passes.draft import Draft
 from fxmend.passes.encodings import numbers_among_operands
@@ -44,7 +45,6 @@ from fxmend.passes.qdq import (
 )
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.rules.convolutions import with_explicit_padding
 from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import Witness
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
+from fxmend.passes.convolving import is_transposed
 from fxmend.passes.draft import ASSERT_METADATA
 from fxmend.passes.folding import fold, is_compact, with_own_constants
 from fxmend.passes.ops import CASTS, CONVOLUTIONS, PERMUTES, RESHAPES, Ops, aten, ops, supported
 from fxmend.passes.rewrite import SMALL_CONSTANT, Rewrite
 from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.rules.convolutions import is_transposed
 from fxmend.passes.tensors import is_float
 from fxmend.passes.witness import IMAGE, Witness
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
+from fxmend.passes.convolving import is_transposed
 from fxmend.passes.forms import per_channel
 from fxmend.passes.ops import CONVOLUTIONS, Ops, aten, ops
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.rules.constants import weights_of
-from fxmend.passes.rules.convolutions import is_transposed
 from fxmend.passes.witness import Witness
 
 _BATCH_NORMS = ops("batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit")

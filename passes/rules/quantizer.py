@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fxmend.diagnostics import Effect
 from fxmend.passes.base import Pass
 from fxmend.passes.call import Call
+from fxmend.passes.convolving import with_explicit_padding
 from fxmend.passes.decompose import decomposition, leaves_of
 from fxmend.passes.forms import around_axis, joined, take
 from fxmend.passes.functional import Write
@@ -31,7 +32,6 @@ from fxmend.passes.ops import (
 from fxmend.passes.qdq import is_transparent
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.rules.convolutions import with_explicit_padding
 from fxmend.passes.tensors import is_float, tensors_in
 from fxmend.passes.witness import Witness
 
