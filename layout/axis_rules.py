@@ -8,11 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.layout.demands import LAST_AXIS_OPS, MAX_RANK, SOFTMAXES
 from fxmend.layout.stock import on_device_last
 from fxmend.passes.call import Call
+from fxmend.passes.draft import Draft
 from fxmend.passes.forms import around_axis, joined, per_channel, take, with_size
 from fxmend.passes.ops import (
     CASTS,
@@ -22,13 +24,15 @@ from fxmend.passes.ops import (
     Ops,
     aten,
     call_by_name,
+    family_of,
     is_elementwise,
     ops,
 )
+from fxmend.passes.qdq import is_transparent
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.rules import padding
-from fxmend.passes.tensors import is_float, tensors_in
+from fxmend.passes.tensors import is_float, tensors_in, values_of
 from fxmend.passes.witness import IMAGE, Witness, conv
 
 
@@ -107,6 +111,53 @@ class QuantizedCumulativeSum(NotTheLastAxis):
         if wrong or (call.draft.subject.for_lowering and rank > 2):
             return Violation(f"cumsum works along axis {call.dim}", quiet=not wrong)
         return None
+
+
+class SoftmaxAlongChannels(Rule):
+    """XNNPACK keeps an image channels-last in a softmax, which then runs along the channels."""
+
+    code: str = "LAY015"
+    ops: Ops = ops("softmax _softmax")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "works on the rows of a matrix"
+    witness = Witness(lambda x, conv: conv(x).softmax(-1), IMAGE, conv=conv)
+
+    def check(self, call: Call) -> Violation | None:
+        if call.node in call.analysis(_channels_last_on_xnnpack) and call.dim % 4 == 3:
+            return Violation("softmax takes the last axis of a channels-last tensor")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return NotTheLastAxis().rewrite(call)
+
+
+_XNNPACK_IMAGE_OPS = ops(
+    "conv2d conv_transpose2d convolution max_pool2d avg_pool2d upsample_bilinear2d prelu"
+)
+_XNNPACK_ARITHMETIC = ops("add div maximum minimum mul sub")
+_XNNPACK_KEEPS_LAYOUT = _XNNPACK_ARITHMETIC | ops(
+    "abs batch_norm cat ceil clamp elu exp floor gelu hardswish hardtanh leaky_relu log neg pad"
+    " relu relu6 rsqrt sigmoid silu slice softmax _softmax sqrt tanh"
+)
+
+
+def _channels_last_on_xnnpack(draft: Draft) -> set[Node]:
+    """The layout spreads from image operators, until it meets an operand that is not of rank 4."""
+    reached: set[Node] = set()
+    for node in draft.calls:
+        op, operands = family_of(node.target), node.all_input_nodes
+        if op in _XNNPACK_ARITHMETIC and not all(map(_is_image, node.args[:2])):
+            continue
+        keeps = op in _XNNPACK_KEEPS_LAYOUT or is_transparent(node)
+        if _is_image(node) and (op in _XNNPACK_IMAGE_OPS or (keeps and reached & set(operands))):
+            reached.add(node)
+    return reached
+
+
+def _is_image(operand: Any) -> bool:
+    value = values_of(operand)
+    return isinstance(value, Tensor) and value.dim() == 4
 
 
 class SortedIndices(Rule):

@@ -29,6 +29,7 @@ class LayoutTransform(Pass):
         axis_rules.NotTheLastAxis(),
         axis_rules.QuantizedCumulativeSum(),
         axis_rules.SortedIndices(),
+        axis_rules.SoftmaxAlongChannels(),
         axis_rules.NegativeSliceAxis(),
         axis_rules.SlopesOnLastAxis(),
         rules.OutputsOutOfOrder(),

@@ -43,6 +43,14 @@ def _spread(x: Tensor, dim: Any, correction: Any, keepdim: bool) -> tuple[Tensor
     return variance, mean.reshape(variance.shape)
 
 
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
+    dims, limits = list(dim or range(x.dim())), torch.finfo(x.dtype)
+    # PyTorch's own form compares with infinity, which has no quantized value.
+    top = x.amax(dims, True).clamp(limits.min, limits.max)
+    result = (x - top).exp().sum(dims, True).log() + top
+    return result if keepdim else result.reshape(x.sum(dims).shape)
+
+
 def _bucketize(x: Tensor, edges: Tensor, *, out_int32: bool, right: bool) -> Tensor:
     column, row = x.reshape(-1, 1), edges.reshape(1, -1)
     passed = (column >= row if right else column > row).to(torch.int32).sum(1, dtype=torch.int32)
@@ -70,6 +78,7 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.log_sigmoid.default: lambda x: x.clamp(max=0) + x.abs().sigmoid().log(),
     aten.logical_or.default: lambda x, other: _truth(x) | _truth(other),
     aten.logical_xor.default: lambda x, other: _truth(x) ^ _truth(other),
+    aten.logsumexp.default: _logsumexp,
     aten.one_hot.default: _one_hot,
     aten.sort.default: _sort,
     aten.tril.default: functools.partial(triangle, torch.tril),

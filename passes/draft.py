@@ -217,7 +217,7 @@ def _written(draft: Draft) -> set[Node]:
     written = {node for node, spec in draft.specs.items() if spec.target in targets - {None}}
     for node in draft.calls:
         if node.target is aten.copy_.default:
-            written.add(node.args[0])
+            written |= {node.args[0]} & draft.specs.keys()
         elif family_of(node.target) in (aten.batch_norm, aten.instance_norm):
             arguments = arguments_of(node)
             if arguments.get("training") or arguments.get("use_input_stats"):

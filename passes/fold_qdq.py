@@ -45,7 +45,7 @@ from fxmend.passes.qdq import (
 )
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import is_float
+from fxmend.passes.tensors import is_float, tensors_in
 from fxmend.passes.witness import Witness
 
 # A float region of more operators than this is taken to be the user's choice, and is left in float.
@@ -272,6 +272,9 @@ def _has_float_weights_by_design(node: Node) -> bool:
     return "batch_norm" in str(node.target) and is_dq(operand_of(node))
 
 
+_NO_PAIRS = (torch.float16, torch.bfloat16, torch.float64)
+
+
 class HalfQuantized(Rule):
     """FoldQDQ folds every pair, so an operator beside one that was not annotated gets mixed types.
 
@@ -305,6 +308,8 @@ class HalfQuantized(Rule):
     def rewrite(self, call: Call) -> Rewrite:
         if (size := call.analysis(float_regions).get(call.node, 0)) > _SMALL_REGION:
             raise Declined(f"it borders on {size} float operators")
+        if any(t.dtype in _NO_PAIRS for t in tensors_in((call.input, call.result))):
+            raise Declined("a q/dq pair would make its tensors float32")
         if call.op in ops("conv1d conv2d conv3d"):
             return with_explicit_padding(call)
         annotated = str(call.node.target) in supported("qnn_annotated")

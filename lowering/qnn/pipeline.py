@@ -7,12 +7,14 @@ from typing import Any
 from unittest import mock
 
 import torch
+from executorch.backends.qualcomm import _passes
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils as qnn
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_base import PassResult
 from torchao.quantization.pt2e import MinMaxObserver
 
 from fxmend.diagnostics import Target
@@ -29,8 +31,23 @@ if is_tested_executorch():
     disable_mkldnn_on_amd()
 
 
+class _Quantizer(QnnQuantizer):
+    def transform_for_annotation(self, model: Any) -> Any:
+        # RecomposeHadamard adds a custom operator, which the caller could neither load nor run.
+        # Any positive 1x1 weight is a Hadamard matrix to it.
+        recompose = getattr(_passes, "RecomposeHadamard", None)
+        with contextlib.ExitStack() as stack:
+            if recompose:
+                stack.enter_context(mock.patch.object(recompose, "call", _unchanged))
+            return super().transform_for_annotation(model)
+
+
+def _unchanged(_pass: Any, module: Any) -> PassResult:
+    return PassResult(module, False)
+
+
 def quantizer(target: Target, stock: bool) -> Any:
-    made = QnnQuantizer(soc_model=QcomChipset[target.soc])
+    made = _Quantizer(soc_model=QcomChipset[target.soc])
     # The default observer's moving average forgets the extremes of all but the first sample.
     observer = None if stock else MinMaxObserver
     dtype = QuantDtype[f"use_{target.precision}"]

@@ -234,7 +234,24 @@ class Search(Generic[T]):
                     return
             wider = {near for unit in region for near in around(unit, self.units)}
             region = [unit for unit in self.units if unit in wider]
+        fault = Fault(last_resorts(self.resort)[0], failure)
+        region = self._least_half(units, fault)
+        if region is not units and self._try(units, region, fault):
+            return
         raise GaveUp("no rewrite mends it, and it fails on the CPU too", failure, order)
+
+    def _least_half(self, units: list[Node], fault: Fault) -> list[Node]:
+        """Where a long stretch fails only as a whole, halve the part that gets the cure."""
+        region = units
+        while len(region) > 1:
+            middle = len(region) // 2
+            for half in (region[middle:], region[:middle]):
+                if isinstance(self._outcome(units, dict.fromkeys(half, fault)), int):
+                    region = half
+                    break
+            else:
+                break
+        return region
 
     def _try_forms(
         self,

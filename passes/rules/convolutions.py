@@ -280,6 +280,63 @@ def _near_the_image(
     return biased(padded(bare, outer), bias, axes)
 
 
+class OnePaddedWindow(Rule):
+    """HTP takes a convolution for a linear layer where its one window has the image's size.
+
+    It does so even where padding shifts the window, and then gives zeros.
+    """
+
+    code: str = "CNV012"
+    ops: Ops = ops("conv1d conv2d")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_FLOAT
+    remedy: str = "multiplies the unfolded image by the kernel"
+    witness = Witness(lambda x, w: F.conv1d(x, w, stride=3, padding=1), (1, 2, 3), w=(6, 2, 3))
+
+    def check(self, call: Call) -> Violation | None:
+        kernel = call.weight.shape[2:]
+        sizes, counts = (example_shape(t)[-len(kernel) :] for t in (call.input, call.result))
+        shifted = any(before for before, _ in margins_of(call))
+        if shifted and call.groups == 1 and tuple(sizes) == kernel and set(counts) == {1}:
+            return Violation(f"the one window of {call.name} begins in the padding")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return by_geometry(_by_matmul, call, False, list(call.result.shape))
+
+
+class WideKernelOnShortRow(Rule):
+    """HTP folds a single row into eight, and a window then reaches only into the next of those.
+
+    That holds for a convolution that keeps the row's length, where 8 divides it.
+    """
+
+    code: str = "CNV013"
+    ops: Ops = ops("conv1d conv2d")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_FLOAT
+    remedy: str = "computes one more place, and crops it"
+    witness = Witness(lambda x, w: F.conv1d(x, w, padding=2), (1, 6, 8), w=(6, 6, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        sizes = example_shape(call.input)
+        is_row = call.weight.dim() == 3 or sizes[-2] == call.weight.shape[2] == 1
+        width, reach = sizes[-1], max(margins_of(call)[-1])
+        keeps = spatial(call, "stride")[-1] == 1 and example_shape(call.result)[-1] == width
+        if is_row and keeps and not is_depthwise(call) and not width % 8 and reach > width // 8:
+            return Violation(f"{call.name} reaches {reach} places along a row of {width}")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return by_geometry(_one_place_more, call, call.result.shape[-1])
+
+
+def _one_place_more(x: Tensor, weight: Tensor, bias: Any, geometry: Geometry, width: int) -> Tensor:
+    *others, (before, after) = geometry.margins
+    wider = geometry._replace(margins=[*others, (before, after + 1)])
+    return take(convolved(x, weight, bias, wider), -1, range(width))
+
+
 class UnbatchedConvolution(Rule):
     """A convolution gets its batch axis only after the quantizer has run.
 
@@ -317,6 +374,8 @@ class Convolutions(Pass):
         StridedChannelMultiplier(),
         SmallDepthwiseTiles(),
         WindowInThePadding(),
+        OnePaddedWindow(),
+        WideKernelOnShortRow(),
         GroupedTransposed(),
         WideOutputPadding(),
         UnbatchedConvolution(),

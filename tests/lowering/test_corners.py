@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fxmend
 from fxmend.testing import check_backend
-from support import FP16, db, module, run
+from support import FP16, W8, codes, db, module, on_stock, run
 
 
 def test_an_int64_input_of_rank_five_is_cast_on_the_cpu():
@@ -45,3 +45,43 @@ def test_what_the_cpu_cannot_run_is_respelt(function):
 )
 def test_what_export_decomposes_in_python_raises_no_alarm(function):
     assert fxmend.diagnose(module(function), torch.randn(1, 2, 4, 5), target="xnnpack").ok
+
+
+def test_a_weight_that_is_a_hadamard_matrix_is_quantized_as_any_other():
+    weight = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    check_backend(module(lambda m, x: F.linear(x, m.w), w=weight), torch.randn(5, 2), W8)
+
+
+def test_a_round_trip_through_half_stays_out_of_quantization():
+    check_backend(module(lambda x: x.sigmoid().half().float() * 2), torch.randn(3, 5), W8)
+
+
+def test_logsumexp_is_quantized_without_its_comparison_with_infinity():
+    model, inputs = module(lambda x: x.logsumexp(1).sigmoid()), (torch.randn(3, 6, 3),)
+    lowered = fxmend.lower(model, inputs, target=W8, strict=True)
+    assert db(run(model, inputs), lowered.run(*inputs)) > 30
+
+
+def test_logsumexp_keeps_its_infinities():
+    model = module(lambda x: x.logsumexp(1))
+    x = torch.tensor([[-torch.inf, -torch.inf], [torch.inf, 0.0], [-torch.inf, 2.0]])
+    assert torch.equal(fxmend.repair(model, x, FP16).program.module()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("before", "is_wrong"),
+    [
+        (lambda m, x: x + m.conv(x), True),
+        (lambda m, x: m.norm(m.conv(x)).relu(), True),
+        (lambda m, x: (m.conv(x) * 2).relu(), False),
+        (lambda m, x: x.relu(), False),
+    ],
+)
+def test_a_softmax_on_xnnpack_is_foreseen_where_the_layout_reaches_it(before, is_wrong):
+    parts = {"conv": torch.nn.Conv2d(3, 3, 1), "norm": torch.nn.BatchNorm2d(3)}
+    model = module(lambda m, x: before(m, x).softmax(-1), **parts)
+    inputs = (torch.randn(1, 3, 4, 5),)
+    assert (on_stock(model, inputs, "xnnpack").effect == "wrong-result") == is_wrong
+    assert ("LAY015" in codes(fxmend.diagnose(model, inputs, target="xnnpack"))) == is_wrong
+    repaired = fxmend.repair(model, inputs, "xnnpack").program
+    assert on_stock(repaired, inputs, "xnnpack").effect in (None, "cpu-fallback")

@@ -35,6 +35,9 @@ OPERATORS = {
     "CNV009": ["conv1d", "conv2d"],
     "CNV010": ["conv2d"],
     "CNV011": ["conv_transpose2d", "conv_transpose3d"],
+    "CNV012": ["conv1d", "conv2d"],
+    "CNV013": ["conv1d", "conv2d"],
+    "LAY015": ["softmax"],
     "ARI009": ["lerp"],
     "LAY014": ["triangle"],
     "RNK004": ["leaky_relu"],
@@ -83,7 +86,15 @@ OPERATORS = {
     "LAY009": ["softmax", "log_softmax", "topk", "sort"],
     "LAY010": ["narrow"],
     "LAY011": ["prelu"],
-    "OPS002": ["tensor_unfold", "triangle", "logsigmoid", "logical", "softshrink", "std"],
+    "OPS002": [
+        "tensor_unfold",
+        "triangle",
+        "logsigmoid",
+        "logical",
+        "logsumexp",
+        "softshrink",
+        "std",
+    ],
 }
 # These fixes are right, or can be traced, only where the rule's own check says so.
 ONLY_WHERE_BROKEN = {"CNV008", "POL001", "LAY009", "CAS001", "RED001", "RED002", "OPS002", "MAT001"}
