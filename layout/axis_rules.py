@@ -32,7 +32,7 @@ from fxmend.passes.qdq import is_transparent
 from fxmend.passes.rewrite import Declined, Rewrite
 from fxmend.passes.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.rules import padding
-from fxmend.passes.tensors import is_float, tensors_in, values_of
+from fxmend.passes.tensors import is_float, rank_of, tensors_in
 from fxmend.passes.witness import IMAGE, Witness, conv
 
 
@@ -113,7 +113,7 @@ class QuantizedCumulativeSum(NotTheLastAxis):
         return None
 
 
-class SoftmaxAlongChannels(Rule):
+class SoftmaxAlongChannels(NotTheLastAxis):
     """XNNPACK keeps an image channels-last in a softmax, which then runs along the channels."""
 
     code: str = "LAY015"
@@ -127,9 +127,6 @@ class SoftmaxAlongChannels(Rule):
         if call.node in call.analysis(_channels_last_on_xnnpack) and call.dim % 4 == 3:
             return Violation("softmax takes the last axis of a channels-last tensor")
         return None
-
-    def rewrite(self, call: Call) -> Rewrite:
-        return NotTheLastAxis().rewrite(call)
 
 
 _XNNPACK_IMAGE_OPS = ops(
@@ -156,8 +153,7 @@ def _channels_last_on_xnnpack(draft: Draft) -> set[Node]:
 
 
 def _is_image(operand: Any) -> bool:
-    value = values_of(operand)
-    return isinstance(value, Tensor) and value.dim() == 4
+    return isinstance(operand, Node) and rank_of(operand) == 4
 
 
 class SortedIndices(Rule):
