@@ -1,0 +1,74 @@
+"""What a release offered keeps working. Each folder here is one release, and is never edited."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import fxmend
+from released import surface
+
+HERE = Path(__file__).parent
+RECORDS = [json.loads(path.read_text()) for path in sorted(HERE.glob("*/surface.json"))]
+REPORTS = sorted(HERE.glob("*/*.report.json"))
+
+
+def frozen(section):
+    items = [item for record in RECORDS for item in record[section].items()]
+    return pytest.mark.parametrize(("name", "was"), items, ids=[name for name, _ in items])
+
+
+def assert_takes_the_same_calls(was, now):
+    positional = [p for p in was if p[1].startswith("POSITIONAL")]
+    assert [p[0] for p in now[: len(positional)]] == [p[0] for p in positional]
+    by_name = {name: (kind, default) for name, kind, default in now}
+    for name, kind, default in was:
+        now_kind, now_default = by_name.pop(name)
+        assert now_kind == kind and default in (None, now_default), name
+    required = [n for n, (kind, default) in by_name.items() if not (default or "VAR" in kind)]
+    assert required == []
+
+
+@frozen("names")
+def test_a_public_name_keeps_its_arguments_and_members(name, was):
+    now = surface.names()[name]
+    assert was.get("values", {}).items() <= now.get("values", {}).items()
+    assert_takes_the_same_calls(was.get("parameters", []), now.get("parameters", []))
+    for member, parameters in was.get("members", {}).items():
+        assert member in now["members"]
+        if parameters:
+            assert_takes_the_same_calls(parameters, now["members"][member])
+
+
+@frozen("commands")
+def test_a_command_keeps_its_flags(name, was):
+    now = surface.commands()[name]
+    assert {flag: now.get(flag) for flag in was} == was
+    assert [flag for flag in now if flag not in was and now[flag]["required"]] == []
+
+
+def test_each_code_keeps_its_effect():
+    for record in RECORDS:
+        assert record["codes"].items() <= surface.codes().items()
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+@pytest.mark.parametrize("path", REPORTS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_report_opens_whole(path):
+    stored, report = json.loads(path.read_text()), fxmend.Report.load(path)
+    assert holds(json.loads(report.to_json()), stored)
+    for format in ("text", "sarif", "html"):
+        assert stored["findings"][0]["code"] in report.render(format)
+
+
+def test_there_is_something_to_hold():
+    assert RECORDS
+    commands = {json.loads(path.read_text())["command"] for path in REPORTS}
+    assert commands == {"diagnose", "repair", "lower"}
