@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from fxmend._catalogue import choose_rules
+from fxmend._catalogue import pipeline_for
 from fxmend.diagnostics import FxmendError, Report, Status, Target
 from fxmend.diagnostics.errors import only_own_errors
-from fxmend.passes.base import Pass, Repaired, diagnose_draft, repair_subject
-from fxmend.passes.capture import capture, capture_methods
-from fxmend.passes.functional import open_draft
-from fxmend.passes.isolation import undisturbed
-from fxmend.passes.rule import Rule
+from fxmend.diagnostics.report import joined
+from fxmend.passes.checking.pipeline import Pass, Repaired
+from fxmend.passes.checking.rule import Rule
+from fxmend.passes.graph.capture import capture, capture_methods
+from fxmend.passes.graph.isolation import undisturbed
 
 if TYPE_CHECKING:
     from fxmend.lowering import Lowered
-    from fxmend.lowering.reduce import Reproducer
+    from fxmend.lowering.recovery.reduce import Reproducer
 
 __all__ = ["diagnose", "lower", "reduce", "repair"]
 Progress = Callable[[str], None] | None
@@ -44,20 +44,17 @@ def diagnose(
     `select` and `ignore` take rule codes or their prefixes; `rules` and `passes` add your own.
     With `deep`, the model is also lowered and executed, which finds faults that no rule knows.
     """
-    target, passes = Target.parse(target), _several(passes)
-    chosen = choose_rules(select, ignore, _several(rules), passes)
+    target = Target.parse(target)
+    pipeline = pipeline_for(target, select, ignore, rules, passes)
     if not deep:
         with undisturbed():
-            subjects = capture_methods(model, inputs, kwargs, dynamic_shapes, calibration)
-            return _joined(
-                {n: diagnose_draft(open_draft(s), target, chosen) for n, s in subjects.items()}
-            )
+            models = capture_methods(model, inputs, kwargs, dynamic_shapes, calibration)
+            return joined({name: pipeline.diagnose(m, target) for name, m in models.items()})
     try:
         report = _lower(
             (model, inputs, kwargs, dynamic_shapes, calibration),
             target=target,
-            rules=chosen,
-            passes=passes,
+            pipeline=pipeline,
             budget=budget,
             progress=progress,
         ).report
@@ -88,11 +85,10 @@ def repair(
 
     `result.program.module()` goes on into your own export script. It shares the model's weights.
     """
-    target, passes = Target.parse(target), _several(passes)
-    chosen = choose_rules(select, ignore, _several(rules), passes)
+    target = Target.parse(target)
+    pipeline = pipeline_for(target, select, ignore, rules, passes)
     with undisturbed():
-        subject = capture(model, inputs, kwargs, dynamic_shapes, calibration)
-        return repair_subject(subject, target, chosen, passes)
+        return pipeline.repair(capture(model, inputs, kwargs, dynamic_shapes, calibration), target)
 
 
 @only_own_errors()
@@ -142,12 +138,11 @@ def lower(
     Raises:
         FxmendError: The model cannot be saved; `error.report` says why.
     """
-    target, passes = Target.parse(target), _several(passes)
+    target = Target.parse(target)
     return _lower(
         (model, inputs, kwargs, dynamic_shapes, calibration),
         target=target,
-        rules=choose_rules(select, ignore, _several(rules), passes),
-        passes=passes,
+        pipeline=pipeline_for(target, select, ignore, rules, passes),
         verify=verify,
         strict=strict,
         tolerance=tolerance,
@@ -182,52 +177,31 @@ def reduce(
     With `select` or `ignore`, the chosen rules mend the model first, so that the fault which they
     leave is the one reduced.
     """
-    from fxmend.lowering.reduce import reduce_subject
+    from fxmend.lowering.recovery.reduce import reduce_model
 
     target = Target.parse(target)
-    chosen = choose_rules(select, ignore) if select is not None or ignore else ()
+    repairs = select is not None or ignore
+    chosen = pipeline_for(target, select, ignore, (), ()).rules if repairs else ()
     _prepare(target)
     with undisturbed():
-        subject = capture(model, inputs, kwargs, dynamic_shapes, calibration)
-        return reduce_subject(subject, target, chosen, budget, progress)
+        captured = capture(model, inputs, kwargs, dynamic_shapes, calibration)
+        return reduce_model(captured, target, chosen, budget, progress)
 
 
 def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
-    from fxmend.lowering.program import lower_subjects
+    from fxmend.lowering.program import lower_models
     from fxmend.lowering.settings import Settings
 
     settings = Settings.checked(**options)
     _prepare(settings.target)
     with undisturbed():
-        return lower_subjects(capture_methods(*model_arguments), settings)
+        return lower_models(capture_methods(*model_arguments), settings)
 
 
 def _prepare(target: Target) -> None:
     """Check the toolchain, and let the worker warm up while the model is exported."""
-    from fxmend.lowering.toolchain import require_toolchain
+    from fxmend.lowering.backends.backend import backend_of
     from fxmend.lowering.worker.client import start
 
-    require_toolchain(target)
+    backend_of(target).require_toolchain()
     start()
-
-
-def _several(given: Any) -> tuple[Any, ...]:
-    """One rule or pass may stand for a list of one."""
-    alone = isinstance(given, Rule | Pass) or not isinstance(given, Iterable)
-    return (given,) if alone else tuple(given)
-
-
-def _joined(reports: Mapping[str, Report]) -> Report:
-    first = next(iter(reports.values()))
-    if list(reports) == ["forward"]:
-        return first
-    update = {
-        field: tuple(
-            item.model_copy(update={"method": name})
-            for name, report in reports.items()
-            for item in getattr(report, field)
-        )
-        for field in ("findings", "graph")
-    }
-    unchecked = tuple(dict.fromkeys(u for report in reports.values() for u in report.unchecked))
-    return first.model_copy(update={**update, "unchecked": unchecked})

@@ -5,14 +5,15 @@ from __future__ import annotations
 import difflib
 import functools
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fxmend.diagnostics import InputError
+from fxmend.diagnostics import InputError, Target
 from fxmend.layout import LayoutTransform
 from fxmend.partition import Delegation
 from fxmend.passes import DecomposeColIm, FoldQDQ
-from fxmend.passes.base import Pass
-from fxmend.passes.rule import Rule
+from fxmend.passes.checking.pipeline import Pass, Pipeline
+from fxmend.passes.checking.planning import Planner
+from fxmend.passes.checking.rule import Rule
 from fxmend.passes.rules.arithmetic import Arithmetic
 from fxmend.passes.rules.casts import Casts
 from fxmend.passes.rules.constants import FoldConstants
@@ -60,26 +61,49 @@ def all_rules() -> tuple[Rule, ...]:
     return tuple(rule for a_pass in PASSES for rule in a_pass.preconditions)
 
 
-def choose_rules(
-    select: Iterable[str] | None,
-    ignore: Iterable[str],
-    rules: Iterable[Rule] = (),
-    passes: Iterable[Pass] = (),
-) -> tuple[Rule, ...]:
+def own_preconditions() -> tuple[Rule, ...]:
+    """Those of fxmend's own LayoutTransform and FoldQDQ, which nothing switches off."""
+    return tuple(rule for p in PASSES if isinstance(p, Planner) for rule in p.own_preconditions)
+
+
+class UserRules(Pass):
+    """The rules that were given without a pass."""
+
+
+def pipeline_for(
+    target: Target, select: Iterable[str] | None, ignore: Iterable[str], rules: Any, passes: Any
+) -> Pipeline:
     """The user's own rules come first, and take the place of a built-in one with the same code."""
-    own = [*rules, *(rule for a_pass in passes for rule in _checked(a_pass, Pass).preconditions)]
+    rules, passes = _several(rules, Rule), _several(passes, Pass)
+    own = (*passes, UserRules(preconditions=rules)) if rules else passes
     by_code: dict[str, Rule] = {}
-    for rule in (*own, *all_rules()):
-        by_code.setdefault(_checked(rule, Rule).code, rule)
+    for rule in (
+        *rules,
+        *(rule for a_pass in passes for rule in a_pass.preconditions),
+        *all_rules(),
+    ):
+        by_code.setdefault(rule.code, rule)
     wanted = set(by_code) if select is None else _matching(select, by_code)
     wanted -= _matching(ignore, by_code)
-    return tuple(rule for code, rule in by_code.items() if code in wanted)
+    built_in = [
+        a_pass
+        for a_pass in PASSES
+        if type(a_pass) not in map(type, passes)
+        and any(r.code in wanted and r.scope.may_hold_on(target) for r in a_pass.preconditions)
+    ]
+    # Those that transform go first, so that the others see what they make.
+    ordered = sorted((*own, *built_in), key=lambda a_pass: not a_pass.transforms)
+    return Pipeline(tuple(rule for code, rule in by_code.items() if code in wanted), tuple(ordered))
 
 
-def _checked(given: T, kind: type) -> T:
-    if not isinstance(given, kind):
-        raise InputError(f"{given!r} is not an instance of fxmend.{kind.__name__}.")
-    return given
+def _several(given: Any, kind: type[T]) -> tuple[T, ...]:
+    """One rule or pass may stand for a list of one."""
+    alone = isinstance(given, Rule | Pass) or not isinstance(given, Iterable)
+    listed = (given,) if alone else tuple(given)
+    for item in listed:
+        if not isinstance(item, kind):
+            raise InputError(f"{item!r} is not an instance of fxmend.{kind.__name__}.")
+    return listed
 
 
 def _matching(prefixes: Iterable[str], codes: Iterable[str]) -> set[str]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pydantic import BaseModel
 
-from fxmend._catalogue import all_rules, unknown_code
+from fxmend._catalogue import all_rules, own_preconditions, unknown_code
 from fxmend.diagnostics import Effect, Target
 from fxmend.lowering.recovery.findings import MET
-from fxmend.passes.base import DECLINED_TRANSFORM
-from fxmend.passes.rule import Rule, Scope
+from fxmend.passes.checking.pipeline import DECLINED_TRANSFORM
+from fxmend.passes.checking.rule import Rule, Scope
 
 
 class Entry(BaseModel, frozen=True):
@@ -41,7 +41,8 @@ class Entry(BaseModel, frozen=True):
 
 
 def entries(target: Target | None = None) -> list[Entry]:
-    chosen = [rule for rule in all_rules() if target is None or rule.scope.covers(target)]
+    known = (*all_rules(), *own_preconditions())
+    chosen = [rule for rule in known if target is None or rule.scope.covers(target)]
     return sorted(map(_entry, chosen), key=lambda entry: entry.code)
 
 
@@ -80,6 +81,8 @@ def _described(scope: Scope) -> str:
     parts = (
         ", ".join(scope.backends or ("every backend",)),
         scope.precisions and ", ".join(scope.precisions),
+        scope.quantized is not None and ("quantized" if scope.quantized else "float"),
+        scope.activation_bits and f"{scope.activation_bits}-bit activations",
         scope.since and f"from ExecuTorch {scope.since}",
         scope.until and f"before ExecuTorch {scope.until}",
     )

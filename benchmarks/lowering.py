@@ -13,8 +13,8 @@ from pathlib import Path
 from common import FP16, best_of, runs
 
 import fxmend
-from fxmend.lowering.toolchain import worker_environment
-from fxmend.passes.tensors import bytes_of
+from fxmend.lowering.toolchain.find import worker_environment
+from fxmend.passes.graph.tensors import bytes_of
 
 
 def stock(model, inputs, permuted):

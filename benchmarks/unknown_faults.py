@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxmend
 from fxmend.lowering.stock import stock_outcome
-from fxmend.passes.capture import capture
-from fxmend.passes.isolation import undisturbed
+from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.isolation import undisturbed
 from fxmend.runtime.compare import ratios
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from fxmend.diagnostics.render_text import _inert
+from fxmend.diagnostics.render.text import _inert
 
 _INDENT = " " * 9
 

@@ -33,6 +33,8 @@ class Status(str, Enum):
     MOVED_TO_CPU = "moved-to-cpu"
     KEPT_IN_FLOAT = "kept-in-float"
     NOT_REPAIRED = "not-repaired"
+    NOT_SEEN = "not-seen"
+    """No fix was applied, and the program that fxmend lowered does not show the fault."""
 
     def __str__(self) -> str:
         return self.value

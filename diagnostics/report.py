@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -117,6 +117,34 @@ class Unchecked(BaseModel, frozen=True):
     reason: str
 
 
+class Unfit(BaseModel, frozen=True):
+    """A node that did not meet a precondition of a pass."""
+
+    node: str
+    code: str
+    reason: str
+
+
+class PassRecord(BaseModel, frozen=True):
+    """What one pass did. Nodes go by their names in `Report.graph`."""
+
+    name: str
+    stage: Literal["aten", "edge"] = "aten"
+    own: bool = False
+    """Whether fxmend's implementation did the work. Otherwise it is left to ExecuTorch's."""
+    preconditions: tuple[str, ...] = ()
+    """The codes of the rules that were checked on some node."""
+    checked: int = 0
+    """On how many nodes."""
+    transformed: tuple[str, ...] = ()
+    """The nodes that met the preconditions, and that the pass worked on."""
+    fallbacks: tuple[Unfit, ...] = ()
+    """Those that did not, and got the rule's fix or the pass's fallback."""
+    reported: tuple[Unfit, ...] = ()
+    """Those that did not, and are as they were."""
+    method: str = "forward"
+
+
 class Report(BaseModel, frozen=True):
     """The findings of `diagnose`, `repair` or `lower`, and the facts of the lowered program."""
 
@@ -129,6 +157,7 @@ class Report(BaseModel, frozen=True):
     placement: Placement | None = None
     verification: Verification | None = None
     graph: tuple[GraphNode, ...] = ()
+    passes: tuple[PassRecord, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -145,7 +174,7 @@ class Report(BaseModel, frozen=True):
     @classmethod
     def from_json(cls, document: str | bytes) -> Report:
         """The report that `to_json` wrote."""
-        from fxmend.diagnostics.render_json import parse
+        from fxmend.diagnostics.render.json import parse
 
         return parse(document)
 
@@ -156,7 +185,7 @@ class Report(BaseModel, frozen=True):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
         """Read a report that was saved as JSON."""
-        from fxmend.diagnostics.render_json import parse
+        from fxmend.diagnostics.render.json import parse
 
         try:
             document = Path(path).read_bytes()
@@ -168,9 +197,25 @@ class Report(BaseModel, frozen=True):
         return self.render("text").removesuffix("\n")
 
     def _repr_html_(self) -> str:
-        from fxmend.diagnostics.render_html import framed
+        from fxmend.diagnostics.render.html import framed
 
         return framed(self)
+
+
+def joined(reports: Mapping[str, Report]) -> Report:
+    """The reports of a program's methods, by name, as one."""
+    every = reports.values()
+    update = {
+        field: tuple(
+            item if name == item.method else item.model_copy(update={"method": name})
+            for name, report in reports.items()
+            for item in getattr(report, field)
+        )
+        for field in ("findings", "graph", "passes")
+    }
+    for field in ("unchecked", "notes"):
+        update[field] = tuple(dict.fromkeys(item for r in every for item in getattr(r, field)))
+    return next(iter(every)).model_copy(update=update)
 
 
 def render(reports: Sequence[Report], format: Format) -> str:
@@ -178,7 +223,7 @@ def render(reports: Sequence[Report], format: Format) -> str:
     if format not in get_args(Format):
         raise InputError(f"Unknown format {format!r}. Choose from {', '.join(get_args(Format))}.")
     # Lazy: the renderers import this module, and most calls need none of them.
-    return importlib.import_module(f"fxmend.diagnostics.render_{format}").render(reports)
+    return importlib.import_module(f"fxmend.diagnostics.render.{format}").render(reports)
 
 
 def format_of(path: str | os.PathLike[str]) -> Format | None:

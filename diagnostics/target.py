@@ -8,23 +8,20 @@ import importlib.metadata
 import json
 from collections.abc import Collection
 from importlib.resources import files
-from typing import Literal
 
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel, model_validator
 
+from fxmend.diagnostics.capabilities import (
+    BACKENDS,
+    FP32,
+    BackendName,
+    Capabilities,
+    Precision,
+    PrecisionName,
+)
 from fxmend.diagnostics.errors import InputError
 
-Backend = Literal["qnn", "xnnpack", "vulkan", "portable"]
-Precision = Literal["fp32", "fp16", "8a8w", "16a8w", "int8"]
-
-# The first precision of a backend is its default.
-PRECISIONS: dict[str, tuple[Precision, ...]] = {
-    "qnn": ("fp16", "8a8w", "16a8w"),
-    "xnnpack": ("fp32", "int8"),
-    "vulkan": ("fp32",),
-    "portable": ("fp32",),
-}
 _FORMS = "qnn:<SoC>:fp16|8a8w|16a8w, xnnpack, xnnpack:int8, vulkan or portable"
 
 
@@ -55,19 +52,19 @@ def installed_executorch() -> str | None:
 class Target(BaseModel, frozen=True):
     """A backend to lower for. `executorch` is None where the version is not known."""
 
-    backend: Backend
-    precision: Precision
+    backend: BackendName
+    precision: PrecisionName
     soc: str | None = None
     executorch: str | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, fields: dict[str, str | None]) -> dict[str, str | None]:
-        backend = _choose("backend", fields.get("backend"), PRECISIONS, f"Targets are {_FORMS}.")
-        offered = PRECISIONS[backend]
+        backend = _choose("backend", fields.get("backend"), BACKENDS, f"Targets are {_FORMS}.")
+        offered = [each.name for each in BACKENDS[backend].precisions]
         precision = _choose(f"{backend} precision", fields.get("precision") or offered[0], offered)
         soc = fields.get("soc")
-        if backend == "qnn":
+        if BACKENDS[backend].takes_soc:
             soc = _choose("SoC", soc, socs())
         elif soc is not None:
             raise InputError(f"{backend} takes no SoC. Targets are {_FORMS}.")
@@ -87,7 +84,8 @@ class Target(BaseModel, frozen=True):
             raise InputError(f"The target is a {type(target).__name__}. Targets are {_FORMS}.")
         name, at, version = target.partition("@")
         parts = [part.strip() for part in name.split(":")]
-        with_soc = parts[0].lower() == "qnn" or len(parts) > 2
+        known = BACKENDS.get(parts[0].lower())
+        with_soc = (known and known.takes_soc) or len(parts) > 2
         keys = ("backend", "soc", "precision") if with_soc else ("backend", "precision")
         if len(parts) > len(keys):
             raise InputError(f"Cannot read the target {target!r}. Targets are {_FORMS}.")
@@ -95,8 +93,17 @@ class Target(BaseModel, frozen=True):
         return cls.model_validate({**fields, "executorch": version} if at else fields)
 
     @property
+    def capabilities(self) -> Capabilities:
+        return BACKENDS[self.backend]
+
+    @property
+    def numbers(self) -> Precision:
+        """What `precision` names."""
+        return next(each for each in self.capabilities.precisions if each.name == self.precision)
+
+    @property
     def quantized(self) -> bool:
-        return self.precision in ("8a8w", "16a8w", "int8")
+        return self.numbers.quantized
 
     @property
     def chip(self) -> Soc | None:
@@ -105,7 +112,7 @@ class Target(BaseModel, frozen=True):
     @property
     def name(self) -> str:
         """The target as it is typed, without the version."""
-        precision = None if self.precision == "fp32" else self.precision
+        precision = None if self.numbers is FP32 else self.precision
         return ":".join(filter(None, (self.backend, self.soc, precision)))
 
     def __str__(self) -> str:

@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fxmend.diagnostics.finding import Finding, Source, Status
-from fxmend.diagnostics.report import CpuOperator, Placement, Report, Verification
+from fxmend.diagnostics.report import CpuOperator, Placement, Report, Unfit, Verification
 
 _OUTCOMES = {
     Status.REPAIRED: "repaired",
     Status.MOVED_TO_CPU: "moved to the CPU",
     Status.KEPT_IN_FLOAT: "kept in float",
     Status.NOT_REPAIRED: "not repaired",
+    Status.NOT_SEEN: "not seen in the program",
 }
 
 
@@ -160,6 +161,24 @@ def output_rows(report: Report, verification: Verification) -> list[tuple[str, .
         for output in verification.outputs
     ]
     return [row if both else row[:-1] for row in rows]
+
+
+def pass_rows(report: Report) -> list[tuple[str, ...]]:
+    """A table of the passes that did or found something, its heading first."""
+
+    def unfit(nodes: Sequence[Unfit]) -> str:
+        return _times(Counter(node.code for node in nodes)) or "-"
+
+    heading: tuple[str, ...] = ("pass", "checked", "transformed", "got a fallback", "only reported")
+    return [heading] + [
+        (
+            record.name if record.method == "forward" else f"{record.method}: {record.name}",
+            *(f"{record.checked:,}", f"{len(record.transformed):,}"),
+            *(unfit(record.fallbacks), unfit(record.reported)),
+        )
+        for record in report.passes
+        if record.transformed or record.fallbacks or record.reported
+    ]
 
 
 def unchecked_rows(report: Report) -> list[tuple[str, str]]:

@@ -7,9 +7,20 @@ from enum import Enum
 
 from torch.fx import Node
 
-from fxmend.passes.ops import CONVOLUTIONS, arguments_of, aten, family_of, is_elementwise, ops
-from fxmend.passes.qdq import is_qdq
-from fxmend.passes.tensors import rank_of, tensors_of
+from fxmend.diagnostics import Effect
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.graph.ops import (
+    CONVOLUTIONS,
+    Ops,
+    arguments_of,
+    aten,
+    family_of,
+    is_elementwise,
+    ops,
+)
+from fxmend.passes.graph.qdq import is_qdq
+from fxmend.passes.graph.tensors import rank_of, tensors_in, tensors_of, values_of
 
 MAX_RANK = 5
 
@@ -68,22 +79,45 @@ def demand_of(node: Node) -> Demand:
         # QNN broadcasts the slopes along the last axis.
         slopes: Node = arguments_of(node)["weight"]
         return Demand.CHANNELS_LAST if tensors_of(slopes)[0].numel() > 1 else Demand.FREE
-    return Demand.FREE if why_not_agnostic(node) is None else Demand.PYTORCH
+    can_remap = not is_qdq(node) and (is_elementwise(node) or op in _REMAPPED)
+    return Demand.FREE if can_remap else Demand.PYTORCH
 
 
-def why_not_agnostic(node: Node) -> str | None:
-    """The precondition that keeps a node from running in either layout, if there is one."""
-    op = family_of(node.target)
-    if is_qdq(node) or not (is_elementwise(node) or op in _REMAPPED):
-        return "its axes cannot be remapped"
-    for operand in node.all_input_nodes:
-        for tensor in tensors_of(operand):
+class UnequalRanks(Rule):
+    """A node runs in either layout only if its operands have the rank of its result.
+
+    This guards fxmend's own LayoutTransform, and makes no finding. Another keeps PyTorch's layout.
+    """
+
+    code: str = "LAY016"
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+
+    def check(self, call: Call) -> Violation | None:
+        node = call.node
+        if call.op is aten.prelu or demand_of(node) is not Demand.FREE:
+            return None
+        for tensor in tensors_in(values_of(node.all_input_nodes)):
             is_scalar = tensor.dim() == 0 or tuple(tensor.shape) == (1,)
             if tensor.dim() != rank_of(node) and not (is_scalar and is_elementwise(node)):
-                return f"an operand has rank {tensor.dim()}, and the result {rank_of(node)}"
-    if op is aten.slice and arguments_of(node)["dim"] < 0:
-        return "the slice builder cannot remap a negative axis"
-    return None
+                return Violation(f"it has rank {rank_of(node)}, and an operand {tensor.dim()}")
+        return None
+
+
+class SliceFromTheEnd(Rule):
+    """The slice builder cannot remap a negative axis.
+
+    This guards fxmend's own LayoutTransform, and makes no finding. The node keeps PyTorch's layout.
+    """
+
+    code: str = "LAY017"
+    ops: Ops = ops("slice")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+
+    def check(self, call: Call) -> Violation | None:
+        is_unfit = has_layout(call.node) and call.dim < 0
+        return Violation("the axis of a slice counts from the end") if is_unfit else None
 
 
 def laid_out_operands(node: Node) -> list[Node]:

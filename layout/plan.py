@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 
 import networkx as nx
@@ -11,7 +11,7 @@ from networkx.algorithms.flow import boykov_kolmogorov
 from torch.fx import Graph, Node
 
 from fxmend.layout.demands import Demand, demand_of, laid_out_operands
-from fxmend.passes.tensors import bytes_of
+from fxmend.passes.graph.tensors import bytes_of
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,18 @@ class LayoutPlan:
         return sum(permute.bytes for permute in self.permutes)
 
 
-def plan_layout(graph: Graph, is_constant: Callable[[Node], bool]) -> LayoutPlan:
-    """The cheapest consistent plan. Among equals it has the most channels-last nodes."""
+def plan_layout(
+    graph: Graph, is_constant: Callable[[Node], bool], unfit: Collection[Node]
+) -> LayoutPlan:
+    """The cheapest consistent plan. Among equals it has the most channels-last nodes.
+
+    The `unfit` nodes keep PyTorch's layout.
+    """
     # A node's vertex is the terminal that it is fixed to, or else the node itself.
     vertex: dict[Node, Hashable] = {}
     readers: dict[Node, list[Node]] = {}
     for node in graph.nodes:
-        demand = demand_of(node)
+        demand = Demand.PYTORCH if node in unfit else demand_of(node)
         if node.target is operator.getitem:
             vertex[node] = vertex[node.args[0]] if demand is Demand.FREE else Demand.PYTORCH
             continue

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from torch.export import ExportedProgram
+from torch.fx import Node
 
-from fxmend.layout import axis_rules, rules
+from fxmend.layout.demands import SliceFromTheEnd, UnequalRanks
 from fxmend.layout.plan import LayoutPlan, plan_layout
-from fxmend.passes.base import Pass
-from fxmend.passes.capture import capture
-from fxmend.passes.draft import Draft
-from fxmend.passes.evaluate import constants
-from fxmend.passes.rule import Rule
+from fxmend.layout.stock import axis_rules, rules
+from fxmend.passes.checking.planning import EdgeGraph, Planner
+from fxmend.passes.checking.rule import Rule
+from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.evaluate import constants
 
 
-class LayoutTransform(Pass):
-    """Called on a program, it mends what the stock pass would fail on. `plan` gives the layouts."""
+class LayoutTransform(Planner):
+    """Called on a program, it repairs what the stock pass fails on. `plan` gives the layouts."""
 
     preconditions: tuple[Rule, ...] = (
         rules.ReductionDropsAxis(),
@@ -35,8 +39,13 @@ class LayoutTransform(Pass):
         rules.OutputsOutOfOrder(),
         axis_rules.PadAfterLastChannel(),
     )
+    own_preconditions: tuple[Rule, ...] = (UnequalRanks(), SliceFromTheEnd())
+
+    def work(self, edge: EdgeGraph, unfit: Collection[Node]) -> list[Node]:
+        edge.plan = plan_layout(edge.graph, edge.is_constant, unfit)
+        return [node for node in edge.graph.nodes if node.name in edge.plan.channels_last]
 
     def plan(self, program: ExportedProgram) -> LayoutPlan:
         """The cheapest layouts for an ATen or Edge program."""
         draft = Draft(capture(program))
-        return plan_layout(draft.graph, draft.analysis(constants).__contains__)
+        return self.planned(draft.graph, draft.analysis(constants).__contains__)[0]

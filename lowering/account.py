@@ -6,76 +6,74 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fxmend.diagnostics import Finding, Report, Status, Target
+from fxmend.diagnostics import Finding, Report, Status
 from fxmend.diagnostics.finding import Effect, grouped
-from fxmend.diagnostics.report import GraphNode, Placement, Verification
-from fxmend.diagnostics.target import installed_executorch
-from fxmend.lowering.method import Method
-from fxmend.lowering.toolchain import TESTED_EXECUTORCH, is_tested_executorch
-from fxmend.passes.draft import written_placeholders
-from fxmend.passes.marks import Mark, origin_of
-from fxmend.runtime.pte import read_pte
+from fxmend.diagnostics.report import GraphNode, PassRecord, Placement, Verification, joined
+from fxmend.lowering.method import MethodLowering
+from fxmend.passes.graph.draft import written_placeholders
+from fxmend.passes.graph.marks import Mark, origin_of
+from fxmend.runtime.pte.reader import read_pte
 
+Methods = Mapping[str, MethodLowering]
 _HAZARDS = (Effect.DEVICE_RISK, Effect.STAYS_FLOAT)
 
 
-def report_of(
-    methods: Mapping[str, Method], repairs: Mapping[str, Report], target: Target
-) -> Report:
+def report_of(methods: Methods) -> Report:
     """What is known whether or not a program was made."""
-    return Report(
-        command="lower",
-        target=target,
-        findings=grouped(
-            finding.model_copy(update={"method": name})
-            for name, method in methods.items()
-            for finding in _settled(method)
-        ),
-        unchecked=tuple(dict.fromkeys(u for repair in repairs.values() for u in repair.unchecked)),
-        notes=tuple(dict.fromkeys(_notes(methods, repairs, target))),
-        graph=tuple(_placed(methods, repairs)),
-    )
-
-
-def with_program(report: Report, buffer: bytes, methods: Mapping[str, Method]) -> Report:
-    """`report`, with where the program's work runs and how it compared."""
-    verification = _verification(methods, report.target)
-    return report.model_copy(
-        update={"placement": _placement(buffer, methods), "verification": verification}
-    )
-
-
-def _settled(method: Method) -> list[Finding]:
-    """A rule's finding that had no fix no longer stands once the program was made and compared."""
-    if method.result is None:
-        return method.findings
-    on_cpu = {op.node for op in method.result.survey.cpu_operators}
-    origins = {origin_of(node) for node in method.draft.calls if Mark.NODE.of(node) in on_cpu}
-
-    def settle(finding: Finding) -> Finding:
-        proven = bool(method.calls) or finding.effect is not Effect.WRONG_RESULT
-        hazard = finding.effect in _HAZARDS
-        if not finding.stands or finding.code.startswith("RUN") or hazard or not proven:
-            return finding
-        moved = bool(origins.intersection(finding.nodes))
-        return finding.model_copy(
-            update={"status": Status.MOVED_TO_CPU if moved else Status.REPAIRED}
-        )
-
-    return list(map(settle, method.findings))
-
-
-def _notes(
-    methods: Mapping[str, Method], repairs: Mapping[str, Report], target: Target
-) -> Iterable[str]:
+    first, parts = 0, {}
     for name, method in methods.items():
-        yield from repairs[name].notes
-        yield from method.notes
-    if target.backend == "qnn" and not is_tested_executorch():
-        yield (
-            f"fxmend's own passes were tested in ExecuTorch {TESTED_EXECUTORCH}, so with"
-            f" {installed_executorch()} the repaired model went through the stock passes."
-        )
+        update = {
+            "command": "lower",
+            "findings": (*_settled(method), *method.met),
+            "notes": (*method.report.notes, *method.notes, *method.backend.notes()),
+            "graph": tuple(_placed(method, first)),
+            "passes": tuple(_with_own_work(record, method) for record in method.report.passes),
+        }
+        parts[name] = method.report.model_copy(update=update)
+        first += len(method.result.survey.partitions) if method.result else 0
+    report = joined(parts)
+    notes = (*report.notes, *_on_shared_state(methods))
+    return report.model_copy(update={"findings": grouped(report.findings), "notes": notes})
+
+
+def with_program(report: Report, buffer: bytes, methods: Methods) -> Report:
+    """`report`, with where the program's work runs and how it compared."""
+    update = {"placement": _placement(buffer, methods), "verification": _verification(methods)}
+    return report.model_copy(update=update)
+
+
+def _settled(method: MethodLowering) -> Iterable[Finding]:
+    """The rules' findings. One that had no fix stands, unless the program shows otherwise."""
+    survey = method.result.survey if method.result else None
+    on_cpu = {op.node for op in survey.cpu_operators} if survey else ()
+    moved = {origin_of(node) for node in method.draft.operations if Mark.NODE.of(node) in on_cpu}
+    recovered = {node: f.status for f in method.met if not f.stands for node in f.nodes}
+    passed = bool(method.outputs) and not any(finding.stands for finding in method.met)
+    for finding in method.report.findings:
+        is_shown = passed or (finding.effect is Effect.CPU_FALLBACK and survey)
+        if finding.stands and is_shown and finding.effect not in _HAZARDS:
+            status = recovered.get(finding.nodes[0], Status.NOT_SEEN)
+            status = Status.MOVED_TO_CPU if moved.intersection(finding.nodes) else status
+            finding = finding.model_copy(update={"status": status})
+        yield finding
+
+
+def _with_own_work(record: PassRecord, method: MethodLowering) -> PassRecord:
+    """A pass's record with those of its runs on the Edge graph and on each partition."""
+    runs = method.result.compiled.passes[method.attempt.method] if method.result else []
+    if not (runs := [run for run in runs if run.name == record.name]):
+        return record
+    known = {node.name for node in method.report.graph}
+    update: dict[str, Any] = {
+        field: tuple(dict.fromkeys(item for run in (record, *runs) for item in getattr(run, field)))
+        for field in ("preconditions", "transformed", "fallbacks")
+    }
+    update["transformed"] = tuple(name for name in update["transformed"] if name in known)
+    checked = record.checked + sum(run.checked for run in runs)
+    return record.model_copy(update=update | {"stage": "edge", "own": True, "checked": checked})
+
+
+def _on_shared_state(methods: Methods) -> Iterable[str]:
     written = Counter(
         method.draft.specs[node].target
         for method in methods.values()
@@ -85,23 +83,20 @@ def _notes(
         yield f"Each method has its own copy of {', '.join(shared)}. Pass shared state as an input."
 
 
-def _placed(methods: Mapping[str, Method], repairs: Mapping[str, Report]) -> Iterable[GraphNode]:
-    first = 0
-    for name, method in methods.items():
-        places: dict[str, dict[str, Any]] = {}
-        if method.result:
-            survey = method.result.survey
-            on_cpu = {op.node for op in survey.cpu_operators}
-            for node in method.draft.calls:
-                if Mark.NODE.of(node) in on_cpu:
-                    places[origin_of(node)] = {"on_cpu": True}
-                elif (index := survey.partition_of.get(Mark.NODE.of(node))) is not None:
-                    places.setdefault(origin_of(node), {"partition": first + index})
-            _place_absorbed(repairs[name].graph, places)
-            first += len(survey.partitions)
-        for shown in repairs[name].graph:
-            facts = {"method": name, "db": method.node_db.get(shown.name)}
-            yield shown.model_copy(update=facts | places.get(shown.name, {}))
+def _placed(method: MethodLowering, first_partition: int) -> Iterable[GraphNode]:
+    places: dict[str, dict[str, Any]] = {}
+    if method.result:
+        survey = method.result.survey
+        on_cpu = {op.node for op in survey.cpu_operators}
+        for node in method.draft.operations:
+            if Mark.NODE.of(node) in on_cpu:
+                places[origin_of(node)] = {"on_cpu": True}
+            elif (index := survey.partition_of.get(Mark.NODE.of(node))) is not None:
+                places.setdefault(origin_of(node), {"partition": first_partition + index})
+        _place_absorbed(method.report.graph, places)
+    for shown in method.report.graph:
+        facts = {"db": method.node_db.get(shown.name)}
+        yield shown.model_copy(update=facts | places.get(shown.name, {}))
 
 
 def _place_absorbed(graph: tuple[GraphNode, ...], places: dict[str, dict[str, Any]]) -> None:
@@ -115,7 +110,7 @@ def _place_absorbed(graph: tuple[GraphNode, ...], places: dict[str, dict[str, An
             places.setdefault(name, places[node.name])
 
 
-def _placement(buffer: bytes, methods: Mapping[str, Method]) -> Placement:
+def _placement(buffer: bytes, methods: Methods) -> Placement:
     delegates: Counter[str] = Counter()
     kernels: Counter[str] = Counter()
     for in_file in read_pte(buffer).methods:
@@ -124,7 +119,7 @@ def _placement(buffer: bytes, methods: Mapping[str, Method]) -> Placement:
     partitions, cpu_operators = [], []
     for name, method in methods.items():
         assert method.result
-        origins = {Mark.NODE.of(node): origin_of(node) for node in method.draft.calls}
+        origins = {Mark.NODE.of(node): origin_of(node) for node in method.draft.operations}
         survey = method.result.survey
         partitions += [part.model_copy(update={"method": name}) for part in survey.partitions]
         cpu_operators += [
@@ -139,9 +134,13 @@ def _placement(buffer: bytes, methods: Mapping[str, Method]) -> Placement:
     )
 
 
-def _verification(methods: Mapping[str, Method], target: Target) -> Verification:
-    outputs = tuple(o for m in methods.values() if m.result for o in m.result.outputs)
+def _verification(methods: Methods) -> Verification:
+    outputs = tuple(
+        output.model_copy(update={"method": name})
+        for name, method in methods.items()
+        for output in method.outputs
+    )
     if why := next((m.not_executed for m in methods.values() if m.not_executed), None):
         return Verification(executed=False, how=f"lowered, not executed: {why}", outputs=outputs)
-    where = "the x86 HTP emulator" if target.backend == "qnn" else "this machine's CPU"
+    where = next(iter(methods.values())).backend.executor.description
     return Verification(executed=True, how=f"executed on {where}, not on a device", outputs=outputs)

@@ -16,15 +16,15 @@ import torch
 
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.errors import summarize
-from fxmend.lowering import blame, wire
-from fxmend.lowering.backends import LoweringOptions, backend_of, to_bytes
+from fxmend.diagnostics.report import PassRecord
+from fxmend.lowering.backends.backend import LoweringOptions, Trace, backend_of, to_bytes
+from fxmend.lowering.backends.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
 from fxmend.lowering.failure import Failure, Stage
-from fxmend.lowering.quantize import quantize
-from fxmend.lowering.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
-from fxmend.lowering.toolchain import is_tested_executorch
+from fxmend.lowering.quantization.pt2e import quantize
+from fxmend.lowering.toolchain.find import is_tested_executorch
+from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
 from fxmend.partition.survey import Survey, survey
-from fxmend.runtime.execute import execute
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Quantize:
 class Compiled:
     buffer: bytes
     surveys: dict[str, Survey]
+    passes: dict[str, list[PassRecord]]
 
 
 @dataclass(frozen=True)
@@ -61,17 +62,19 @@ class Compile:
         with contextlib.ExitStack() as stack:
             for shortcut in (code_on_demand, fewer_overrides) if is_tested_executorch() else ():
                 stack.enter_context(shortcut())
-            edges, surveys = self.lower()
-            return Compiled(to_bytes(edges, self.options), surveys)
+            edges, surveys, passes = {}, {}, {}
+            for name, (edge, trace) in self.lower().items():
+                edges[name], passes[name] = edge, trace.passes
+                graph_module = edge.exported_program(name).graph_module
+                surveys[name] = survey(graph_module, trace.bytes_permuted)
+            return Compiled(to_bytes(edges, self.options), surveys, passes)
 
-    def lower(self) -> tuple[dict[str, Any], dict[str, Survey]]:
-        backend, edges, surveys = backend_of(self.target), {}, {}
-        for name, packed in self.methods.items():
-            edges[name], permuted = backend.lower(
-                name, wire.unpack(packed), self.target, self.options
-            )
-            surveys[name] = survey(edges[name].exported_program(name).graph_module, permuted)
-        return edges, surveys
+    def lower(self) -> dict[str, tuple[Any, Trace]]:
+        backend = backend_of(self.target)
+        return {
+            name: backend.lower(name, wire.unpack(packed), self.target, self.options)
+            for name, packed in self.methods.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -85,22 +88,11 @@ class LowerToEdge:
         from executorch import exir
 
         saved = {}
-        for name, edge in self.compilation.lower()[0].items():
+        for name, (edge, _) in self.compilation.lower().items():
             with io.BytesIO() as file:
                 exir.save(edge.exported_program(name), file)
                 saved[name] = file.getvalue()
         return saved
-
-
-@dataclass(frozen=True)
-class Execute:
-    stage: ClassVar[Stage] = "execute"
-    buffer: bytes
-    method: str
-    calls: Sequence[Sequence[Any]]
-
-    def run(self) -> list[list[Any]]:
-        return execute(self.buffer, self.method, self.calls)
 
 
 def outcome_of(job: Job[Any]) -> Any:
@@ -129,9 +121,10 @@ def warm_up() -> None:
     import executorch.runtime  # noqa: F401
 
     # A backend that cannot be imported fails the jobs that need it, and no others.
-    for name in ("qnn:SM8650", "xnnpack"):
+    for target in map(Target.parse, ("qnn:SM8650:8a8w", "xnnpack:int8")):
         with contextlib.suppress(Exception):
-            backend_of(Target.parse(name))
+            backend_of(target).partitioners()
+            backend_of(target).quantizer(target, False)
     if is_tested_executorch():
         cache_operator_lists()
     with contextlib.suppress(Exception):

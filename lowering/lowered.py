@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_map_only, tree_unflatten
+from torch.export._tree_utils import reorder_kwargs
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
 from fxmend.diagnostics import FxmendError, InputError, Report
 from fxmend.diagnostics.errors import only_own_errors
@@ -20,13 +22,15 @@ from fxmend.diagnostics.files import write_whole
 from fxmend.diagnostics.logs import explain_log
 from fxmend.diagnostics.wording import counted
 from fxmend.lowering.failure import Failure
-from fxmend.lowering.jobs import Compile, Execute, LowerToEdge
-from fxmend.lowering.worker.client import Job, submit
-from fxmend.passes.capture import flat_inputs
-from fxmend.passes.draft import without_strings
-from fxmend.passes.isolation import undisturbed
-from fxmend.passes.tensors import dense_like
-from fxmend.runtime.pte import Method, read_pte
+from fxmend.lowering.jobs import Compile, LowerToEdge
+from fxmend.lowering.verification.samples import Sample, answers
+from fxmend.lowering.worker.client import retried, submit
+from fxmend.lowering.worker.host import Host
+from fxmend.passes.graph.capture import flat_inputs
+from fxmend.passes.graph.draft import Draft, without_strings, written_placeholders
+from fxmend.passes.graph.isolation import undisturbed
+from fxmend.passes.graph.tensors import dense_like
+from fxmend.runtime.pte.reader import Method, read_pte
 
 _RUN_SECONDS = 3600
 
@@ -37,7 +41,7 @@ class Lowered:
 
     buffer: bytes = field(repr=False)
     report: Report = field(repr=False)
-    _programs: Mapping[str, ExportedProgram] = field(repr=False)
+    _drafts: Mapping[str, Draft] = field(repr=False)
     _compilation: Compile = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -45,17 +49,22 @@ class Lowered:
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Execute the first method, from its initial state. It is called as the model is."""
-        return self.run_method(next(iter(self._programs)), *args, **kwargs)
+        return self.run_method(next(iter(self._drafts)), *args, **kwargs)
 
     @only_own_errors()
     def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        if method not in self._programs:
-            raise InputError(f"No method {method!r}. There are: {', '.join(self._programs)}.")
-        program = self._programs[method]
+        if method not in self._drafts:
+            raise InputError(f"No method {method!r}. There are: {', '.join(self._drafts)}.")
+        draft = self._drafts[method]
+        program = draft.model.program
         inputs = without_strings(flat_inputs(program, args, kwargs))
         outputs = run_program(self.buffer, inputs, method)
-        structure = program.call_spec.out_spec
-        return tree_unflatten(outputs[len(outputs) - structure.num_leaves :], structure)
+        keywords = reorder_kwargs(kwargs, program.call_spec.in_spec)
+        given = zip(draft.inputs, without_strings(tree_leaves((args, keywords))), strict=True)
+        # A program returns what it wrote to its inputs first.
+        for tensor in (value for node, value in given if node in written_placeholders(draft)):
+            tensor.detach().copy_(outputs.pop(0))
+        return tree_unflatten(outputs, program.call_spec.out_spec)
 
     @functools.cached_property
     @only_own_errors()
@@ -63,7 +72,8 @@ class Lowered:
         """Each method in the Edge dialect, delegates in place. The first use lowers them again."""
         from executorch import exir
 
-        saved = _submit(LowerToEdge(self._compilation), "The Edge program cannot be made")
+        with _explained("The Edge program cannot be made"):
+            saved = submit(LowerToEdge(self._compilation), _RUN_SECONDS)
         with undisturbed():
             return {name: exir.load(io.BytesIO(data)) for name, data in saved.items()}
 
@@ -79,9 +89,10 @@ def run_program(buffer: bytes, inputs: Sequence[Any], method: str = "forward") -
     if method not in methods:
         raise InputError(f"The program has no method {method!r}. Choose from {', '.join(methods)}.")
     _check_fit(inputs, methods[method])
-    job = Execute(bytes(buffer), method, [tree_map_only(Tensor, dense_like, list(inputs))])
-    outputs: list[list[Any]] = _submit(job, "The program cannot be executed")
-    return outputs[0]
+    samples = [Sample(tree_map_only(Tensor, dense_like, tuple(inputs)))]
+    with _explained("The program cannot be executed"):
+        session = functools.partial(Host().open, bytes(buffer), _RUN_SECONDS)
+        return retried(lambda: answers(session(), samples, method))[0]
 
 
 def _check_fit(values: Sequence[Any], method: Method) -> None:
@@ -103,9 +114,10 @@ def _check_fit(values: Sequence[Any], method: Method) -> None:
             )
 
 
-def _submit(job: Job[Any], what: str) -> Any:
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
     try:
-        return submit(job, _RUN_SECONDS)
+        yield
     except Failure as failure:
         known = [e for e in explain_log(failure.log) if not e.harmless]
         cause = f"\n{known[0].cause} {known[0].remedy}" if known else ""

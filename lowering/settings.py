@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, ValidationError
 
 from fxmend.diagnostics import InputError, Target
-from fxmend.passes.base import Pass
-from fxmend.passes.rule import Rule
+from fxmend.lowering.backends.backend import backend_of
+from fxmend.passes.checking.pipeline import Pipeline
 
 _Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
 
 
 class Settings(BaseModel, frozen=True):
     target: Target
-    rules: tuple[Rule, ...]
-    passes: tuple[Pass, ...] = ()
+    pipeline: InstanceOf[Pipeline]
     verify: bool = True
     strict: bool = False
     tolerance: float | None = Field(default=None, allow_inf_nan=False)
@@ -51,7 +50,7 @@ class Settings(BaseModel, frozen=True):
             if getattr(self, option) and not self.target.quantized:
                 return f"{option} is for quantized targets, and {name} is a float target."
         for option in ("compiler_specs", "xnnpack_fallback"):
-            if getattr(self, option) and self.target.backend != "qnn":
+            if getattr(self, option) and option not in backend_of(self.target).options:
                 return f"{option} is for QNN targets, and the target is {name}."
         if not all(hasattr(spec, "key") for spec in self.compiler_specs or ()):
             return "Give as compiler_specs what generate_qnn_executorch_compiler_spec returns."

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fxmend.diagnostics import Effect, Target
-from fxmend.lowering.backends import LoweringOptions
+from fxmend.lowering.attempt import Attempt, Result
+from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.lowering.failure import Failure
-from fxmend.lowering.trial import Calls, Lowering, Trial
-from fxmend.passes.capture import Subject
-from fxmend.passes.draft import Draft
-from fxmend.passes.functional import open_draft
-from fxmend.passes.qdq import is_quantized
+from fxmend.lowering.verification.samples import Sample
+from fxmend.passes.graph.capture import Model
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.functional import open_draft
+from fxmend.passes.graph.qdq import is_quantized
 
 
 @dataclass(frozen=True)
@@ -23,21 +24,21 @@ class Outcome:
     failure: Failure | None = None
 
 
-def lower_with_stock(draft: Draft, calls: Calls, target: Target) -> Lowering:
+def lower_with_stock(draft: Draft, target: Target) -> Result:
     """Quantize where the target asks for it, lower, execute and compare; or raise a `Failure`."""
-    trial = Trial(target, LoweringOptions(stock=True))
+    attempt = Attempt(target, LoweringOptions(stock=True))
     if target.quantized and not draft.analysis(is_quantized):
-        draft = trial.quantize_faithfully(draft, calls)
-    return trial.lower(draft, () if target.backend == "vulkan" else calls)
+        draft = attempt.quantize_faithfully(draft, [Sample(draft.model.samples[0])])
+    return attempt.lower(draft, [Sample(draft.model.inputs or ())])
 
 
-def stock_outcome(subject: Subject, target: Target) -> Outcome:
+def stock_outcome(model: Model, target: Target) -> Outcome:
     try:
-        lowering = lower_with_stock(open_draft(subject), [subject.inputs or ()], target)
+        result = lower_with_stock(open_draft(model), target)
     except Failure as failure:
         effect = Effect.WRONG_RESULT if failure.is_wrong_result else Effect.CRASH
         return Outcome(effect, failure.message, failure)
-    left = [operator.op for operator in lowering.survey.cpu_operators]
-    if left and target.backend != "portable":
+    left = [operator.op for operator in result.survey.cpu_operators]
+    if left and target.capabilities.delegates:
         return Outcome(Effect.CPU_FALLBACK, ", ".join(left))
-    return Outcome(None, f"{min((output.db for output in lowering.outputs), default=0):.0f} dB")
+    return Outcome(None, f"{min((each.db for each in result.verdict.outputs), default=0):.0f} dB")

@@ -6,8 +6,8 @@ import math
 
 from torch.fx import Node
 
-from fxmend.passes.ops import CONVOLUTIONS, arguments_of, aten, family_of, ops
-from fxmend.passes.tensors import example_shape
+from fxmend.passes.graph.ops import CONVOLUTIONS, arguments_of, aten, family_of, ops
+from fxmend.passes.graph.tensors import example_shape
 
 _PRODUCTS = ops("linear matmul mm bmm")
 

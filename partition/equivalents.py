@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmend.passes.forms import around_axis, take, triangle
-from fxmend.passes.ops import aten
+from fxmend.passes.forms.pieces import around_axis, take, triangle
+from fxmend.passes.graph.ops import aten
 
 
 def _windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:

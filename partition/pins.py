@@ -9,16 +9,16 @@ from collections.abc import Iterable
 from torch.fx import Node
 
 from fxmend.diagnostics import InputError
-from fxmend.passes.draft import Draft
-from fxmend.passes.marks import Mark
-from fxmend.passes.source import module_paths
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.source import module_paths
 
 
 def mark_modules(drafts: Iterable[Draft], patterns: Iterable[str], mark: Mark, why: str) -> None:
     """`patterns` are module paths as in `named_modules()`, and may hold `*`."""
     inside: dict[str, list[Node]] = {}
     for draft in drafts:
-        for node in draft.calls:
+        for node in draft.operations:
             for path in module_paths(node):
                 inside.setdefault(path, []).append(node)
     for pattern in [patterns] if isinstance(patterns, str) else patterns:

@@ -9,11 +9,13 @@ import torch
 
 from fxmend.diagnostics import Effect
 from fxmend.partition.equivalents import EQUIVALENTS
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.decompose import decomposition, leaves_of
-from fxmend.passes.folding import fold
-from fxmend.passes.ops import (
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.decompose import decomposition, leaves_of
+from fxmend.passes.forms.folding import fold
+from fxmend.passes.graph.ops import (
     CASTS,
     CONVOLUTIONS,
     FILLS,
@@ -26,8 +28,8 @@ from fxmend.passes.ops import (
     overload_of,
     supported,
 )
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.graph.tensors import is_float
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.pooling import (
     ADAPTIVE_AVG,
     ADAPTIVE_MAX,
@@ -39,8 +41,6 @@ from fxmend.passes.rules.pooling import (
     UnevenAdaptiveMax,
 )
 from fxmend.passes.rules.resizing import ResizeWithoutBuilder
-from fxmend.passes.tensors import is_float
-from fxmend.passes.witness import Witness
 
 # What every backend either takes or never sees, and the composite operators whose parts have
 # rules of their own. Listing them saves tracing their decompositions.
@@ -202,7 +202,7 @@ class StrandedConstant(_Respelling):
 
     def check(self, call: Call) -> Violation | None:
         if call.op in _MAKES_CONSTANTS:
-            stays_static = is_float(call.node) and not call.target.quantized
+            stays_static = is_float(call.node) and not call.precision.quantized
             if stays_static and any(map(_takes_it_from_a_delegate, call.users)):
                 return Violation(f"the result of {call.name} leaves the delegate")
         elif _has_constant_inside(call) and _reads_refused_operand(call):

@@ -11,11 +11,11 @@ from torch.fx import GraphModule, Node
 
 from fxmend.diagnostics.report import CpuOperator, Partition
 from fxmend.partition.costs import multiply_adds
-from fxmend.passes.marks import Mark
-from fxmend.passes.ops import aten, family_of, op_name, overload_of
-from fxmend.passes.qdq import is_qdq
-from fxmend.passes.source import source_of
-from fxmend.passes.tensors import bytes_of, tensors_of
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import aten, family_of, op_name, overload_of
+from fxmend.passes.graph.qdq import is_qdq
+from fxmend.passes.graph.source import source_of
+from fxmend.passes.graph.tensors import bytes_of, tensors_of
 
 REFUSAL = "fxmend_refusal"
 """In a node's metadata: why the backend did not take it."""

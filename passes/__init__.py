@@ -1,12 +1,12 @@
 """Rules, passes, and the one mechanism that rewrites a graph."""
 
-from fxmend.passes.base import Pass, Repaired
-from fxmend.passes.call import Call
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass, Repaired
+from fxmend.passes.checking.rule import Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
 from fxmend.passes.col_im import DecomposeColIm
-from fxmend.passes.fold_qdq import FoldQDQ
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import Rule, Scope, Violation
-from fxmend.passes.witness import Witness
+from fxmend.passes.fold_qdq.transform import FoldQDQ
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 __all__ = [
     "Call",

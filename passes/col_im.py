@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.forms import over_windows, take
-from fxmend.passes.ops import Ops, aten, ops
-from fxmend.passes.rewrite import Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.tensors import per_axis
-from fxmend.passes.witness import Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.pieces import over_windows, take
+from fxmend.passes.graph.ops import Ops, aten, ops
+from fxmend.passes.graph.tensors import per_axis
+from fxmend.passes.rewriting.rewrite import Rewrite
 
 # The stock pass gives up where the gathered windows would be this many times the image.
 _STOCK_GROWTH_LIMIT = 16

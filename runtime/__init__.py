@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxmend.runtime.pte import Delegate, Method, ProgramFile, Value, read_pte
+    from fxmend.runtime.pte.reader import Delegate, Method, ProgramFile, Value, read_pte
 
 __all__ = ["Delegate", "Method", "ProgramFile", "Value", "read_pte"]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(importlib.import_module("fxmend.runtime.pte"), name)
+        return getattr(importlib.import_module("fxmend.runtime.pte.reader"), name)
     raise AttributeError(f"module 'fxmend.runtime' has no attribute {name!r}")
 
 

@@ -53,6 +53,7 @@ def operators():
 
 if __name__ == "__main__":
     root = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1]
-    for path, table in (("diagnostics/socs.json", socs()), ("passes/operators.json", operators())):
-        (root / path).parent.mkdir(exist_ok=True)
+    tables = {"diagnostics/socs.json": socs(), "passes/graph/operators.json": operators()}
+    for path, table in tables.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_text(json.dumps(table, indent=1) + "\n")

@@ -5,12 +5,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cases._model import Model
 from fxmend import Target
-from fxmend.lowering.backends import LoweringOptions
+from fxmend.lowering.attempt import Attempt
+from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.lowering.stock import stock_outcome
-from fxmend.lowering.trial import Trial
-from fxmend.passes.capture import capture
-from fxmend.passes.functional import open_draft
-from fxmend.passes.isolation import undisturbed
+from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.functional import open_draft
+from fxmend.passes.graph.isolation import undisturbed
 from fxmend.runtime.compare import ratios
 
 FP16, W8 = "qnn:SM8650:fp16", "qnn:SM8650:8a8w"
@@ -51,5 +51,5 @@ def codes(report):
 
 def quantized_by_stock(model, inputs, target):
     with undisturbed():
-        trial = Trial(Target.parse(target), LoweringOptions(stock=True))
-        return trial.quantize(open_draft(capture(model, inputs))).finish()
+        attempt = Attempt(Target.parse(target), LoweringOptions(stock=True))
+        return attempt.quantize(open_draft(capture(model, inputs))).finish()

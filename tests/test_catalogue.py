@@ -6,6 +6,7 @@ import torch
 import fxmend
 from fxmend import Effect, Target
 from fxmend._catalogue import all_rules
+from fxmend.diagnostics.capabilities import BACKENDS
 from support import db, on_stock, run
 
 RULES = all_rules()
@@ -15,7 +16,7 @@ SHOWN_ELSEWHERE = {"PRG002", "QNT004"}
 
 def target_of(rule):
     backend = (rule.scope.backends or ("qnn",))[0]
-    precision = (rule.scope.precisions or (None,))[0]
+    precision = next(filter(rule.scope.admits, BACKENDS[backend].precisions)).name
     soc = "SM8650" if backend == "qnn" else None
     return Target.parse(
         rule.witness.target or Target(backend=backend, soc=soc, precision=precision)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from fxmend._catalogue import all_rules
+from fxmend._catalogue import all_rules, own_preconditions
 from fxmend.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +22,7 @@ PAGES = [
 
 def test_the_operator_tables_are_those_of_the_installed_executorch(tmp_path):
     subprocess.run([sys.executable, ROOT / "scripts" / "generate_tables.py", tmp_path], check=True)
-    for table in ("diagnostics/socs.json", "passes/operators.json"):
+    for table in ("diagnostics/socs.json", "passes/graph/operators.json"):
         assert (tmp_path / table).read_text() == (ROOT / table).read_text()
 
 
@@ -32,8 +32,9 @@ def test_the_rule_pages_are_those_of_the_classes():
 
 
 def test_rules_lists_each_rule_and_explain_prints_one():
+    known = (*all_rules(), *own_preconditions())
     listed = CliRunner().invoke(app, ["rules"]).stdout
-    assert [line.split()[0] for line in listed.splitlines()] == sorted(r.code for r in all_rules())
+    assert [line.split()[0] for line in listed.splitlines()] == sorted(r.code for r in known)
     assert "COL002" not in CliRunner().invoke(app, ["rules", "-t", "xnnpack"]).stdout
     assert "cannot lower a dilated unfold" in CliRunner().invoke(app, ["explain", "col002"]).stdout
     assert "killed the worker" in CliRunner().invoke(app, ["explain", "RUN002"]).stdout

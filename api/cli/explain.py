@@ -26,8 +26,8 @@ def explain(
         entry = entry_of(subject)
         as_json = output_format is Format.JSON
         return typer.echo(entry.model_dump_json(indent=2) if as_json else entry.page())
-    from fxmend.diagnostics import render_logs
     from fxmend.diagnostics.logs import explain_log
+    from fxmend.diagnostics.render import logs as render_logs
 
     explanations = explain_log(_read_log(subject))
     if output_format is Format.JSON:

@@ -24,7 +24,7 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.files import write_whole
 
 _REGISTERED_BY = {
-    "quantized_decomposed": "fxmend.passes.qdq",
+    "quantized_decomposed": "fxmend.passes.graph.qdq",
     "torchao": "torchao.quantization",
     "torchvision": "torchvision",
 }

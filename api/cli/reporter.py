@@ -13,7 +13,7 @@ from rich.console import Console
 from fxmend.cli.terminal import tell
 from fxmend.diagnostics import FxmendError, Report
 from fxmend.diagnostics.files import write_whole
-from fxmend.diagnostics.render_text import styled
+from fxmend.diagnostics.render.text import styled
 from fxmend.diagnostics.report import Format, format_of, render
 
 

@@ -51,7 +51,7 @@ def run(
 def _summary(value: object) -> str:
     from torch import Tensor
 
-    from fxmend.passes.tensors import describe
+    from fxmend.passes.graph.tensors import describe
 
     if not isinstance(value, Tensor):
         return repr(value)

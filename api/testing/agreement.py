@@ -18,16 +18,16 @@ _NUDGED_RUNS = 24
 
 
 @dataclass(frozen=True)
-class Precision:
+class Leeway:
     least_db: float
     nudge: float
     """The size of honest rounding errors, as a share of an input's magnitude."""
 
     @classmethod
-    def of(cls, target: Target) -> Precision:
+    def of(cls, target: Target) -> Leeway:
         if target.quantized:
             return cls(15, 0.03)
-        return cls(30, 0.003) if target.backend == "qnn" else cls(50, 1e-5)
+        return cls(30, 0.003) if target.numbers.float_bits == 16 else cls(50, 1e-5)
 
 
 def run(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -39,7 +39,7 @@ def run(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[list[Any],
 
 
 def disagreement(
-    module: nn.Module, inputs: Sequence[Any], outputs: Sequence[Any], precision: Precision
+    module: nn.Module, inputs: Sequence[Any], outputs: Sequence[Any], leeway: Leeway
 ) -> str | None:
     """How `outputs` differ from the module's, if they do by more than rounding explains."""
     wanted, _ = run(copy.deepcopy(module), inputs)
@@ -48,10 +48,10 @@ def disagreement(
     for place, (want, got) in enumerate(zip(wanted, outputs, strict=True)):
         if kind_of(want) != kind_of(got):
             return f"output {place} is {kind_of(got)}, not {kind_of(want)}"
-        if not isinstance(want, Tensor) or _is_near(want, got, precision):
+        if not isinstance(want, Tensor) or _is_near(want, got, leeway):
             continue
-        excused = _unsteady(module, inputs, place, want, got, precision.nudge)
-        if not _is_near(want, got := torch.where(excused, want, got), precision):
+        excused = _unsteady(module, inputs, place, want, got, leeway.nudge)
+        if not _is_near(want, got := torch.where(excused, want, got), leeway):
             return f"output {place} {_difference(want, got)}"
     return None
 
@@ -62,9 +62,9 @@ def kind_of(value: Any) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
-def _is_near(want: Tensor, got: Tensor, precision: Precision) -> bool:
+def _is_near(want: Tensor, got: Tensor, leeway: Leeway) -> bool:
     if want.is_floating_point() or want.is_complex():
-        return sqnr(want, got) >= precision.least_db
+        return sqnr(want, got) >= leeway.least_db
     return torch.equal(want, got)
 
 

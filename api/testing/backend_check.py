@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 import fxmend
 from fxmend.diagnostics import FxmendError, InputError, Target, ToolchainError
+from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.lowered import run_program
 from fxmend.lowering.stock import lower_with_stock
-from fxmend.lowering.toolchain import require_toolchain
-from fxmend.passes.capture import capture
-from fxmend.passes.functional import open_draft
-from fxmend.passes.isolation import undisturbed
-from fxmend.testing.agreement import Precision, disagreement, run
+from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.functional import open_draft
+from fxmend.passes.graph.isolation import undisturbed
+from fxmend.testing.agreement import Leeway, disagreement, run
 from fxmend.testing.recipe import failure_on
 
 
@@ -30,9 +30,9 @@ def check_backend(
     """
     __tracebackhide__ = True
     target = Target.parse(target)
-    if target.backend == "vulkan":
-        raise InputError("Vulkan programs cannot be executed here. Choose another target.")
-    require_toolchain(target)
+    if why := backend_of(target).executor.why_not:
+        raise InputError(f"Programs for {target.name} cannot be executed: {why}. Choose another.")
+    backend_of(target).require_toolchain()
     inputs = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
     who = f"{'Unmodified ExecuTorch' if stock else 'fxmend.lower'} on {target}"
     try:
@@ -41,7 +41,7 @@ def check_backend(
         raise
     except (Failure, FxmendError) as error:
         raise failure_on(module, f"{who}: {error}") from None
-    if difference := disagreement(module, inputs, outputs, Precision.of(target)):
+    if difference := disagreement(module, inputs, outputs, Leeway.of(target)):
         raise failure_on(module, f"{who}: {difference}")
 
 
@@ -51,9 +51,9 @@ def _mended_outputs(module: nn.Module, inputs: Sequence[Any], target: Target) ->
 
 def _stock_outputs(module: nn.Module, inputs: Sequence[Any], target: Target) -> list[Any]:
     with undisturbed():
-        subject = capture(module, inputs)
-        flat = subject.inputs or ()
-        lowering = lower_with_stock(open_draft(subject), [flat], target)
-    outputs = run_program(lowering.compiled.buffer, flat)
+        captured = capture(module, inputs)
+        flat = captured.inputs or ()
+        result = lower_with_stock(open_draft(captured), target)
+    outputs = run_program(result.compiled.buffer, flat)
     # A program returns its mutated inputs first.
-    return outputs[len(outputs) - subject.program.call_spec.out_spec.num_leaves :]
+    return outputs[len(outputs) - captured.program.call_spec.out_spec.num_leaves :]

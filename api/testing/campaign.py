@@ -12,12 +12,12 @@ from torch.export import ExportedProgram
 import fxmend
 from fxmend.diagnostics import Effect, Finding, FxmendError, InputError, Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
+from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.stock import stock_outcome
-from fxmend.lowering.toolchain import require_toolchain
-from fxmend.passes.capture import capture
-from fxmend.passes.isolation import undisturbed
-from fxmend.testing.agreement import Precision, disagreement, run
+from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.isolation import undisturbed
+from fxmend.testing.agreement import Leeway, disagreement, run
 from fxmend.testing.drawing import Space
 from fxmend.testing.recipe import Case, Recipe
 from fxmend.testing.tally import Tally, tally
@@ -36,7 +36,7 @@ def run_campaign(
     progress: Callable[[Verdict], None] = lambda _: None,
 ) -> Tally:
     """Append each verdict to the results in `folder`, and write a reproducer for each cause."""
-    require_toolchain(target)
+    backend_of(target).require_toolchain()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         results = (folder / RESULTS).open("a", buffering=1, encoding="utf-8")
@@ -120,10 +120,10 @@ def _lower(verdict: Verdict, program: ExportedProgram, case: Case, target: Targe
         return []
     recovered = [finding for finding in report.findings if finding.code.startswith("RUN")]
     verdict.recoveries = tuple(f"{f.code} {_operator(f)}" for f in recovered)
-    if report.placement and target.backend != "portable":
+    if report.placement and target.capabilities.delegates:
         verdict.cpu_operators = tuple(left.op for left in report.placement.cpu_operators)
     verdict.lower = "right"
-    if outputs and (difference := disagreement(module, inputs, outputs, Precision.of(target))):
+    if outputs and (difference := disagreement(module, inputs, outputs, Leeway.of(target))):
         verdict.lower = "wrong"
         suspects = tuple(sorted(set(verdict.operators)))
         miss = Miss(check="lower-wrong", cause="wrong result", suspects=suspects, detail=difference)

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
 from fxmend.diagnostics.errors import summarize
-from fxmend.passes.source import source_of
+from fxmend.passes.graph.source import source_of
 from fxmend.testing.agreement import kind_of, run
 
 

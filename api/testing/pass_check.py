@@ -14,13 +14,13 @@ from torch.fx import GraphModule
 
 from fxmend.diagnostics import InputError, Report, Status, Target
 from fxmend.diagnostics.errors import summarize
-from fxmend.passes.base import Pass
-from fxmend.passes.capture import capture
-from fxmend.passes.isolation import undisturbed
-from fxmend.passes.qdq import is_qdq
-from fxmend.passes.rule import Rule
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import Rule
+from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.isolation import undisturbed
+from fxmend.passes.graph.qdq import is_qdq
 from fxmend.runtime.compare import sqnr
-from fxmend.testing.agreement import Precision, disagreement, run
+from fxmend.testing.agreement import Leeway, disagreement, run
 from fxmend.testing.invariants import SourceLines, false_metadata, invalid
 from fxmend.testing.recipe import failure_on
 
@@ -80,14 +80,14 @@ def check_pass(
         lines, report = SourceLines(program.graph), None
         requantizes = isinstance(a_pass, Pass) and any(map(is_qdq, program.graph.nodes))
         least_db, nudge = (25.0, 0.02) if requantizes else (80.0, 1e-6)
-        precision = Precision(least_db if tolerance is None else tolerance, nudge)
+        leeway = Leeway(least_db if tolerance is None else tolerance, nudge)
         try:
             if isinstance(a_pass, Pass):
                 result, report = _run_fxmend_pass(a_pass, program, _target_for(a_pass, target))
             else:
                 result = _run_plain_pass(a_pass, program)
             _require(invalid(result))
-            _compare(result, module, inputs, precision)
+            _compare(result, module, inputs, leeway)
             _require(false_metadata(result, inputs) or lines.lost_in(result.graph))
         except _Broken as broken:
             raise failure_on(module, f"{name}: {broken}") from broken.__cause__
@@ -161,15 +161,13 @@ def _hidden_fault(a_pass: Pass, report: Report) -> str | None:
     return None
 
 
-def _compare(
-    result: GraphModule, module: nn.Module, inputs: Sequence[Any], precision: Precision
-) -> None:
+def _compare(result: GraphModule, module: nn.Module, inputs: Sequence[Any], leeway: Leeway) -> None:
     try:
         outputs, written = run(result, inputs)
     except Exception as error:
         raise _Broken(f"the graph does not run ({summarize(error)})") from error
-    _require(disagreement(module, inputs, outputs, precision))
+    _require(disagreement(module, inputs, outputs, leeway))
     _, wanted = run(copy.deepcopy(module), inputs)
     for place, (want, got) in enumerate(zip(wanted, written, strict=True)):
-        if sqnr(want, got) < precision.least_db:
+        if sqnr(want, got) < leeway.least_db:
             raise _Broken(f"a run leaves other values in input {place} than the model does")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,12 +23,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_structure
 
-from fxmend.passes.capture import Subject
-from fxmend.passes.draft import ASSERT_METADATA, Draft
-from fxmend.passes.evaluate import Runner, compute, constants, data_operands
-from fxmend.passes.ops import aten
-from fxmend.passes.qdq import is_qdq, operand_of
-from fxmend.passes.tensors import is_float, tensors_of
+from fxmend.lowering.verification.samples import GraphSession, Samples, answers
+from fxmend.passes.graph.capture import Model
+from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, written_placeholders
+from fxmend.passes.graph.evaluate import compute, constants, data_operands
+from fxmend.passes.graph.ops import aten
+from fxmend.passes.graph.qdq import is_qdq, operand_of
+from fxmend.passes.graph.tensors import is_float, tensors_of
 
 
 def is_unit(node: Node) -> bool:
@@ -44,29 +46,29 @@ def owner_of(node: Node) -> Node:
 
 
 class Cutter:
-    def __init__(self, draft: Draft, calls: Sequence[Sequence[Any]]) -> None:
-        self.draft = draft
+    def __init__(self, draft: Draft, samples: Samples) -> None:
+        self.draft, self.samples = draft, samples
         self.values: list[dict[Node, Any]] = []
 
         def record(node: Node, value: Any) -> Any:
-            written = node.op == "placeholder" and isinstance(value, Tensor) and node in run.written
+            if node is first:
+                self.values.append({})
+            written = node in written_placeholders(draft)
             self.values[-1][node] = value.clone() if written else value
             return value
 
-        run = Runner(draft, record)
-        for call in calls:
-            self.values.append({})
-            run(call)
+        first = next(node for node in draft.graph.nodes if node.op != "get_attr")
+        answers(GraphSession(draft, record), samples)
 
-    def cut(self, units: Collection[Node]) -> tuple[Draft, list[tuple[Any, ...]]] | None:
-        """The piece and its calls; None where it has no result to compare."""
+    def cut(self, units: Collection[Node]) -> tuple[Draft, Samples] | None:
+        """The piece and its samples; None where it has no result to compare."""
         piece = _Piece(self, set(units))
         return piece.finish() if piece.outputs else None
 
 
 class _Piece:
     def __init__(self, cutter: Cutter, units: set[Node]) -> None:
-        self.source, self.values = cutter.draft, cutter.values
+        self.source, self.values, self.samples = cutter.draft, cutter.values, cutter.samples
         self.constant = self.source.analysis(constants)
         self.graph, self.mode = Graph(), FakeTensorMode(shape_env=ShapeEnv())
         self.copies: dict[Node, Any] = {}
@@ -75,7 +77,9 @@ class _Piece:
         self.inputs: dict[Node, list[Tensor]] = {}
         self.varying: set[Node] = set()
         inside = [
-            n for n in self.source.calls if owner_of(n) in units and n.target is not ASSERT_METADATA
+            n
+            for n in self.source.operations
+            if owner_of(n) in units and n.target is not ASSERT_METADATA
         ]
         members = set(inside)
         self.end = self.graph.output(())
@@ -143,7 +147,7 @@ class _Piece:
         total.meta = {"val": offset.meta["val"], "custom": copy.meta.get("custom", {})}
         return total
 
-    def finish(self) -> tuple[Draft, list[tuple[Any, ...]]]:
+    def finish(self) -> tuple[Draft, Samples]:
         self.end.args = (tuple(self.outputs),)
         self.graph.eliminate_dead_code()
         specs = [
@@ -156,11 +160,11 @@ class _Piece:
         results = [
             OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in self.outputs
         ]
-        calls = [
-            tuple(values[call] for values in self.inputs.values())
-            for call in range(len(self.values))
+        samples = [
+            replace(sample, inputs=tuple(v[call] for v in self.inputs.values()), fresh=False)
+            for call, sample in enumerate(self.samples)
         ]
-        structure = tree_structure((calls[0], {})), tree_structure(tuple(self.outputs))
+        structure = tree_structure((samples[0].inputs, {})), tree_structure(tuple(self.outputs))
         program = ExportedProgram(
             root=torch.nn.Module(),
             graph=self.graph,
@@ -170,4 +174,4 @@ class _Piece:
             module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *structure))],
             constants={node.name: value for node, value in self.stored.items()},
         )
-        return Draft(Subject(program, calls[0])), calls
+        return Draft(Model(program, samples[0].inputs)), samples

@@ -9,10 +9,11 @@ from torch.fx import Node
 from fxmend.diagnostics import Effect, Finding, Status
 from fxmend.diagnostics.finding import Remedy
 from fxmend.lowering.failure import Failure
-from fxmend.lowering.recovery.search import Fault, GaveUp
-from fxmend.passes.findings import finding_at
-from fxmend.passes.marks import Mark
-from fxmend.passes.ops import op_name
+from fxmend.lowering.recovery.clock import GaveUp
+from fxmend.lowering.recovery.search import Recovery
+from fxmend.passes.checking.findings import finding_at
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import op_name
 
 # Faults that were met and not foreseen. These codes name no rule, so nothing can switch them off.
 MET = {
@@ -32,20 +33,20 @@ _STATUS = {None: Status.REPAIRED, Mark.CPU: Status.MOVED_TO_CPU, Mark.FLOAT: Sta
 _REPORT_IT = "`fxmend reduce` writes a reproducer for an upstream bug report."
 
 
-def cured(faults: Mapping[Node, Fault]) -> list[Finding]:
+def fixed(recoveries: Mapping[Node, Recovery]) -> list[Finding]:
     return [
         _finding(
             node,
-            fault.failure,
-            status=_STATUS[fault.cure.mark],
-            fix=Remedy(description=fault.cure.description),
-            help=f"`fxmend lower` {fault.cure.description}. {_REPORT_IT}",
+            recovery.failure,
+            status=_STATUS[recovery.fix.mark],
+            fix=Remedy(description=recovery.fix.description),
+            help=f"`fxmend lower` {recovery.fix.description}. {_REPORT_IT}",
         )
-        for node, fault in faults.items()
+        for node, recovery in recoveries.items()
     ]
 
 
-def uncured(ending: GaveUp, suspects: list[Node]) -> Finding:
+def unfixed(ending: GaveUp, suspects: list[Node]) -> Finding:
     lossy = ending.failure.kind == "precision"
     way_out = (
         "Calibrate on more inputs, use a wider precision, or keep sensitive modules in float."

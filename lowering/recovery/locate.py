@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.cut import is_unit, owner_of
+from fxmend.lowering.recovery.minimize import minimize
 
 Probe = Callable[[Sequence[Node]], Failure | None]
 Stretch = tuple[list[Node], Failure]
@@ -35,48 +36,14 @@ def near_suspect(suspect: Node, within: Sequence[Node], probe: Probe) -> Stretch
     return None
 
 
-def across_middle(units: list[Node], failure: Failure, probe: Probe) -> Stretch:
-    """For a stretch that fails where neither half does: widen from the middle until it fails."""
-    middle, reach = len(units) // 2, 2
-    while reach < middle:
-        part = units[middle - reach : middle + reach]
-        if found := probe(part):
-            return part, found
-        reach *= 2
-    return units, failure
-
-
 def shrink(units: list[Node], failure: Failure, probe: Probe) -> Stretch:
-    """Drop ever smaller runs of nodes for as long as the rest fails in the same way."""
-    size = len(units) // 2
-    while size:
-        start = 0
-        while start < len(units) and len(units) > size:
-            rest = units[:start] + units[start + size :]
-            if (found := probe(rest)) and found.is_like(failure):
-                units, failure = rest, found
-            else:
-                start += size
-        size = min(size // 2, len(units) // 2) or int(size > 1 and len(units) > 1)
-    return units, failure
-
-
-def narrow(units: list[Node], failure: Failure, probe: Probe) -> Stretch:
     """The fewest nodes that fail as `units` do."""
+    last = failure
 
-    def alike(part: Sequence[Node]) -> Failure | None:
-        found = probe(part)
-        return found if found and found.is_like(failure) else None
+    def fails_alike(part: list[Node]) -> bool:
+        nonlocal last
+        if alike := (found := probe(part)) and found.is_like(failure):
+            last = found
+        return bool(alike)
 
-    for suspect in (unit for unit in units if unit.name in failure.suspects):
-        if stretch := near_suspect(suspect, units, alike):
-            return stretch
-    while len(units) > 2:
-        middle = len(units) // 2
-        for half in (units[:middle], units[middle:]):
-            if found := alike(half):
-                units, failure = half, found
-                break
-        else:
-            return shrink(*across_middle(units, failure, alike), alike)
-    return shrink(units, failure, alike)
+    return minimize(units, fails_alike), last

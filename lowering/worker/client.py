@@ -14,17 +14,17 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from fxmend.diagnostics import ToolchainError
 from fxmend.lowering.failure import Failure, Stage
-from fxmend.lowering.toolchain import worker_environment
-from fxmend.lowering.unfit import explained
-from fxmend.passes.capture import log
-from fxmend.passes.isolation import waiting
+from fxmend.lowering.toolchain.find import worker_environment
+from fxmend.lowering.toolchain.unfit import explained
+from fxmend.passes.graph.capture import log
+from fxmend.passes.graph.isolation import waiting
 
 T_co = TypeVar("T_co", covariant=True)
 _STARTUP_SECONDS = 600
@@ -40,8 +40,11 @@ class Job(Protocol[T_co]):
     def run(self) -> T_co: ...
 
 
-class _Lost(Exception):
+class Lost(ToolchainError):
     """The worker or its server was killed or stopped, through no fault of the job."""
+
+    def __init__(self) -> None:
+        super().__init__("The worker process is killed. The machine may be out of memory.")
 
 
 class _Server:
@@ -51,7 +54,7 @@ class _Server:
         self.owner, self.settings = os.getpid(), _settings()
         self.scratch = Path(tempfile.mkdtemp(prefix="fxmend-"))
         self.control, theirs = Pipe()
-        self.idle: list[_Worker] = []
+        self.idle: list[Worker] = []
         self.lock = threading.Lock()
         self.is_warm = False
         start = "from fxmend.lowering.worker.server import main; main()"
@@ -91,10 +94,10 @@ class _Server:
             except BaseException as error:
                 self.stop()
                 if isinstance(error, EOFError | OSError):
-                    raise _Lost from None
+                    raise Lost from None
                 raise
 
-    def idle_worker(self) -> _Worker | None:
+    def idle_worker(self) -> Worker | None:
         while True:
             with self.lock:
                 worker = self.idle.pop() if self.idle else None
@@ -112,7 +115,7 @@ class _Server:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-class _Worker:
+class Worker:
     def __init__(self, server: _Server) -> None:
         self.server = server
         self.jobs, theirs = Pipe()
@@ -123,6 +126,7 @@ class _Worker:
                 socket.send_fds(channel, [b"+"], [theirs.fileno(), self.log.fileno()])
             self.pid = control.recv()
 
+    @waiting()
     def run(self, job: Job[T_co], seconds: float) -> T_co:
         self.log.truncate(0)
         _limit(self.jobs, seconds)
@@ -135,11 +139,11 @@ class _Worker:
                 message = f"there was no answer in {round(seconds, 2):g} s"
                 raise Failure(job.stage, "hang", message, log=output) from None
             if status in _FROM_OUTSIDE:
-                raise _Lost from None
+                raise Lost from None
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             raise Failure(job.stage, "abort", f"the process died ({cause})", log=output) from None
         except BaseException:
-            with contextlib.suppress(_Lost):
+            with contextlib.suppress(Lost):
                 self.end()
             raise
         output = self.output()
@@ -148,8 +152,11 @@ class _Worker:
             self.end()
             outcome.log += output
             raise outcome
-        self.server.idle.append(self)
         return outcome
+
+    def release(self) -> None:
+        if not self.jobs.closed:
+            self.server.idle.append(self)
 
     def output(self) -> str:
         self.log.seek(0)
@@ -198,13 +205,27 @@ def start() -> _Server:
         return _server
 
 
+@waiting()
+def lease() -> Worker:
+    """A worker that serves nobody else until it is released."""
+    server = start()
+    return server.idle_worker() or Worker(server)
+
+
+def retried(work: Callable[[], T_co]) -> T_co:
+    """Do `work` again where its worker was lost."""
+    for _ in range(2):
+        with contextlib.suppress(Lost):
+            return work()
+    return work()
+
+
 def submit(job: Job[T_co], seconds: float) -> T_co:
     """The job's result, or its `Failure` raised."""
-    with waiting():
-        for _ in range(3):
-            with contextlib.suppress(_Lost):
-                server = start()
-                return (server.idle_worker() or _Worker(server)).run(job, seconds)
-    raise ToolchainError(
-        "The worker process is killed again and again. The machine may be out of memory."
-    )
+
+    def once() -> T_co:
+        outcome = (worker := lease()).run(job, seconds)
+        worker.release()
+        return outcome
+
+    return retried(once)

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.evaluate import NoValues
-from fxmend.passes.ops import CONVOLUTIONS, PERMUTES, Ops, aten, ops
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import is_float
-from fxmend.passes.witness import Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.graph.evaluate import NoValues
+from fxmend.passes.graph.ops import CONVOLUTIONS, PERMUTES, Ops, aten, ops
+from fxmend.passes.graph.tensors import is_float
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 _FP16_LARGEST_EXPONENT = math.log(torch.finfo(torch.float16).max)
 _FUSE_ACTIVATIONS = CONVOLUTIONS | ops("linear matmul mm bmm addmm")
@@ -47,7 +47,7 @@ class ScaledElu(Rule):
             )
         # CELU has a decomposition of its own, which never reaches the builder.
         # SELU's 5% is within the noise of 8 bits.
-        slight = call.op is aten.celu or (call.op is aten.selu and call.target.quantized)
+        slight = call.op is aten.celu or (call.op is aten.selu and call.precision.quantized)
         return Violation(f"{call.name} scales its elu", quiet=slight)
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -128,7 +128,7 @@ class Softplus(Rule):
     witness = Witness(F.softplus, (3, 8))
 
     def check(self, call: Call) -> Violation | None:
-        if call.op is aten.softplus and not call.target.quantized:
+        if call.op is aten.softplus and not call.precision.quantized:
             with contextlib.suppress(NoValues):
                 scaled = call.producer().values() * call.beta
                 if bool(((scaled > _FP16_LARGEST_EXPONENT) & (scaled <= call.threshold)).any()):
@@ -295,7 +295,7 @@ class FusedTanh(Rule):
             with contextlib.suppress(NoValues):
                 if call.values().square().mean().sqrt() < _FUSED_ERROR * 10 ** (30 / 20):
                     return Violation(message)
-        return Violation(message, quiet=True) if call.draft.is_ours else None
+        return Violation(message, quiet=True) if call.may_tidy else None
 
 
 class Interpolation(Rule):
@@ -314,7 +314,7 @@ class Interpolation(Rule):
 
     def check(self, call: Call) -> Violation | None:
         encoded = any(o.node.op != "placeholder" or len(o.users) > 1 for o in call.producers)
-        if encoded and QNN_QUANTIZED.covers(call.target):
+        if encoded and QNN.covers(call.target) and call.precision.quantized:
             return Violation("lerp reads a quantized operand")
         if call.input.shape == call.end.shape and _order(call.input) != _order(call.end):
             return Violation("the operands of lerp lie differently in memory")

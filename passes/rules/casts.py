@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.evaluate import NoValues
-from fxmend.passes.folding import with_operands
-from fxmend.passes.marks import Mark
-from fxmend.passes.ops import CASTS, MOVES, Ops, aten, ops
-from fxmend.passes.rewrite import SMALL_CONSTANT, Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import is_float
-from fxmend.passes.witness import Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.folding import with_operands
+from fxmend.passes.graph.evaluate import NoValues
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import CASTS, MOVES, Ops, aten, ops
+from fxmend.passes.graph.tensors import is_float
+from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
 
 _WHOLE_NUMBERS = ops("floor ceil round trunc sign floor_divide")
 
@@ -45,12 +45,12 @@ class CastRounds(Rule):
         ):
             return None
         values = call.producer().values()
-        whole = bool((values == values.round()).all()) and not call.target.quantized
+        whole = bool((values == values.round()).all()) and not call.precision.quantized
         on_cpu = call.input.dim() > 4 and call.result.dtype is torch.int32
         return Violation(f"fractions are cast to {call.result.dtype}", quiet=whole or on_cpu)
 
     def rewrite(self, call: Call) -> Rewrite:
-        if call.target.quantized:
+        if call.precision.quantized:
             raise Declined("quantizing would move the truncated values off the whole numbers")
         return Rewrite(_truncated, call["input"], call.result.dtype)
 
@@ -72,7 +72,7 @@ class CastToBool(Rule):
     def check(self, call: Call) -> Violation | None:
         if call.result.dtype is not torch.bool or call.input.dtype is torch.bool:
             return None
-        if call.draft.is_ours:
+        if call.may_tidy:
             # Other inputs may hold other numbers than the examples do.
             with contextlib.suppress(NoValues):
                 return Violation(
@@ -140,7 +140,7 @@ class PromotedOperand(Rule):
     code: str = "CAS003"
     ops: Ops = ops("add sub mul div maximum minimum cat stack")
     effect: Effect = Effect.CPU_FALLBACK
-    scope: Scope = Scope(precisions=("8a8w", "16a8w", "int8"))
+    scope: Scope = Scope(quantized=True)
     remedy: str = "casts the operand explicitly"
     witness = Witness(lambda x, mask: x * mask, (3, 5), lambda: torch.rand(3, 5) > 0.5)
 

@@ -9,16 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.convolving import is_transposed
-from fxmend.passes.draft import ASSERT_METADATA
-from fxmend.passes.folding import fold, is_compact, with_own_constants
-from fxmend.passes.ops import CASTS, CONVOLUTIONS, PERMUTES, RESHAPES, Ops, aten, ops, supported
-from fxmend.passes.rewrite import SMALL_CONSTANT, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import is_float
-from fxmend.passes.witness import IMAGE, Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.witness import IMAGE, Witness
+from fxmend.passes.forms.convolving import is_transposed
+from fxmend.passes.forms.folding import fold, is_compact, with_own_constants
+from fxmend.passes.graph.draft import ASSERT_METADATA
+from fxmend.passes.graph.ops import (
+    CASTS,
+    CONVOLUTIONS,
+    PERMUTES,
+    RESHAPES,
+    Ops,
+    aten,
+    ops,
+    supported,
+)
+from fxmend.passes.graph.tensors import is_float
+from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Rewrite
 
 # The operands that QNN's builders read from the program's weights.
 WEIGHTS: dict[Any, tuple[str, ...]] = {
@@ -220,7 +229,7 @@ class ComputedConstant(_FoldingRule):
     scope: Scope = Scope(backend=("qnn", "xnnpack", "vulkan"))
 
     def check(self, call: Call) -> Violation | None:
-        if not call.draft.is_ours or not call.is_constant:
+        if not call.may_tidy or not call.is_constant:
             return None
         if is_compact(call) or _is_shared_weight_view(call):
             return None

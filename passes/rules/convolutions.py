@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.witness import IMAGE, Witness, conv
 from fxmend.passes.col_im import col2im, im2col
-from fxmend.passes.convolving import (
+from fxmend.passes.forms.convolving import (
     Geometry,
     biased,
     by_geometry,
@@ -27,10 +29,10 @@ from fxmend.passes.convolving import (
     spatial,
     with_explicit_padding,
 )
-from fxmend.passes.forms import raised, take
-from fxmend.passes.ops import CONVOLUTIONS, Ops, ops
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.forms.pieces import raised, take
+from fxmend.passes.graph.ops import CONVOLUTIONS, Ops, ops
+from fxmend.passes.graph.tensors import example_shape, per_axis
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.depthwise import (
     DilatedDepthwise,
     SmallDepthwiseTiles,
@@ -38,8 +40,6 @@ from fxmend.passes.rules.depthwise import (
 )
 from fxmend.passes.rules.padding import behind_zero_pad
 from fxmend.passes.rules.transposed import GroupedTransposed, WideOutputPadding
-from fxmend.passes.tensors import example_shape, per_axis
-from fxmend.passes.witness import IMAGE, Witness, conv
 
 
 class UnevenSamePadding(Rule):
@@ -236,11 +236,11 @@ class WindowInThePadding(Rule):
         if not any(before >= span for (before, _), span in list(spans)[-2:]):
             return None
         strides, pointwise = spatial(call, "stride")[-2:], call.weight.shape[2:].numel() == 1
-        if call.target.quantized or set(call.dilation) != {1}:
+        if call.precision.quantized or set(call.dilation) != {1}:
             wrong = False
         else:
             wrong = not pointwise and (min if is_depthwise(call) else max)(strides) == 1
-        if wrong or call.draft.is_ours:
+        if wrong or call.may_tidy:
             return Violation(f"a window of {call.name} lies wholly in the padding", quiet=not wrong)
         return None
 

@@ -9,19 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.call import Call
-from fxmend.passes.convolving import (
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.witness import IMAGE, Witness
+from fxmend.passes.forms.convolving import (
     Geometry,
     by_geometry,
     convolved,
     is_depthwise,
     spatial,
 )
-from fxmend.passes.forms import joined, take
-from fxmend.passes.ops import Ops, ops
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.witness import IMAGE, Witness
+from fxmend.passes.forms.pieces import joined, take
+from fxmend.passes.graph.ops import Ops, ops
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 
 class DilatedDepthwise(Rule):
@@ -101,7 +101,7 @@ class SmallDepthwiseTiles(Rule):
     code: str = "CNV010"
     ops: Ops = ops("conv2d convolution")
     effect: Effect = Effect.WRONG_RESULT
-    scope: Scope = Scope(backend="qnn", precisions=("8a8w",))
+    scope: Scope = Scope(backend="qnn", activation_bits=8)
     remedy: str = "convolves at stride 1, and picks from the result"
     witness = Witness(lambda x, w: F.conv2d(x, w, stride=2, groups=3), IMAGE, w=(3, 1, 2, 2))
 

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.forms import raised, take, with_size
-from fxmend.passes.ops import SPLITS, Ops, aten, ops
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.pieces import raised, take, with_size
+from fxmend.passes.graph.ops import SPLITS, Ops, aten, ops
+from fxmend.passes.graph.tensors import is_float
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.quantizer import WRONG_CLIPPING, by_cat, clipped_share
-from fxmend.passes.tensors import is_float
-from fxmend.passes.witness import Witness
 
 # A one-hot sum compares every index with every place.
 _MOST_COMPARISONS = 2**24
@@ -48,7 +48,7 @@ class IndexTensors(Rule):
         if len(given) > 1 or call.input.dtype is torch.bool:
             return Violation(f"{len(given)} index tensors read a {call.input.dtype} tensor")
         if call.result.dim() == 5 > call.input.dim():
-            effect = Effect.WRONG_RESULT if call.target.quantized else Effect.CRASH
+            effect = Effect.WRONG_RESULT if call.precision.quantized else Effect.CRASH
             return Violation("an index with several axes gives a tensor of rank 5", effect)
         return None
 
@@ -120,7 +120,7 @@ class ScatterWithReduction(Rule):
             slight = clipped_share(call.values(), *call.producer().value_range()) < WRONG_CLIPPING
             message = f"the sums of {call.name} get its input's range"
             return Violation(message, Effect.WRONG_RESULT, quiet=slight)
-        quiet = adds and call.target.quantized
+        quiet = adds and call.precision.quantized
         return Violation(f"{call.name} reduces with {call.get('reduce', 'sum')}", quiet=quiet)
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -267,7 +267,7 @@ class NegativeIndices(Rule):
         if indices[0].value_range()[0] < 0:
             return Violation("an index is negative")
         # Other inputs may hold negative indices.
-        computed = call.draft.is_ours and not indices[0].is_constant
+        computed = call.may_tidy and not indices[0].is_constant
         return Violation("an index may be negative", quiet=True) if computed else None
 
     def rewrite(self, call: Call) -> Rewrite:

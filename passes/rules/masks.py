@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.forms import raised, take
-from fxmend.passes.ops import CASTS, MOVES, Ops, aten, ops
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import is_float
-from fxmend.passes.witness import Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.pieces import raised, take
+from fxmend.passes.graph.ops import CASTS, MOVES, Ops, aten, ops
+from fxmend.passes.graph.tensors import is_float
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 _SOFTMAXES = ops("softmax _softmax _safe_softmax")
 # A fill below this takes most of an 8-bit range. Swin's -100 still leaves a step of 0.4.

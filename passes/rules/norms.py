@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.convolving import is_transposed
-from fxmend.passes.forms import per_channel
-from fxmend.passes.ops import CONVOLUTIONS, Ops, aten, ops
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.convolving import is_transposed
+from fxmend.passes.forms.pieces import per_channel
+from fxmend.passes.graph.ops import CONVOLUTIONS, Ops, aten, ops
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.constants import weights_of
-from fxmend.passes.witness import Witness
 
 _BATCH_NORMS = ops("batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit")
 _GROUP_NORMS = ops("group_norm native_group_norm")
@@ -101,12 +101,12 @@ class BatchNormStatistics(Rule):
         shift = mean * (variance + call.eps).rsqrt()
         if call["bias"] is None and _rms(shift) > drift:
             return _graded(_rms(shift), "batch_norm has no bias, so the builder drops its mean")
-        if call.target.quantized and call["bias"] is not None:
+        if call.precision.quantized and call["bias"] is not None:
             scale = 1 if call["weight"] is None else weights["weight"].constant()
             bias = weights["bias"].constant() - shift * scale
             overflow = float(bias.max()) if bias.max() >= -bias.min() else 0
             error = max(drift, 2 * overflow / math.sqrt(len(bias)))
-            if call.target.precision == "16a8w":
+            if call.precision.activation_bits == 16:
                 error = max(error, _rms(bias), _rms(variance.sqrt() - 1))
             message = "batch_norm is quantized, and has no convolution to be folded into"
             return Violation(message, quiet=error < 0.15)
@@ -215,7 +215,7 @@ class GroupNormRank(Rule):
         if not all(weight.is_constant for weight in weights_of(call).values()):
             return Violation("the weights of group_norm depend on the inputs", Effect.CRASH)
         if call.input.dim() > 4:
-            effect = Effect.CRASH if call.target.quantized else Effect.CPU_FALLBACK
+            effect = Effect.CRASH if call.precision.quantized else Effect.CPU_FALLBACK
             return Violation(f"group_norm reads rank {call.input.dim()}", effect)
         if call["weight"] is None and call["bias"] is not None:
             return Violation("group_norm has a bias and no weight, and QNN takes one for the other")
@@ -265,7 +265,7 @@ class LayerNormAxes(Rule):
 
 
 def _needs_newer_chip(call: Call) -> bool:
-    old = call.target.precision == "16a8w" and call.target.chip and call.target.chip.htp < 73
+    old = call.precision.activation_bits == 16 and call.target.chip and call.target.chip.htp < 73
     return bool(old) and call.op is not aten.rms_norm
 
 

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.forms import joined, pad_amounts, take, with_size
-from fxmend.passes.ops import Ops, ops
-from fxmend.passes.qdq import Encoding, is_dq
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import is_float
-from fxmend.passes.witness import Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.pieces import joined, pad_amounts, take, with_size
+from fxmend.passes.graph.ops import Ops, ops
+from fxmend.passes.graph.qdq import Encoding, is_dq
+from fxmend.passes.graph.tensors import is_float
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 CONSTANT_PADS = ops("pad constant_pad_nd")
 _BY_MODE = {
@@ -134,7 +134,7 @@ class PadWithoutBuilder(Rule):
         mode = mode_of(call)
         if mode == "circular":
             # It is built by writes to views, which PT2E loses.
-            effect = None if call.target.quantized else Effect.CPU_FALLBACK
+            effect = None if call.precision.quantized else Effect.CPU_FALLBACK
             return Violation("QNN has no builder for a circular pad", effect)
         if mode == "replicate":
             one_axis = len(call.get("pad") or call.padding) == 2

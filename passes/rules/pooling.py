@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.forms import over_windows
-from fxmend.passes.ops import Ops, aten, ops
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.pieces import over_windows
+from fxmend.passes.graph.ops import Ops, aten, ops
+from fxmend.passes.graph.tensors import per_axis, tensors_in
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.padding import behind_zero_pad
 from fxmend.passes.rules.resizing import axis_by_axis
-from fxmend.passes.tensors import per_axis, tensors_in
-from fxmend.passes.witness import Witness
 
 MAX_POOLS = ops(
     "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices"
@@ -343,9 +343,9 @@ class PaddedAverage(Rule):
             return None
         if kernel == stride == (2, 2):
             wrong = counted and call.input.shape[-3] > 1
-        elif call.target.quantized and counted:
+        elif call.precision.quantized and counted:
             wrong = kernel == stride != (1, 1)
-        elif call.target.quantized:
+        elif call.precision.quantized:
             wrong = (kernel == stride and min(kernel) > 3) or (min(kernel) > 4 > min(stride) > 1)
         elif stride == (1, 1):
             wrong = counted and kernel not in ((1, 1), (3, 3), (5, 5))

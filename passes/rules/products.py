@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.decompose import decomposition
-from fxmend.passes.forms import fenced, raised, with_size
-from fxmend.passes.ops import IDENTITIES, RESHAPES, Ops, aten, family_of, ops
-from fxmend.passes.qdq import Encoding, is_dq, operand_of, quantized
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
-from fxmend.passes.tensors import tensors_in
-from fxmend.passes.tracing import trace
-from fxmend.passes.witness import Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.decompose import decomposition
+from fxmend.passes.forms.pieces import fenced, raised, with_size
+from fxmend.passes.graph.ops import IDENTITIES, RESHAPES, Ops, aten, family_of, ops
+from fxmend.passes.graph.qdq import Encoding, is_dq, operand_of, quantized
+from fxmend.passes.graph.tensors import tensors_in
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rewriting.tracing import trace
 
 # A product by broadcasting holds every term at once.
 _MOST_TERMS = 2**22
@@ -69,7 +69,7 @@ class WideProductOnOldChip(Rule):
     code: str = "MAT002"
     ops: Ops = ops("matmul mm bmm scaled_dot_product_attention")
     effect: Effect = Effect.CRASH
-    scope: Scope = Scope(backend="qnn", precisions=("16a8w",))
+    scope: Scope = Scope(backend="qnn", activation_bits=16)
     remedy: str = "gives the second operand 8 bits, or multiplies and sums"
     exact: bool = False
     help: str = "Use `fxmend lower`, 8a8w, or a chip with HTP v73 or later."
@@ -83,9 +83,9 @@ class WideProductOnOldChip(Rule):
         ):
             return None
         second: Any = call.node.args[1]
-        if call.is_quantized and not (is_dq(second) and _is_wide(Encoding.of(second))):
+        if call.is_quantized and not (is_dq(second) and Encoding.of(second).is_wide):
             return None
-        if call.will_be_quantized and call.draft.subject.for_lowering:
+        if call.will_be_quantized and call.own_passes:
             return None
         effect = None if call.op is aten.matmul else Effect.CPU_FALLBACK
         return Violation(f"{call.name} multiplies 16-bit tensors, which needs HTP v73", effect)
@@ -100,10 +100,6 @@ class WideProductOnOldChip(Rule):
         if call.result.numel() * call.input.shape[-1] > _MOST_TERMS:
             raise Declined("the product is too large to multiply out")
         return Rewrite(_multiplied_out, call["input"], second)
-
-
-def _is_wide(encoding: Encoding) -> bool:
-    return encoding.quant_max - encoding.quant_min > 255
 
 
 def _requantized(target: Any, x: Tensor, other: Tensor, encoding: Any) -> Tensor:
@@ -125,7 +121,7 @@ class WideProductWithItself(Rule):
     code: str = "MAT003"
     ops: Ops = ops("matmul mm bmm")
     effect: Effect = Effect.CRASH
-    scope: Scope = Scope(backend="qnn", precisions=("16a8w",))
+    scope: Scope = Scope(backend="qnn", activation_bits=16)
     remedy: str = "reads the second operand through a reshape"
     witness = Witness(lambda x: x @ x, (4, 4))
 

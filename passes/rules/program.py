@@ -12,15 +12,17 @@ from torch.export import Dim
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.decompose import decomposition, leaves_of
-from fxmend.passes.draft import Draft, written_placeholders
-from fxmend.passes.engine import PLACEHOLDER
-from fxmend.passes.evaluate import is_random
-from fxmend.passes.folding import with_own_constants
-from fxmend.passes.marks import Mark
-from fxmend.passes.ops import (
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.engine import PLACEHOLDER
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.checking.witness import IMAGE, Witness, conv
+from fxmend.passes.forms.decompose import decomposition, leaves_of
+from fxmend.passes.forms.folding import with_own_constants
+from fxmend.passes.graph.draft import Draft, written_placeholders
+from fxmend.passes.graph.evaluate import is_random
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import (
     CASTS,
     CONVOLUTIONS,
     RESHAPES,
@@ -30,10 +32,8 @@ from fxmend.passes.ops import (
     ops,
     overload_of,
 )
-from fxmend.passes.qdq import is_qdq
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
-from fxmend.passes.tensors import (
+from fxmend.passes.graph.qdq import is_qdq
+from fxmend.passes.graph.tensors import (
     describe,
     is_channels_last,
     is_float,
@@ -41,7 +41,7 @@ from fxmend.passes.tensors import (
     rank_of,
     tensors_of,
 )
-from fxmend.passes.witness import IMAGE, Witness, conv
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 
 class MutatedBuffer(Rule):
@@ -120,7 +120,7 @@ class DynamicDimension(Rule):
 def _first_dynamic(draft: Draft) -> Node | None:
     if all(is_static(node.meta.get("val")) for node in draft.inputs):
         return None
-    return _worst_refused(node for node in draft.calls if not is_static(node.meta.get("val")))
+    return _worst_refused(node for node in draft.operations if not is_static(node.meta.get("val")))
 
 
 def _worst_refused(refused: Iterable[Node]) -> Node | None:
@@ -293,7 +293,7 @@ class ChipWithoutFp16(Rule):
 
 
 def _first_float(draft: Draft) -> Node | None:
-    return _worst_refused(filter(is_float, draft.calls))
+    return _worst_refused(filter(is_float, draft.operations))
 
 
 class DoubleInput(Rule):
@@ -331,7 +331,7 @@ class LongIntegersOfRankFive(Rule):
     def check(self, call: Call) -> Violation | None:
         if call.is_stored or rank_of(call.node) != 5 or call.result.dtype is not torch.int64:
             return None
-        if call.draft.subject.for_lowering or not call.users:
+        if call.own_passes or not call.users:
             return None
         return Violation(f"the input {call.node.target} is int64 and has rank 5")
 
@@ -352,7 +352,7 @@ class LongResultOfRankFive(Rule):
     def check(self, call: Call) -> Violation | None:
         if rank_of(call.node) != 5 or call.result.dtype is not torch.int64:
             return None
-        if call.draft.subject.for_lowering or call.draft.output not in call.node.users:
+        if call.own_passes or call.draft.output not in call.node.users:
             return None
         return Violation("an output is int64 and has rank 5")
 

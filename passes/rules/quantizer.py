@@ -11,14 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.convolving import with_explicit_padding
-from fxmend.passes.decompose import decomposition, leaves_of
-from fxmend.passes.forms import around_axis, joined, take
-from fxmend.passes.functional import Write
-from fxmend.passes.marks import Mark
-from fxmend.passes.ops import (
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.convolving import with_explicit_padding
+from fxmend.passes.forms.decompose import decomposition, leaves_of
+from fxmend.passes.forms.pieces import around_axis, joined, take
+from fxmend.passes.graph.functional import Write
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import (
     CASTS,
     CONVOLUTIONS,
     IDENTITIES,
@@ -29,13 +31,11 @@ from fxmend.passes.ops import (
     ops,
     supported,
 )
-from fxmend.passes.qdq import is_transparent
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import is_float, tensors_in
-from fxmend.passes.witness import Witness
+from fxmend.passes.graph.qdq import is_transparent
+from fxmend.passes.graph.tensors import is_float, tensors_in
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
-QUANTIZED = Scope(precisions=("8a8w", "16a8w", "int8"))
+QUANTIZED = Scope(quantized=True)
 WRONG_CLIPPING = 0.18  # an error of -15 dB
 _PIECE_WRITES = ops("slice_scatter select_scatter")
 

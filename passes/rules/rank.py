@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.folding import fold, is_compact
-from fxmend.passes.functional import permutation_of
-from fxmend.passes.low_rank import lowered_rank
-from fxmend.passes.ops import CASTS, PERMUTES, RESHAPES, Ops, aten, is_kept_whole, ops
-from fxmend.passes.qdq import is_transparent
-from fxmend.passes.rewrite import Rewrite
-from fxmend.passes.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
-from fxmend.passes.tensors import is_float, rank_of, tensors_in
-from fxmend.passes.witness import Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.folding import fold, is_compact
+from fxmend.passes.forms.low_rank import lowered_rank
+from fxmend.passes.graph.functional import permutation_of
+from fxmend.passes.graph.ops import CASTS, PERMUTES, RESHAPES, Ops, aten, is_kept_whole, ops
+from fxmend.passes.graph.qdq import is_transparent
+from fxmend.passes.graph.tensors import is_float, rank_of, tensors_in
+from fxmend.passes.rewriting.rewrite import Rewrite
 
 _UP_TO_FOUR = ops(
     "argmax argmin asin atan bitwise_and bitwise_or bitwise_xor ceil cos cumsum elu floor"
@@ -58,14 +58,14 @@ class RankAboveFive(Rule):
         kept_whole = is_kept_whole(call.node) and call.op not in ops("linear stack unbind")
         # These pass validation, and then cannot be prepared.
         keeps_axis = call.op in ops("argmax argmin") and call.keepdim
-        signs = call.op in _SIGNS and not (call.op is aten.trunc and call.target.quantized)
+        signs = call.op in _SIGNS and not (call.op is aten.trunc and call.precision.quantized)
         crashes = kept_whole or (rank == 5 and (signs or keeps_axis))
         return Violation(message, Effect.CRASH if crashes else None)
 
     def _check_reshape(self, call: Call, message: str) -> Violation | None:
         """A reshape to a high rank goes once its readers are mended, and reshapes in a row fuse."""
         if rank_of(call.node) <= 5 and call.producer().op in RESHAPES:
-            return Violation(message, quiet=True) if call.draft.is_ours else None
+            return Violation(message, quiet=True) if call.may_tidy else None
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -89,7 +89,7 @@ def _is_recomposed(call: Call) -> bool:
     batch, channels, height, tall, width, wide = call.input.shape
     image = (batch, channels, height * tall, width * wide)
     same = tall == wide and tuple(call.producer().input.shape) == image
-    changed = call.draft.is_ours or call.target.quantized
+    changed = call.may_tidy or call.target.quantized
     return same and permutation_of(call.node) == [0, 1, 3, 5, 2, 4] and not changed
 
 
@@ -140,13 +140,13 @@ class RankFive(Rule):
         if rank_of(call.node) != 5 or is_transparent(call.node) or call.is_constant:
             return None
         if call.op in CASTS:
-            from_bool = call.input.dtype is torch.bool and not call.target.quantized
+            from_bool = call.input.dtype is torch.bool and not call.precision.quantized
             fails = call.result.dtype is torch.int64 or from_bool
         elif call.op in _ARITHMETIC:
             lower = [operand for operand in call.producers if rank_of(operand.node) < 5]
             computed = any(o.op in _ARITHMETIC and not o.is_constant for o in lower)
             masks = any(t.dtype is torch.bool for o in call.producers for t in tensors_in(o.result))
-            fails = (computed and not call.target.quantized) or (masks and is_float(call.node))
+            fails = (computed and not call.precision.quantized) or (masks and is_float(call.node))
         else:
             fails = True
         return Violation(f"{call.name} gives a tensor of rank 5") if fails else None

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.ops import Ops, aten, ops
-from fxmend.passes.rewrite import Rewrite
-from fxmend.passes.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
-from fxmend.passes.witness import Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.graph.ops import Ops, aten, ops
+from fxmend.passes.rewriting.rewrite import Rewrite
 
 
 class ExtremeWithIndices(Rule):
@@ -35,14 +35,14 @@ class ExtremeWithIndices(Rule):
         if "dim" not in call:
             return None
         if call.uses_result(1):
-            stock_adds_them = _is_recorded_as_function(call) and not call.target.quantized
-            on_cpu = call.target.quantized and not call.uses_result(0)
+            stock_adds_them = _is_recorded_as_function(call) and not call.precision.quantized
+            on_cpu = call.precision.quantized and not call.uses_result(0)
             effect = Effect.CPU_FALLBACK if on_cpu else None
             return Violation(f"the indices of {call.name} are used", effect, stock_adds_them)
         if call.result[0].shape[:1] == (2,):
             # An fp16 linear layer reshapes its operand, and so reads all of it.
             readers = {reader.op for item in call.users for reader in item.users}
-            unharmed = readers == {aten.linear} and not call.target.quantized
+            unharmed = readers == {aten.linear} and not call.precision.quantized
             message = f"the result of {call.name} has length 2"
             return Violation(message, Effect.WRONG_RESULT, quiet=unharmed)
         return None
@@ -53,7 +53,7 @@ class ExtremeWithIndices(Rule):
 
 
 def _is_recorded_as_function(call: Call) -> bool:
-    if call.draft.subject.from_module:
+    if call.draft.model.from_module:
         return bool(call.node.meta.get("torch_fn", ("", ""))[1].startswith("builtin_function"))
     recorded = call.node.meta.get("source_fn_stack") or [("", None)]
     return recorded[-1][1] in (torch.max, torch.min)

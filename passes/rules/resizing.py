@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.base import Pass
-from fxmend.passes.call import Call
-from fxmend.passes.forms import mix, take, with_size
-from fxmend.passes.ops import Ops, aten, ops
-from fxmend.passes.rewrite import Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.witness import Witness
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.pieces import mix, take, with_size
+from fxmend.passes.graph.ops import Ops, aten, ops
+from fxmend.passes.rewriting.rewrite import Rewrite
 
 NEAREST = ops(
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d"
@@ -145,7 +145,7 @@ class ResizeWithoutBuilder(_ByMatrices):
 
     def check(self, call: Call) -> Violation | None:
         resizes = any(old not in (1, new) for old, new in _spatial_sizes(call))
-        wrong = call.op is aten.upsample_linear1d and resizes and not call.target.quantized
+        wrong = call.op is aten.upsample_linear1d and resizes and not call.precision.quantized
         return Violation(
             f"QNN has no builder for {call.name}", Effect.WRONG_RESULT if wrong else None
         )

@@ -9,19 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.diagnostics import Effect
-from fxmend.passes.call import Call
-from fxmend.passes.convolving import (
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.convolving import (
     Geometry,
     biased,
     by_geometry,
     padded,
     spatial,
 )
-from fxmend.passes.folding import LARGEST_CONSTANT
-from fxmend.passes.ops import Ops, call_by_name, ops
-from fxmend.passes.rewrite import Declined, Rewrite
-from fxmend.passes.rule import QNN, Rule, Scope, Violation
-from fxmend.passes.witness import Witness
+from fxmend.passes.forms.folding import LARGEST_CONSTANT
+from fxmend.passes.graph.ops import Ops, call_by_name, ops
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 
 class WideOutputPadding(Rule):
@@ -48,10 +48,10 @@ class WideOutputPadding(Rule):
         amounts = zip(spatial(call, "output_padding"), spatial(call, "padding"), strict=True)
         past_the_kernel = any(more > padding for more, padding in amounts)
         depthwise = call.groups == call.weight.shape[0] > 1 == call.weight.shape[1]
-        one_channel = call.weight.shape[:2] == (1, 1) and not call.target.quantized
+        one_channel = call.weight.shape[:2] == (1, 1) and not call.precision.quantized
         if depthwise or (past_the_kernel and (call.groups > 1 or one_channel)):
             return Violation(f"{message} and groups={call.groups}")
-        return Violation(message, quiet=True) if past_the_kernel and call.draft.is_ours else None
+        return Violation(message, quiet=True) if past_the_kernel and call.may_tidy else None
 
     def rewrite(self, call: Call) -> Rewrite:
         return by_geometry(_padded_afterwards, call, spatial(call, "output_padding"))
@@ -87,7 +87,7 @@ class GroupedTransposed(Rule):
 
     def check(self, call: Call) -> Violation | None:
         is_volume = call.weight.dim() == 5
-        if call.groups == 1 or not (is_volume or call.target.quantized):
+        if call.groups == 1 or not (is_volume or call.precision.quantized):
             return None
         message, weight = f"{call.name} has groups={call.groups}", call.producer("weight")
         if is_volume or not weight.is_constant:

@@ -15,7 +15,7 @@ from transformers import BertConfig, BertModel, LlamaConfig, LlamaForCausalLM
 import fxmend
 from fxmend import FxmendError, InputError
 from fxmend.diagnostics import Status
-from fxmend.passes.isolation import undisturbed
+from fxmend.passes.graph.isolation import undisturbed
 from support import FP16, W8, codes, db, module, on_stock, operators, quantized_by_stock, run
 
 
@@ -208,9 +208,9 @@ def test_dynamic_shapes_stay(target, least):
 
 
 def test_dynamic_shapes_are_verified_at_a_second_size():
-    from fxmend.lowering.verify import trial_calls
-    from fxmend.passes.capture import capture
-    from fxmend.passes.functional import open_draft
+    from fxmend.lowering.verification.comparison import trial_calls
+    from fxmend.passes.graph.capture import capture
+    from fxmend.passes.graph.functional import open_draft
 
     n = Dim("n", max=8)
     model = module(lambda x, ids: x.repeat(2, 1)[:, 0] + ids)

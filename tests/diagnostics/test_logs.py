@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from fxmend import InputError
-from fxmend.diagnostics import render_logs
 from fxmend.diagnostics.log_search import BLOCK_SIZE
 from fxmend.diagnostics.logs import MAX_LOG_SIZE, explain_log, signatures
+from fxmend.diagnostics.render import logs as render_logs
 
 REPORTS = json.loads(Path(__file__).with_name("reported_logs.json").read_text())
 LOGS = {

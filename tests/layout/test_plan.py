@@ -12,7 +12,7 @@ from cases import layouts, structure
 from fxmend.layout import LayoutTransform
 from fxmend.layout.demands import Demand, demand_of, laid_out_operands
 from fxmend.layout.plan import plan_layout
-from fxmend.passes.tensors import bytes_of
+from fxmend.passes.graph.tensors import bytes_of
 from support import FP16, W8, build, codes, db, module, run
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ graphs = st.lists(
 @settings(max_examples=300)
 @given(graphs)
 def test_a_plan_is_consistent_on_every_edge(graph):
-    plan = plan_layout(graph, lambda _: False)
+    plan = plan_layout(graph, lambda _: False, ())
     permuted = {
         (p.tensor, reader): p.to_channels_last for p in plan.permutes for reader in p.readers
     }
@@ -75,12 +75,12 @@ def test_a_plan_is_as_cheap_as_brute_force(graph):
     free = [node for node in graph.nodes if demand_of(node) is Demand.FREE]
     choices = itertools.product((False, True), repeat=len(free))
     least = min(cost(graph, fixed | set(itertools.compress(free, choice))) for choice in choices)
-    assert plan_layout(graph, lambda _: False).bytes_permuted == least
+    assert plan_layout(graph, lambda _: False, ()).bytes_permuted == least
 
 
 def test_a_chain_of_ten_thousand_nodes_needs_two_permutes():
     steps = [("pool", 0, 0), *(("relu", place, 0) for place in range(1, 10_000))]
-    assert len(plan_layout(graph_of(steps), lambda _: False).permutes) == 2
+    assert len(plan_layout(graph_of(steps), lambda _: False, ()).permutes) == 2
 
 
 def test_the_permute_goes_where_the_tensor_is_small():

@@ -11,7 +11,7 @@ import fxmend
 from fxmend import FxmendError, InputError
 from fxmend.diagnostics import Status
 from fxmend.lowering import run_program
-from fxmend.passes.isolation import undisturbed
+from fxmend.passes.graph.isolation import undisturbed
 from support import FP16, W8, db, module, run
 
 

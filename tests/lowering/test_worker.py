@@ -19,7 +19,7 @@ from torch import nn
 import fxmend
 from cases.jobs import SignalOnce, Spin, WhoAmI
 from fxmend.lowering.failure import Failure
-from fxmend.lowering.toolchain import worker_environment
+from fxmend.lowering.toolchain.find import worker_environment
 from fxmend.lowering.worker import client
 from fxmend.lowering.worker.client import submit
 from support import FP16, db, run

@@ -6,8 +6,8 @@ from torch.fx import Graph, GraphModule
 
 import fxmend
 from fxmend.passes import FoldQDQ
-from fxmend.passes.fold_plan import apply_fold, plan_fold
-from fxmend.passes.qdq import Encoding, is_qdq
+from fxmend.passes.fold_qdq.plan import apply_fold
+from fxmend.passes.graph.qdq import Encoding, is_qdq
 from support import W8, codes, db, module
 
 aten = torch.ops.aten
@@ -78,7 +78,7 @@ def put_pair_after(node, encoding):
 def test_folding_and_putting_back_changes_no_bit(graph_module):
     x, graph = torch.randn(3, 4) * 3, graph_module.graph
     before = graph_module(x)
-    plan = plan_fold(graph, lambda node: node.op == "get_attr")
+    plan, _ = FoldQDQ().planned(graph, lambda node: node.op == "get_attr")
     nodes = apply_fold(
         graph, plan, lambda tensor, _: graph.call_function(aten.clone.default, (tensor,))
     )

@@ -17,7 +17,8 @@ from executorch.exir.tensor import get_scalar_type
 
 import fxmend
 from cases._model import Model
-from fxmend.runtime import Value, read_pte, render_pte
+from fxmend.runtime import Value, read_pte
+from fxmend.runtime.pte import render as render_pte
 
 
 class Mixed(torch.nn.Module):

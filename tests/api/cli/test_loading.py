@@ -103,7 +103,7 @@ class Quantized(torch.nn.Module):
 
 
 def test_a_fresh_process_loads_qdq_operators_and_keeps_dataclass_outputs(fresh):
-    import fxmend.passes.qdq  # noqa: F401
+    import fxmend.passes.graph.qdq  # noqa: F401
 
     torch.export.register_dataclass(Scores, serialized_type_name="elsewhere.Scores")
     torch.export.save(torch.export.export(Quantized(), (X,)), "m.pt2")

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from fxmend import Target
-from fxmend.testing.agreement import Precision, disagreement
+from fxmend.testing.agreement import Leeway, disagreement
 
-FP16 = Precision.of(Target.parse("qnn:SM8650:fp16"))
+FP16 = Leeway.of(Target.parse("qnn:SM8650:fp16"))
 
 
 class Winner(nn.Module):

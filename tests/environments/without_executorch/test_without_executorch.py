@@ -4,7 +4,7 @@ import importlib.util
 
 import torch
 
-from fxmend.lowering.toolchain import qnn_libraries, worker_environment
+from fxmend.lowering.toolchain.find import qnn_libraries, worker_environment
 
 
 def test_installing_fxmend_kept_torch_and_brought_no_executorch():

@@ -1,0 +1,63 @@
+"""What each precision is, and what each backend can do. Code asks these, and tests no names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+BackendName = Literal["qnn", "xnnpack", "vulkan", "portable"]
+PrecisionName = Literal["fp32", "fp16", "8a8w", "16a8w", "int8"]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A number format."""
+
+    name: str
+    good_db: float
+    """The signal-to-noise ratio that needs no explanation."""
+    least_db: float
+    """The least ratio that passes, even where rounding explains the error."""
+    float_bits: int | None = None
+    activation_bits: int | None = None
+    weight_bits: int | None = None
+
+    @property
+    def quantized(self) -> bool:
+        return self.weight_bits is not None
+
+
+FP32 = Precision("fp32", 60, 30, float_bits=32)
+FP16 = Precision("fp16", 40, 30, float_bits=16)
+A8W8 = Precision("8a8w", 25, 15, activation_bits=8, weight_bits=8)
+A16W8 = Precision("16a8w", 25, 15, activation_bits=16, weight_bits=8)
+INT8 = Precision("int8", 25, 15, activation_bits=8, weight_bits=8)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    precisions: tuple[Precision, ...]
+    """The first is the default, and that of whatever is not quantized."""
+    takes_soc: bool = False
+    delegates: bool = True
+    explains_refusals: bool = False
+    """Whether it says why it leaves an operator, so that other forms are worth trying."""
+    takes_channels_last: bool = True
+    """Whether an input may lie in memory so."""
+
+    @property
+    def floats(self) -> Precision:
+        return self.precisions[0]
+
+    def with_activations(self, bits: int) -> Precision | None:
+        return next((each for each in self.precisions if each.activation_bits == bits), None)
+
+
+BACKENDS = {
+    "qnn": Capabilities(
+        (FP16, A8W8, A16W8), takes_soc=True, explains_refusals=True, takes_channels_last=False
+    ),
+    "xnnpack": Capabilities((FP32, INT8), takes_channels_last=False),
+    "vulkan": Capabilities((FP32,)),
+    "portable": Capabilities((FP32,), delegates=False),
+}

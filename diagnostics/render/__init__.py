@@ -1,0 +1,1 @@
+"""The formats of a report. `Report.render` imports each by its name."""

@@ -1,0 +1,101 @@
+"""Reports for a terminal, in the manner of rustc. `Text` holds colour and parses no markup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from fxmend.diagnostics import wording
+from fxmend.diagnostics.finding import Finding
+from fxmend.diagnostics.report import Placement, Report
+
+_MARGIN = "bold blue"
+
+
+def render(reports: Sequence[Report]) -> str:
+    return styled(reports).plain + "\n"
+
+
+def styled(reports: Sequence[Report]) -> Text:
+    """The reports in turn; several end in a table of targets against outcomes."""
+    blocks: list[list[Text]] = []
+    for report in reports:
+        if len(reports) > 1:
+            blocks.append([Text(f"== {report.target} ==", "bold")])
+        blocks += filter(None, _blocks(report))
+    if len(reports) > 1:
+        blocks.append(_table(wording.target_rows(reports), indent=""))
+    return Text("\n\n").join(Text("\n").join(block) for block in blocks)
+
+
+def _blocks(report: Report) -> Iterator[list[Text]]:
+    for finding in report.findings:
+        yield list(_finding(finding))
+    yield _table(wording.pass_rows(report), indent="")
+    if report.placement is not None:
+        yield list(_placement(report.placement))
+    if (verification := report.verification) is not None:
+        rows = wording.output_rows(report, verification)
+        yield [_headed("verification", verification.how), *_table(rows)]
+    yield [
+        *(
+            _headed("not checked", f"{codes}: {why}")
+            for codes, why in wording.unchecked_rows(report)
+        ),
+        *(_headed("note", note) for note in report.notes),
+    ]
+    outcome = f"{report.command} for {report.target}: {wording.tally(report)}"
+    yield [_headed(wording.verdict(report), outcome, "bold green" if report.ok else "bold red")]
+
+
+def _finding(finding: Finding) -> Iterator[Text]:
+    colour = "red" if finding.effect.is_alarm else "yellow"
+    style = f"bold {colour if finding.stands else 'green'}"
+    yield _headed(wording.label(finding), finding.message, style)
+    source = finding.source
+    gutter = " " * len(str(source.line))
+    if place := wording.place(source, finding.method):
+        yield Text.assemble((f"{gutter}--> ", _MARGIN), _inert(place))
+    if source.line and source.text:
+        yield Text(f"{gutter} |", _MARGIN)
+        code = _inert(source.text.strip(), f"{gutter} |     ")
+        yield Text.assemble((f"{source.line} |     ", _MARGIN), code)
+        yield Text(f"{gutter} |", _MARGIN)
+    for heading, remark in wording.remarks(finding):
+        hanging = " " * len(f"{gutter} = {heading}: ")
+        yield Text.assemble(
+            (f"{gutter} = ", _MARGIN), (heading, "bold"), ": ", _inert(remark, hanging)
+        )
+
+
+def _placement(placement: Placement) -> Iterator[Text]:
+    shares, *kernels = wording.delegation(placement)
+    yield _headed("placement", shares)
+    yield from _table(wording.partition_rows(placement))
+    for operator, place, reason in wording.cpu_rows(placement):
+        yield Text.assemble(
+            ("  on the CPU", "yellow"), ": ", _inert(f"{operator}: {reason}", "    ")
+        )
+        if place:
+            yield Text.assemble(("    --> ", _MARGIN), _inert(place))
+    yield from (Text(f"  {_inert(line)}") for line in kernels)
+
+
+def _headed(heading: str, text: str, style: str = "bold") -> Text:
+    return Text.assemble((_inert(heading), style), ": ", _inert(text, "  "))
+
+
+def _table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[Text]:
+    """Aligned columns under the first row. A heading alone is no table."""
+    if len(rows) < 2:
+        return []
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return [Text(indent + _inert(line), "" if i else "dim") for i, line in enumerate(lines)]
+
+
+def _inert(text: str, hanging: str = "") -> str:
+    """`text` with its control characters spelt out, so that it cannot steer a terminal."""
+    shown = (c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    return "".join(shown).replace("\n", "\n" + hanging)

@@ -1,0 +1,1 @@
+"""A model of ExecuTorch's own LayoutTransform, and the rules that it assumes."""

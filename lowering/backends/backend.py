@@ -1,0 +1,107 @@
+"""What a backend does for the driver, and the last step that all share."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from fxmend.diagnostics import Target
+from fxmend.diagnostics.report import PassRecord
+from fxmend.lowering.backends.pinning import honouring_pins
+from fxmend.lowering.toolchain.find import require_executorch
+from fxmend.lowering.worker.host import Host
+from fxmend.passes.graph.draft import Draft
+from fxmend.runtime.session import Executor
+
+
+@dataclass(frozen=True)
+class LoweringOptions:
+    stock: bool = False
+    """Unmodified ExecuTorch: the baseline of tests, benchmarks and campaigns."""
+    xnnpack_fallback: bool = False
+    compiler_specs: Any = None
+
+
+@dataclass
+class Trace:
+    """What fxmend's own passes did inside a backend's pipeline."""
+
+    bytes_permuted: dict[frozenset[str], int] = field(default_factory=dict)
+    passes: list[PassRecord] = field(default_factory=list)
+
+
+class Backend:
+    """As it stands, a backend that needs only partitioners. Importing one imports no ExecuTorch.
+
+    `partitioners`, `quantizer` and `lower` are called in the worker, and the rest in the caller.
+    """
+
+    executor: Executor = Host()
+    options: tuple[str, ...] = ()
+    """Those arguments of `fxmend.lower` that are for this backend alone."""
+    schema: str | None = None
+    """What its compiler hands to flatc, as a path within ExecuTorch."""
+    extra = "executorch"
+    """The extra of fxmend that installs it."""
+
+    def require_toolchain(self) -> None:
+        """Raise what can be known to be missing before any work is done."""
+        require_executorch(self.extra)
+
+    def notes(self) -> list[str]:
+        return []
+
+    def prepare(self, draft: Draft) -> None:
+        """Mark the repaired and quantized draft as `lower` needs it."""
+
+    def partitioners(self) -> list[Any]:
+        return []
+
+    def quantizer(self, target: Target, stock: bool) -> Any:
+        raise NotImplementedError
+
+    def lower(
+        self, name: str, program: ExportedProgram, target: Target, options: LoweringOptions
+    ) -> tuple[Any, Trace]:
+        """One method as an `EdgeProgramManager`."""
+        from executorch.exir import EdgeCompileConfig
+        from executorch.exir import to_edge_transform_and_lower as to_edge
+
+        if options.stock:
+            return to_edge({name: program}, partitioner=self.partitioners()), Trace()
+        partitioners = list(map(honouring_pins, self.partitioners()))
+        # The check refuses operators outside Core ATen even where the runtime has a kernel.
+        config = EdgeCompileConfig(_check_ir_validity=False)
+        return to_edge({name: program}, None, partitioners, compile_config=config), Trace()
+
+
+def backend_of(target: Target) -> Backend:
+    return importlib.import_module(f"{__package__}.{target.backend}").BACKEND
+
+
+def merged(edges: dict[str, Any]) -> Any:
+    """One `EdgeProgramManager` of several. QNN cannot lower unlike methods together."""
+    from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+
+    if len(edges) == 1:
+        return next(iter(edges.values()))
+    programs = {name: edge.exported_program(name) for name, edge in edges.items()}
+    return EdgeProgramManager(programs, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+
+
+def to_bytes(edges: dict[str, Any], options: LoweringOptions) -> bytes:
+    from executorch.exir import ExecutorchBackendConfig
+
+    edge = merged(edges)
+    for name in () if options.stock else edges:
+        program = edge.exported_program(name)
+        signature = program.graph_signature
+        mutated = set(signature.buffers_to_mutate.values())
+        for node in program.graph.find_nodes(op="placeholder"):
+            if signature.inputs_to_buffers.get(node.name) in mutated:
+                # Without this, only the buffer's shape is stored.
+                node.meta["et_init_buffer"] = True
+    return bytes(edge.to_executorch(ExecutorchBackendConfig()).buffer)

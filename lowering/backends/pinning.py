@@ -1,0 +1,60 @@
+"""Make any partitioner leave pinned nodes on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Graph
+
+from fxmend.lowering.worker import blame
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.qdq import is_qdq
+
+_REAL_TARGET = "fxmend_real_target"
+
+
+def disguise_pinned(graph: Graph, but: Collection[Any] = ()) -> None:
+    """Passes and partitioners know operators by identity, so a copy of one is left alone by all."""
+    for node in graph.nodes:
+        if node.target in but:
+            continue
+        is_edge = hasattr(node.target, "to_out_variant") and not is_qdq(node)
+        if is_edge and Mark.CPU.of(node) and _REAL_TARGET not in vars(node.target):
+            node.target = twin_of(node.target, f"{node.target.__name__}_pinned")
+
+
+def twin_of(target: Any, name: str) -> Any:
+    """An Edge operator that computes the same as `target`, and is not equal to it."""
+    twin = object.__new__(type(target))
+    twin.__dict__.update(target.__dict__, **{_REAL_TARGET: target})
+    twin.__name__ = name
+    return twin
+
+
+def unmask(graph: Graph) -> None:
+    for node in graph.nodes:
+        node.target = getattr(node.target, "__dict__", {}).get(_REAL_TARGET, node.target)
+
+
+def honouring_pins(partitioner: Any) -> Any:
+    """`partitioner`, changed in place."""
+    partition, ops_to_not_decompose = partitioner.partition, partitioner.ops_to_not_decompose
+
+    def partition_around_pins(program: ExportedProgram) -> Any:
+        blame.remember(program.graph)
+        disguise_pinned(program.graph)
+        result = partition(program)
+        unmask(program.graph)
+        return result
+
+    def keep_whole_unless_pinned(program: ExportedProgram) -> tuple[Any, Any]:
+        ops, accepts = ops_to_not_decompose(program)
+        if not any(map(Mark.CPU.of, program.graph.nodes)):
+            return ops, accepts
+        return ops, lambda node: not Mark.CPU.of(node) and (accepts is None or accepts(node))
+
+    partitioner.partition = partition_around_pins
+    partitioner.ops_to_not_decompose = keep_whole_unless_pinned
+    return partitioner

@@ -1,0 +1,47 @@
+"""Qualcomm's backend, with fxmend's passes inside it. Only the worker imports its modules."""
+
+from typing import Any
+
+from fxmend.diagnostics.target import installed_executorch
+from fxmend.lowering.backends.backend import Backend
+from fxmend.lowering.toolchain import find
+from fxmend.lowering.worker.host import Host
+from fxmend.passes.fold_qdq.rules import float_regions
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.qdq import is_quantized
+
+
+class Qnn(Backend):
+    executor = Host("the x86 HTP emulator")
+    options = ("compiler_specs", "xnnpack_fallback")
+    schema = "backends/qualcomm/serialization/qc_compiler_spec.fbs"
+    extra = "qnn"
+
+    def require_toolchain(self) -> None:
+        super().require_toolchain()
+        find.require_qnn_libraries()
+
+    def notes(self) -> list[str]:
+        note = (
+            f"fxmend's own passes were tested in ExecuTorch {find.TESTED_EXECUTORCH}, so with"
+            f" {installed_executorch()} the repaired model went through the stock passes."
+        )
+        return [] if find.is_tested_executorch() else [note]
+
+    def prepare(self, draft: Draft) -> None:
+        for node in draft.analysis(float_regions) if draft.analysis(is_quantized) else ():
+            Mark.FLOAT.set(node, Mark.FLOAT.of(node) or "it was not quantized")
+
+    def quantizer(self, *arguments: Any) -> Any:
+        from fxmend.lowering.backends.qnn.pipeline import quantizer
+
+        return quantizer(*arguments)
+
+    def lower(self, *arguments: Any) -> Any:
+        from fxmend.lowering.backends.qnn.pipeline import lower
+
+        return lower(*arguments)
+
+
+BACKEND = Qnn()

@@ -1,0 +1,83 @@
+"""Put fxmend's LayoutTransform and FoldQDQ in the places of the stock ones."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+from unittest import mock
+
+from executorch.backends.qualcomm import _passes as stock
+from executorch.backends.qualcomm._passes import qnn_pass_manager
+from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
+from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_base import PassResult
+
+from fxmend.lowering.backends.backend import Trace
+from fxmend.lowering.backends.pinning import disguise_pinned, unmask
+from fxmend.lowering.backends.qnn.fold import FoldAdapter
+from fxmend.lowering.backends.qnn.layout import BYTES_PERMUTED, LayoutAdapter
+from fxmend.lowering.backends.qnn.outputs import order_by_outputs
+from fxmend.lowering.worker import blame
+from fxmend.lowering.worker.wire import inherit_marks
+from fxmend.partition.survey import partition_key
+
+_HTP = QnnExecuTorchBackendType.kHtpBackend
+
+
+def own_passes(trace: Trace) -> Any:
+    """While open, QNN lowers with fxmend's passes, and `trace` is filled in."""
+    managers = qnn_pass_manager._get_backend_pass_manager_map()
+    base: Any = managers[_HTP]
+
+    class Layout(LayoutAdapter):
+        records = trace.passes
+
+    class Fold(FoldAdapter):
+        records = trace.passes
+
+    def own(a_pass: Any) -> Any:
+        return {stock.LayoutTransform: Layout, stock.FoldQDQ: Fold}.get(a_pass, a_pass)
+
+    class Manager(base):
+        @classmethod
+        def get_default_pass_activations(cls) -> list[Any]:
+            return [(own(a_pass), on) for a_pass, on in super().get_default_pass_activations()]
+
+        @classmethod
+        def get_preprocess_passes(cls, use_mha2sha: bool = False) -> list[Any]:
+            return list(map(own, super().get_preprocess_passes(use_mha2sha)))
+
+        @classmethod
+        def get_passes_dependency_for_capture_program(cls) -> dict[Any, list[Any]]:
+            order = super().get_passes_dependency_for_capture_program()
+            return {own(later): list(map(own, earlier)) for later, earlier in order.items()}
+
+        def transform_for_export_pipeline(self, program: ExportedProgram) -> ExportedProgram:
+            before = list(program.graph.nodes)
+            program = super().transform_for_export_pipeline(program)
+            inherit_marks(program.graph, before)
+            return program
+
+        def get_to_edge_transform_passes(self, *args: Any, **kwargs: Any) -> list[Any]:
+            passes = super().get_to_edge_transform_passes(*args, **kwargs)
+            # I64toI32 narrows all integers, and must know these to give them int64 indices back.
+            disguise = functools.partial(disguise_pinned, but=stock.I64toI32.I64_IN_OPS)
+            return [_on_graph(disguise), *passes, _on_graph(unmask)]
+
+        def transform_for_preprocess_pipeline(self, program: ExportedProgram, **kwargs: Any) -> Any:
+            key = partition_key(program.graph_module)
+            blame.remember(program.graph)
+            module = super().transform_for_preprocess_pipeline(program, **kwargs)
+            order_by_outputs(module.graph)
+            trace.bytes_permuted[key] = module.meta[BYTES_PERMUTED]
+            return module
+
+    return mock.patch.dict(managers, {_HTP: Manager})
+
+
+def _on_graph(change: Any) -> Any:
+    def run(module: Any) -> PassResult:
+        change(module.graph)
+        return PassResult(module, True)
+
+    return run

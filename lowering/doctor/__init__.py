@@ -1,0 +1,1 @@
+"""Examine the toolchain by using it."""

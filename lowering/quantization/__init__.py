@@ -1,0 +1,1 @@
+"""From a float draft to a q/dq graph."""

@@ -1,0 +1,88 @@
+"""Post-training quantization of a flat program."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_map_only
+
+from fxmend.lowering.worker.wire import dynamic_shapes_of, inherit_marks, input_values
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.tensors import dense_like, example_shape, is_static
+
+
+def quantize(
+    program: ExportedProgram, quantizer: Any, samples: Sequence[Sequence[Any]]
+) -> ExportedProgram:
+    """Nodes with `Mark.FLOAT` are kept out of annotation."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    quantizer = _copied(quantizer)
+    transform = quantizer.transform_for_annotation
+
+    def transform_and_exclude(module: GraphModule) -> GraphModule:
+        before = list(module.graph.nodes)
+        module = transform(module)
+        inherit_marks(module.graph, before)
+        if kept := {node.name for node in module.graph.nodes if Mark.FLOAT.of(node)}:
+            _exclude(quantizer, kept)
+        return module
+
+    quantizer.transform_for_annotation = transform_and_exclude
+    prepared = prepare_pt2e(program.module(check_guards=False), quantizer)
+    state = {name: prepared.get_buffer(name).clone() for name in _own_buffers(program, prepared)}
+    with torch.no_grad():
+        for sample in samples:
+            prepared(*tree_map_only(Tensor, torch.clone, sample))
+        for name, value in state.items():
+            prepared.get_buffer(name).copy_(value)
+    converted = convert_pt2e(prepared)
+    # Tracing takes a dynamic dimension of size 1 for a fixed one.
+    example = tuple(map(_at_example_size, samples[0], input_values(program)))
+    return torch.export.export(converted, example, dynamic_shapes=dynamic_shapes_of(program))
+
+
+def _at_example_size(value: Any, fake: Any) -> Any:
+    return value if is_static(fake) else dense_like(value.new_zeros(example_shape(fake)), fake)
+
+
+def _own_buffers(program: ExportedProgram, prepared: GraphModule) -> set[str]:
+    """The model's buffers, which calibration may write to, and not the observers'."""
+    return set(program.graph_signature.buffers) & dict(prepared.named_buffers()).keys()
+
+
+def _copied(quantizer: Any) -> Any:
+    """It may be the user's, and may be composed of others."""
+    twin = copy.copy(quantizer)
+    if hasattr(twin, "quantizers"):
+        twin.quantizers = list(map(_copied, twin.quantizers))
+    return twin
+
+
+def _exclude(quantizer: Any, names: set[str]) -> None:
+    if hasattr(quantizer, "quantizers"):
+        for part in quantizer.quantizers:
+            _exclude(part, names)
+    elif hasattr(quantizer, "add_discard_nodes"):
+        quantizer.add_discard_nodes(names | quantizer.discard_nodes)
+    elif hasattr(quantizer, "set_filter_function"):
+        accepts = quantizer.filter_fn or (lambda _: True)
+        quantizer.set_filter_function(lambda node: node.name not in names and accepts(node))
+    else:
+        quantizer.annotate = functools.partial(_annotate_but, quantizer.annotate, names)
+
+
+def _annotate_but(annotate: Any, names: set[str], module: GraphModule) -> GraphModule:
+    """For a quantizer that has no filter of its own."""
+    module = annotate(module) or module
+    for node in module.graph.nodes:
+        if node.name in names:
+            node.meta.pop("quantization_annotation", None)
+    return module

@@ -1,0 +1,41 @@
+"""The budget of a call's searches."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from torch.fx import Node
+
+from fxmend.lowering.failure import Failure
+
+
+class GaveUp(Exception):
+    """The search ends without a result. `nodes` are the fewest that were seen to fail."""
+
+    def __init__(self, why: str, failure: Failure, nodes: Sequence[Node] = ()) -> None:
+        super().__init__(why)
+        self.failure, self.nodes = failure, nodes
+
+
+class Clock:
+    """It runs only during a search, so that the ordinary work on each method costs no budget."""
+
+    def __init__(self, budget: float, progress: Callable[[str], None] | None) -> None:
+        self.budget, self.say = budget, progress or (lambda _: None)
+        self.left, self.deadline, self.probes = budget, 0.0, 0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.deadline = time.monotonic() + self.left
+        try:
+            yield
+        finally:
+            self.left = self.deadline - time.monotonic()
+
+    def start_probe(self, what: str, failure: Failure) -> None:
+        if self.deadline <= time.monotonic():
+            raise GaveUp(f"the search used up its budget of {self.budget:g} s", failure)
+        self.probes += 1
+        self.say(f"probe {self.probes}: {what}")

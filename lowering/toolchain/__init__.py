@@ -1,0 +1,1 @@
+"""Find ExecuTorch and QNN, and say why they are unfit."""

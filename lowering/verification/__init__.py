@@ -1,0 +1,1 @@
+"""Hold one form of a model against another."""

@@ -1,0 +1,83 @@
+"""Near-ties: where a slight change of a float tips a decision, either answer is the model's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.evaluate import compute, constants, data_operands
+from fxmend.passes.graph.ops import family_of, ops
+from fxmend.passes.graph.qdq import is_qdq
+from fxmend.passes.graph.tensors import is_float, tensors_of
+from fxmend.runtime.compare import distance, is_discrete, spread_of
+
+_RUNS = 16
+_STEPS = ops("floor ceil round trunc frac sign sgn floor_divide remainder fmod")
+_THRESHOLDS = ops("threshold hardshrink heaviside")
+_ORDERINGS = ops("argmax argmin max min topk sort argsort max_pool2d_with_indices")
+
+
+def nudged_runs(draft: Draft, samples: Samples, db: float) -> list[Answers]:
+    """Runs in which each decision sees its operands with noise `db` below their spread."""
+    decisions = set(filter(_decides, draft.operations)) - draft.analysis(constants)
+    generator = torch.Generator().manual_seed(0)
+
+    def nudged(value: Tensor, orders: bool) -> Tensor:
+        noise = torch.randn(value.shape, generator=generator) * spread_of(value) * 10 ** (-db / 20)
+        # Counts and masks are exact in any format, and so are the ties among them.
+        whole = value == value.round()
+        return torch.where(whole.all() if orders else whole, value, value + noise.to(value.dtype))
+
+    def step(node: Node, values: Mapping[Node, Any]) -> Any:
+        if node in decisions:
+            floats = set(filter(is_float, node.all_input_nodes)) - draft.analysis(constants)
+            orders = family_of(node.target) in _ORDERINGS
+            values = {
+                a: nudged(values[a], orders) if a in floats else values[a]
+                for a in node.all_input_nodes
+            }
+        return compute(node, values)
+
+    runs = []
+    for _ in range(_RUNS if decisions else 0):
+        with contextlib.suppress(IndexError, RuntimeError):  # an index moved out of range
+            runs.append(answers(GraphSession(draft, step=step), samples))
+    return runs
+
+
+def _decides(node: Node) -> bool:
+    if is_qdq(node) or not any(map(is_float, data_operands(node))):
+        return False
+    steps = family_of(node.target) in _STEPS | _THRESHOLDS or node.kwargs.get("rounding_mode")
+    return bool(steps) or any(map(is_discrete, tensors_of(node)))
+
+
+def within_reach(want: Tensor, got: Tensor, others: list[Tensor]) -> Tensor:
+    """Which elements are off by no more than some other run moves them."""
+    reach = torch.zeros(want.shape, dtype=torch.float64)
+    for other in others:
+        reach = reach.maximum(distance(want, other)) if other.shape == want.shape else reach
+    # Between two indices there is no near and far.
+    return reach > 0 if is_discrete(want) else distance(want, got) <= 2 * reach
+
+
+def without_ties(want: Tensor, got: Tensor, nudged: list[Tensor]) -> Tensor:
+    """`got` with the model's values where it differs at a near-tie."""
+    nudged = [other for other in nudged if other.shape == want.shape]
+    if not nudged:
+        return got
+    tied = within_reach(want, got, nudged)
+    if is_discrete(want):
+        differs, usual = got != want, max(int((other != want).sum()) for other in nudged)
+        if differs.sum() > usual + 1:
+            return got
+        # So few runs miss some of the ties.
+        tied |= (differs & ~tied).sum() <= 0.05 * tied.sum()
+    return torch.where(tied, want, got)

@@ -1,0 +1,63 @@
+"""The executor of this machine: ExecuTorch's runtime, in a worker that the session holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from fxmend.lowering.failure import Stage
+from fxmend.lowering.worker.client import lease
+from fxmend.runtime.session import RuntimeSession
+
+_loaded: list[RuntimeSession] = []
+"""In a worker, the session that it serves."""
+
+
+@dataclass(frozen=True)
+class Host:
+    description: str = "this machine's CPU"
+    why_not: str | None = None
+
+    def open(self, buffer: bytes, seconds: float) -> HostSession:
+        return HostSession(buffer, seconds)
+
+
+class HostSession:
+    """A `Failure` ends the worker, and with it the session."""
+
+    def __init__(self, buffer: bytes, seconds: float) -> None:
+        self.worker, self.seconds = lease(), seconds
+        self.worker.run(_Load(buffer), seconds)
+
+    def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        return self.worker.run(_Ask("call", (method, inputs)), self.seconds)
+
+    def reset(self) -> None:
+        self.worker.run(_Ask("reset"), self.seconds)
+
+    def close(self) -> None:
+        if not self.worker.jobs.closed:
+            self.worker.run(_Load(None), self.seconds)
+            self.worker.release()
+
+
+@dataclass(frozen=True)
+class _Load:
+    stage: ClassVar[Stage] = "execute"
+    buffer: bytes | None
+
+    def run(self) -> None:
+        while _loaded:
+            _loaded.pop().close()
+        _loaded.extend([RuntimeSession(self.buffer)] if self.buffer else [])
+
+
+@dataclass(frozen=True)
+class _Ask:
+    stage: ClassVar[Stage] = "execute"
+    what: str
+    arguments: tuple[Any, ...] = ()
+
+    def run(self) -> Any:
+        return getattr(_loaded[0], self.what)(*self.arguments)

@@ -1,0 +1,1 @@
+"""Rules, the engine that checks them, and passes."""

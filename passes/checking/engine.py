@@ -1,0 +1,198 @@
+"""Check rules against a draft in one walk, and apply their fixes until none is left to apply."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from fxmend.diagnostics import Effect, Finding, Status, Target
+from fxmend.diagnostics.errors import summarize
+from fxmend.diagnostics.finding import Remedy
+from fxmend.diagnostics.report import Unchecked, Unfit
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.findings import finding_at
+from fxmend.passes.checking.rule import Rule, Violation, is_checked
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.evaluate import NoValues
+from fxmend.passes.graph.marks import Mark, origin_of
+from fxmend.passes.graph.ops import Ops, family_of
+from fxmend.passes.graph.qdq import behind_qdq
+from fxmend.passes.rewriting.rewrite import Declined
+from fxmend.passes.rewriting.splice import apply, editing
+
+# A fix may leave operators that break other rules. Real models settle in three or four rounds.
+MAX_ROUNDS = 16
+PLACEHOLDER = "placeholder"
+"""In a rule's `ops`, the graph's inputs and weights."""
+
+
+@dataclass(frozen=True)
+class ViolationAt:
+    rule: Rule
+    node: Node
+    violation: Violation
+
+    @property
+    def effect(self) -> Effect:
+        return self.violation.effect or self.rule.effect
+
+    @property
+    def unfit(self) -> Unfit:
+        node = origin_of(behind_qdq(self.node))
+        return Unfit(node=node, code=self.rule.code, reason=self.violation.message)
+
+
+@dataclass
+class Walk:
+    """One check of a graph."""
+
+    violations: list[ViolationAt] = field(default_factory=list)
+    unknown: list[ViolationAt] = field(default_factory=list)
+    """Where a rule could not be checked, and why."""
+
+
+class Engine:
+    """A set of rules at work on one model, with the account of all that they found and did."""
+
+    def __init__(self, rules: Iterable[Rule], target: Target) -> None:
+        self.target = target
+        self.rules = [rule for rule in rules if rule.scope.may_hold_on(target)]
+        self.findings: dict[tuple[str, str], Finding] = {}
+        """By code and origin."""
+        self.checked: dict[str, set[str]] = defaultdict(set)
+        """The origins of the nodes that each code was checked on."""
+        self.fixed: dict[tuple[str, str], Unfit] = {}
+        self.withheld: dict[str, str] = {}
+        """The codes whose fixes are not to be applied, and why."""
+        self._repaired: Walk | None = None
+        self._by_op: dict[Any, list[Rule]] = {}
+        self._unchecked: dict[str, str] = {}
+        self._declined: dict[tuple[str, Node], str] = {}
+
+    @property
+    def unchecked(self) -> tuple[Unchecked, ...]:
+        return tuple(Unchecked(code=code, reason=why) for code, why in self._unchecked.items())
+
+    def check(self, draft: Draft) -> Walk:
+        """The graph is walked again only once it has changed."""
+        return draft.analysis(self.walk)
+
+    def walk(self, draft: Draft) -> Walk:
+        walk = Walk()
+        for node in draft.graph.nodes:
+            rules = self._rules_for(node)
+            if not rules or (node.op == "call_function" and not _is_live(node)):
+                continue
+            call, origin = Call(node, draft, self.target), origin_of(node)
+            for rule in rules:
+                try:
+                    if not rule.scope.holds_at(call):
+                        continue
+                    self.checked[rule.code].add(origin)
+                    violation = rule.check(call)
+                except Exception as error:
+                    why = f"its check failed on {node.name} ({summarize(error)})"
+                    why = f"it needs values, and {error}" if isinstance(error, NoValues) else why
+                    self._unchecked.setdefault(rule.code, why)
+                    walk.unknown.append(ViolationAt(rule, node, Violation(why)))
+                else:
+                    if violation and self._effect_matters(rule, node, violation):
+                        walk.violations.append(ViolationAt(rule, node, violation))
+        return walk
+
+    @staticmethod
+    def _effect_matters(rule: Rule, node: Node, violation: Violation) -> bool:
+        """A node that the user pinned to the CPU may fall back."""
+        return (violation.effect or rule.effect) is not Effect.CPU_FALLBACK or not Mark.CPU.of(node)
+
+    def _rules_for(self, node: Node) -> list[Rule]:
+        op = family_of(node.target) if node.op == "call_function" else node.op
+        if op not in self._by_op:
+            general = node.op == "call_function" and op is not operator.getitem
+            self._by_op[op] = [
+                rule for rule in self.rules if (op in _families(rule.ops) if rule.ops else general)
+            ]
+        return self._by_op[op]
+
+    def diagnose(self, draft: Draft) -> list[Finding]:
+        return [self._finding(v) for v in self.check(draft).violations if not v.violation.quiet]
+
+    def repair(self, draft: Draft, own_nodes: bool = False) -> None:
+        """Repair `draft`, and add the findings of the graph as it came, and any that stand.
+
+        With `own_nodes` a pass has made what is new, so only the latter concern the user.
+        """
+        if self.check(draft) is self._repaired:
+            return
+        violations = self.check(draft).violations
+        first = {_key(v): self._finding(v) for v in violations if not v.violation.quiet}
+        for _ in range(MAX_ROUNDS):
+            with editing(draft):
+                if not self._apply_fixes(draft, violations):
+                    break
+            violations = self.check(draft).violations
+        self._repaired = self.check(draft)
+        for key, finding in first.items():
+            if key in self.findings or not own_nodes:
+                repaired = {"status": Status.REPAIRED}
+                self.findings[key] = self.findings.get(key, finding).model_copy(update=repaired)
+        for found in (v for v in violations if not v.violation.quiet):
+            code = found.rule.code
+            why = self.withheld.get(code) or self._declined.get((code, found.node))
+            prefix = f"The fix was not applied: {why}. " if why else ""
+            update = {"status": Status.NOT_REPAIRED, "help": prefix + found.rule.help, "fix": None}
+            finding = first.get(_key(found)) or self._finding(found)
+            self.findings[_key(found)] = finding.model_copy(update=update)
+
+    def _apply_fixes(self, draft: Draft, violations: list[ViolationAt]) -> bool:
+        fixed: set[Node] = set()
+        for found in violations:
+            rule, node, unfit = found.rule, found.node, found.unfit
+            refused = (rule.code, node) in self._declined or rule.code in self.withheld
+            if node._erased or node in fixed or not rule.has_fix or refused:
+                continue
+            try:
+                apply(draft, node, rule.rewrite(Call(node, draft, self.target)), rule.exact)
+            except (Declined, NoValues) as reason:
+                self._declined[rule.code, node] = str(reason)
+            except Exception as error:
+                self._declined[rule.code, node] = f"it failed ({summarize(error)})"
+            else:
+                fixed.add(node)
+                self.fixed.setdefault((unfit.code, unfit.node), unfit)
+        return bool(fixed)
+
+    def _finding(self, found: ViolationAt) -> Finding:
+        rule = found.rule
+        return finding_at(
+            found.node,
+            code=rule.code,
+            effect=found.effect,
+            message=found.violation.message,
+            help=f"`fxmend repair` {rule.remedy}." if rule.has_fix else rule.help,
+            fix=Remedy(description=rule.remedy, exact=rule.exact) if rule.has_fix else None,
+            certain=is_checked(self.target.executorch),
+        )
+
+
+@functools.cache
+def _families(ops: Ops) -> Ops:
+    """A rule may name an operator by any of its overloads or aliases."""
+    return frozenset(
+        family_of(getattr(op, op.overloads()[0]) if hasattr(op, "overloads") else op) for op in ops
+    )
+
+
+def _key(found: ViolationAt) -> tuple[str, str]:
+    return found.rule.code, origin_of(found.node)
+
+
+def _is_live(node: Node) -> bool:
+    """ExecuTorch drops what nothing reads."""
+    return bool(node.users)

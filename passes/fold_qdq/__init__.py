@@ -1,0 +1,1 @@
+"""FoldQDQ: its preconditions, and the plan that it makes."""

@@ -1,0 +1,1 @@
+"""Other spellings of an operator, which fixes share."""

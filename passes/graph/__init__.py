@@ -1,0 +1,1 @@
+"""Capture, copy, read and run a graph."""

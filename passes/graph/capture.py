@@ -1,0 +1,218 @@
+"""Turn what the user gave into an `ExportedProgram` and flat inputs, or say why not."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.export._tree_utils import reorder_kwargs
+from torch.export._unlift import _check_input_constraints_for_graph
+from torch.export.graph_signature import InputKind
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only, tree_structure
+
+from fxmend.diagnostics.errors import InputError, summarize
+from fxmend.passes.graph.containers import register_output_dataclasses
+from fxmend.passes.graph.source import TORCH_FOLDER
+from fxmend.passes.graph.tensors import dense_like
+
+MAX_NODES = 200_000
+log = logging.getLogger("fxmend")
+
+
+@dataclass(frozen=True)
+class Model:
+    """What the user gave, exported and with flat inputs."""
+
+    program: ExportedProgram
+    inputs: tuple[Any, ...] | None = None
+    """The example inputs, flat."""
+    calibration: tuple[tuple[Any, ...], ...] = ()
+    from_module: bool = False
+    """Whether ExecuTorch would get the user's own module, and export it strictly itself."""
+    own_passes: bool = False
+    """Whether the graph goes on into fxmend's passes, and not back to the user and stock's."""
+
+    @property
+    def samples(self) -> tuple[tuple[Any, ...], ...]:
+        """The inputs that value ranges are taken from."""
+        return self.calibration or (() if self.inputs is None else (self.inputs,))
+
+
+def capture(
+    model: object,
+    inputs: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    calibration: Iterable[Any] | None = None,
+) -> Model:
+    given = None if inputs is None and kwargs is None else _as_call(inputs, kwargs)
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise InputError(
+                "An ExportedProgram's shapes are fixed. Give dynamic_shapes to export."
+            )
+        program, given = model, given or model.example_inputs
+    elif not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InputError(_not_a_model(model))
+    elif given is None:
+        raise InputError("A module needs example inputs: pass a tuple of tensors after the model.")
+    else:
+        program = _export(model, *given, dynamic_shapes)
+    if len(program.graph.nodes) > MAX_NODES:
+        raise InputError(f"The graph has over {MAX_NODES:,} nodes. Export the model in parts.")
+    samples = tuple(
+        flat_inputs(program, *_sample_call(batch, given), what=f"Calibration sample {number}")
+        for number, batch in enumerate(_batches(calibration), 1)
+    )
+    if calibration is not None and not samples:
+        raise InputError("The calibration data is empty. Give at least one tuple of inputs.")
+    from_module = isinstance(model, nn.Module) and not isinstance(model, torch.fx.GraphModule)
+    example = flat_inputs(program, *given) if given else next(iter(samples), None)
+    return Model(program, example, samples, from_module)
+
+
+def capture_methods(model: Any, *given: Any) -> dict[str, Model]:
+    """`capture` of one model, or of a dictionary of them with dictionaries of its arguments."""
+    if not isinstance(model, Mapping) or _is_state_dict(model):
+        return {"forward": capture(model, *given)}
+    if not all(isinstance(name, str) and name for name in model):
+        raise InputError(f"The names of methods must be strings, not {list(model)}.")
+    for argument in given:
+        is_by_name = isinstance(argument, Mapping) and set(argument) <= set(model)
+        if argument is not None and not is_by_name:
+            raise InputError(
+                f"With several methods, give each argument by name: {', '.join(model)}."
+            )
+    subjects = {}
+    for name, method in model.items():
+        try:
+            subjects[name] = capture(method, *((argument or {}).get(name) for argument in given))
+        except InputError as error:
+            raise InputError(f"In the method {name!r}: {error}") from error.__cause__
+    return subjects
+
+
+def flat_inputs(
+    program: ExportedProgram, args: Any, kwargs: Mapping[str, Any], what: str = "The input"
+) -> tuple[Any, ...]:
+    """The arguments of a call in the order of the graph's placeholders, checked against them."""
+    specs = program.graph_signature.input_specs
+    placeholders = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    expected = [node for node, spec in placeholders if spec.kind is InputKind.USER_INPUT]
+    try:
+        keywords = program.call_spec.in_spec.child(1).context
+        if set(kwargs) != set(keywords):
+            raise ValueError(f"it takes the keywords {list(keywords)}, not {list(kwargs)}")
+        call = (tuple(args), reorder_kwargs(dict(kwargs), program.call_spec.in_spec))
+        named = tree_flatten_with_path(call)[0]
+        if len(named) != len(expected):
+            raise ValueError(f"the model takes {len(expected)} values, not {len(named)}")
+        _check_input_constraints_for_graph(expected, named, program.range_constraints)
+        for node, (_, value) in zip(expected, named, strict=True):
+            if isinstance(value, Tensor) and value.dtype != node.meta["val"].dtype:
+                raise ValueError(f"{node.name} is {value.dtype}, not {node.meta['val'].dtype}")
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise InputError(f"{what} does not fit the model: {error}") from None
+    return tuple(
+        dense_like(value, node.meta["val"]) if isinstance(value, Tensor) else value
+        for node, (_, value) in zip(expected, named, strict=True)
+    )
+
+
+def _as_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], Any]:
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs is a {type(kwargs).__name__}. Give a dictionary.")
+    if isinstance(inputs, Mapping):
+        return (), {**inputs, **(kwargs or {})}
+    if inputs is None or isinstance(inputs, tuple | list):
+        return tuple(inputs or ()), dict(kwargs or {})
+    if isinstance(inputs, Tensor):
+        return (inputs,), dict(kwargs or {})
+    raise InputError(f"The inputs are a {type(inputs).__name__}. Give a tuple of tensors.")
+
+
+def _batches(calibration: Any) -> Iterable[Any]:
+    if isinstance(calibration, Tensor | Mapping):
+        return [calibration]
+    if isinstance(calibration, str) or not isinstance(calibration, Iterable | None):
+        kind = type(calibration).__name__
+        raise InputError(f"The calibration data is a {kind}. Give a list of tuples of inputs.")
+    return () if calibration is None else calibration
+
+
+def _sample_call(batch: Any, example: Any) -> tuple[tuple[Any, ...], Any]:
+    """A sample is given as the inputs are, or as `(args, kwargs)`. Keywords default as given."""
+    positional, keywords = example or ((), {})
+    match batch:
+        # Unless the model's own two arguments are a sequence and a dictionary.
+        case [[*args], {**kwargs}] if tree_structure(tuple(batch)) != tree_structure(positional):
+            return tuple(args), {**keywords, **kwargs}
+    values, named = _as_call(batch, None)
+    return values, {**keywords, **named}
+
+
+def _is_state_dict(model: Mapping[Any, Any]) -> bool:
+    return not model or any(isinstance(leaf, Tensor) for leaf in tree_leaves(dict(model)))
+
+
+def _not_a_model(model: object) -> str:
+    if isinstance(model, torch.jit.ScriptModule):
+        return "The model is TorchScript, which torch.export cannot read. Give the nn.Module."
+    if isinstance(model, Mapping) and _is_state_dict(model):
+        return "The model is a state dict, which holds no code. Load it into its nn.Module."
+    if isinstance(model, Mapping):
+        return "Only `diagnose` and `lower` take several methods. Give one at a time."
+    return f"The model is a {type(model).__name__}. Give an nn.Module or an ExportedProgram."
+
+
+def _export(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    # One tensor given twice would be traced as one input.
+    args, kwargs = tree_map_only(Tensor, dense_like, (args, kwargs))
+    whole_stacks = mock.patch.object(
+        torch.fx.proxy.TracerBase, "_filter_traceback_frames", _model_frames, create=True
+    )
+    try:
+        with whole_stacks, register_output_dataclasses(model), _graph_dumps_logged():
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        frames = _model_frames(None, traceback.extract_tb(error.__traceback__))
+        own = [frame for frame in frames if not frame.filename.startswith(TORCH_FOLDER)]
+        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        raise InputError(
+            f"torch.export refuses the model{place}: {summarize(error)}\n"
+            "Check that the model runs on these inputs, and that no Python branch or loop depends"
+            " on a tensor's values (use torch.cond)."
+        ) from error
+
+
+def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
+    """The frames inside the model. torch keeps only those named `forward`, and loses helpers."""
+    inside: list[traceback.FrameSummary] = []
+    for frame in reversed(stack):
+        if frame.filename == __file__:
+            break
+        if frame.name == "forward" or not frame.filename.startswith(TORCH_FOLDER):
+            inside.append(frame)
+    return traceback.StackSummary.from_list(inside[::-1])
+
+
+@contextlib.contextmanager
+def _graph_dumps_logged() -> Iterator[None]:
+    """torch prints the partial graph when it refuses a model."""
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        try:
+            yield
+        finally:
+            if printed.getvalue():
+                log.debug(printed.getvalue())

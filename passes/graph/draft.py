@@ -1,0 +1,240 @@
+"""A working copy of a program. The user's own is never changed, and its weights are shared."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._export.verifier import TrainingIRVerifier
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.graph_signature import (
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from fxmend.passes.graph.capture import Model
+from fxmend.passes.graph.ops import arguments_of, aten, family_of, overload_of
+from fxmend.passes.graph.tensors import values_of
+
+T = TypeVar("T")
+_INHERITED = ("stack_trace", "nn_module_stack", "custom")
+
+
+class Draft:
+    """A graph that may be edited, with its stored tensors and cached analyses."""
+
+    def __init__(self, model: Model) -> None:
+        program = model.program
+        self.model = model
+        self.graph = _copied(program.graph)
+        self.root = program.graph_module
+        placeholders = self.graph.find_nodes(op="placeholder")
+        self.specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+        self.output_specs = list(program.graph_signature.output_specs)
+        tensors = {**program.state_dict, **program.constants}
+        self.stored: dict[Node, Any] = {
+            node: tensors[spec.target] for node, spec in self.specs.items() if spec.target
+        }
+        self.fake_mode = detect_fake_mode(values_of(tuple(placeholders))) or FakeTensorMode(
+            shape_env=ShapeEnv()
+        )
+        self.edits = 0
+        self.unencoded: list[Node] = []
+        """New tensors of a quantized graph that still lack quantization parameters."""
+        self.templates: dict[Any, Any] = {}
+        self._analyses: dict[Callable[..., Any], Any] = {}
+        self._taken = {name.partition(".")[0] for name in tensors}
+        self._first_input = next(iter(self.inputs), None)
+
+    def drop_string_inputs(self) -> None:
+        """Export has fixed their values, and ExecuTorch's runtime cannot be handed one."""
+        for node in self.inputs:
+            if isinstance(getattr(self.specs[node].arg, "value", None), str):
+                self.graph.erase_node(node)
+                del self.specs[node]
+        self._first_input = next(iter(self.inputs), None)
+        given = self.model
+        self.model = dataclasses.replace(
+            given,
+            inputs=given.inputs and without_strings(given.inputs),
+            calibration=tuple(map(without_strings, given.calibration)),
+        )
+
+    @property
+    def changed(self) -> bool:
+        return self.edits > 0
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [node for node, spec in self.specs.items() if spec.kind is InputKind.USER_INPUT]
+
+    @property
+    def output(self) -> Node:
+        return self.graph.output_node()
+
+    @property
+    def operations(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op == "call_function"]
+
+    def analysis(self, analyse: Callable[[Draft], T]) -> T:
+        """The result of `analyse`, computed once until `forget` is called."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self)
+        result: T = self._analyses[analyse]
+        return result
+
+    def forget(self) -> None:
+        self._analyses.clear()
+
+    def add(self, like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """A new node at the graph's insertion point, with the source line of `like`."""
+        with self.fake_mode:
+            value = target(*values_of(args), **values_of(kwargs))
+        return self.add_known(like, value, target, args, kwargs)
+
+    def add_known(self, like: Node, value: Any, target: Any, args: Any, kwargs: Any) -> Node:
+        node = self.graph.call_function(target, tuple(args), dict(kwargs))
+        node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
+        node.meta["val"] = value
+        return node
+
+    def store(self, value: Tensor) -> Node:
+        """A new constant of the program."""
+        while (name := f"mended_{len(self._taken)}") in self._taken:
+            self._taken.add(f"{name}'")
+        self._taken.add(name)
+        value = value.detach().clone(memory_format=torch.contiguous_format)
+        first = self._first_input or next(n for n in self.graph.nodes if n.op != "placeholder")
+        with self.graph.inserting_before(first):
+            node = self.graph.placeholder(f"c_{name}")
+        node.target = node.name
+        node.meta["val"] = self.fake_mode.from_tensor(value, static_shapes=True)
+        self.specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
+        self.stored[node] = value
+        return node
+
+    def sweep(self, nodes: Iterable[Node]) -> None:
+        """Erase those of `nodes` that nothing reads, and whatever only they read."""
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            if node._erased or (node.op == "placeholder" and node not in self.stored):
+                continue
+            checks = [user for user in node.users if user.target is ASSERT_METADATA]
+            if len(checks) == len(node.users) and node.target is not aten.copy_.default:
+                pending += node.all_input_nodes
+                for dead in (*checks, node):
+                    self.graph.erase_node(dead)
+                self.specs.pop(node, None)
+                self.stored.pop(node, None)
+
+    def finish(self) -> ExportedProgram:
+        """The draft as a program, which owns a copy of each buffer that a run would write to."""
+        original = self.model.program
+        graph = _copied(self.graph)
+        if self.changed:
+            # A rewrite may change strides, and `view` refuses some that `reshape` takes.
+            for node in graph.nodes:
+                if node.target in (aten.view.default, aten._unsafe_view.default):
+                    node.target = aten.reshape.default
+        state: dict[str, Any] = {}
+        constants: dict[str, Any] = {}
+        for node, value in self.stored.items():
+            spec = self.specs[node]
+            persistent = spec.kind is InputKind.PARAMETER or spec.persistent
+            owned = copy.deepcopy(value) if node in written_placeholders(self) else value
+            (state if persistent else constants)[str(spec.target)] = owned
+        signature = ExportGraphSignature(
+            [copy.deepcopy(self.specs[node]) for node in self.graph.nodes if node in self.specs],
+            list(map(_respecified, self.output_specs, self.output.args[0])),  # type: ignore[arg-type]
+        )
+        writes = any(map(writes_in_place, graph.nodes))
+        return _Program(
+            root=self.root,
+            graph=graph,
+            graph_signature=signature,
+            state_dict=state,
+            range_constraints=dict(original.range_constraints),
+            module_call_graph=copy.deepcopy(original.module_call_graph),
+            example_inputs=original.example_inputs,
+            constants=constants,
+            verifiers=[TrainingIRVerifier] if writes else original.verifiers,
+        )
+
+    def fork(self) -> Draft:
+        """A copy to try things on, with the same node names."""
+        fork = Draft(dataclasses.replace(self.model, program=self.finish()))
+        fork.edits = self.edits
+        return fork
+
+    def attribute(self, node: Node) -> Any:
+        """What a `get_attr` node names: a branch of `torch.cond`, for instance."""
+        return operator.attrgetter(str(node.target))(self.root)
+
+
+ASSERT_METADATA = aten._assert_tensor_metadata.default
+
+
+def writes_in_place(node: Node) -> bool:
+    overload = overload_of(node.target)
+    return overload is not None and overload._schema.is_mutable
+
+
+def without_strings(inputs: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(value for value in inputs if not isinstance(value, str))
+
+
+def _copied(graph: Graph) -> Graph:
+    duplicate = Graph()
+    copies: dict[Node, Node] = {}
+    duplicate.output(duplicate.graph_copy(graph, copies))
+    # fx renames a node that is called as a builtin is, such as `input`.
+    for node, twin in copies.items():
+        twin.name = node.name
+    return duplicate
+
+
+def written_placeholders(draft: Draft) -> set[Node]:
+    """The buffers and inputs that a run writes to."""
+    return draft.analysis(_written)
+
+
+def _written(draft: Draft) -> set[Node]:
+    targets = {s.target for s in draft.output_specs if s.kind is not OutputKind.USER_OUTPUT}
+    written = {node for node, spec in draft.specs.items() if spec.target in targets - {None}}
+    for node in draft.operations:
+        if node.target is aten.copy_.default:
+            written |= {node.args[0]} & draft.specs.keys()
+        elif family_of(node.target) in (aten.batch_norm, aten.instance_norm):
+            arguments = arguments_of(node)
+            if arguments.get("training") or arguments.get("use_input_stats"):
+                written |= {arguments["running_mean"], arguments["running_var"]} - {None}
+    return written
+
+
+def _respecified(spec: OutputSpec, value: Any) -> OutputSpec:
+    if not isinstance(value, Node):
+        return spec
+    return dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=value.name))
+
+
+class _Program(ExportedProgram):
+    """A program whose module takes the `.eval()` that export scripts call as a matter of course."""
+
+    def module(self, *args: Any, **kwargs: Any) -> GraphModule:
+        module = super().module(*args, **kwargs)
+        module.training = False
+        module.eval = lambda: module  # type: ignore[method-assign]
+        return module

@@ -1,0 +1,1 @@
+"""Replace a node in one transaction."""

@@ -1,0 +1,269 @@
+"""What a `.pte` file holds, read without torch or ExecuTorch."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+import stat
+import struct
+from collections import Counter
+from enum import IntEnum
+from pathlib import Path
+
+from flatbuffers.number_types import Int32Flags, Int64Flags, Uint8Flags, Uint32Flags, Uint64Flags
+from pydantic import BaseModel
+
+from fxmend.diagnostics.errors import InputError
+from fxmend.diagnostics.target import socs
+from fxmend.runtime.pte.checked_table import Allowance, Bytes, CheckedTable, Malformed, item_at
+
+
+class Value(BaseModel, frozen=True):
+    """An input or output of a method. Only a tensor has a dtype and a shape."""
+
+    kind: str
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    dynamic: bool = False
+    """Whether `shape` is only an upper bound."""
+
+
+class Delegate(BaseModel, frozen=True):
+    """A blob that a backend compiled."""
+
+    backend: str
+    size: int
+    soc: str | None = None
+    """The chip that a QNN blob was built for."""
+    other_socs: tuple[str, ...] = ()
+    """The further chips of a QNN blob that was built for several."""
+
+
+class Method(BaseModel, frozen=True):
+    """One entry point of a program."""
+
+    name: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    delegates: tuple[Delegate, ...]
+    delegate_calls: dict[str, int]
+    """The number of call instructions for each backend."""
+    kernel_calls: dict[str, int]
+    """The number of call instructions for each CPU kernel, which the app must link."""
+    planned_bytes: int
+    """The memory planned for inputs, outputs and activations; delegates allocate their own."""
+
+
+class ProgramFile(BaseModel, frozen=True):
+    """A `.pte` file of `size` bytes."""
+
+    size: int
+    methods: tuple[Method, ...]
+
+
+def read_pte(source: bytes | str | os.PathLike[str]) -> ProgramFile:
+    """Read a program from its bytes or its path. Weights and blobs are never loaded."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read_file(bytes(source), "The program")
+    path = Path(source)
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is a folder, a pipe or a device. Name a .pte file.")
+        if not status.st_size:
+            return _read_file(b"", str(path))
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _read_file(data, str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+# Each table's fields by their place in ExecuTorch's schemas, which only ever append.
+class _Program(IntEnum):
+    METHODS, CONSTANTS, INLINE_BLOBS, SEGMENTS = 1, 2, 3, 4
+
+
+class _Method(IntEnum):
+    NAME, VALUES, INPUTS, OUTPUTS, CHAINS, OPERATORS, DELEGATES, BUFFERS = 0, 2, 3, 4, 5, 6, 7, 8
+
+
+class _Union(IntEnum):
+    TAG, BODY = 0, 1
+
+
+class _Tensor(IntEnum):
+    DTYPE, SIZES, DYNAMISM = 0, 2, 8
+
+
+class _Delegate(IntEnum):
+    BACKEND, BLOB, COMPILE_SPECS = 0, 1, 2
+
+
+class _QnnOptions(IntEnum):
+    SOC, TARGETS = 0, 13
+
+
+_CHAIN_INSTRUCTIONS = 2
+_KERNEL_CALL, _DELEGATE_CALL, _LAST_INSTRUCTION = 1, 2, 5
+_KINDS = (
+    "none", "int", "bool", "float", "tensor", "string",
+    "int list", "float list", "bool list", "tensor list", "optional tensor list",
+)  # fmt: skip
+_DTYPES = {
+    0: "uint8", 1: "int8", 2: "int16", 3: "int32", 4: "int64", 5: "float16", 6: "float32",
+    7: "float64", 8: "complex32", 9: "complex64", 10: "complex128", 11: "bool", 12: "qint8",
+    13: "quint8", 14: "qint32", 15: "bfloat16", 16: "quint4x2", 17: "quint2x4", 22: "bits16",
+    23: "float8_e5m2", 24: "float8_e4m3fn", 25: "float8_e5m2fnuz", 26: "float8_e4m3fnuz",
+    27: "uint16", 28: "uint32", 29: "uint64",
+}  # fmt: skip
+
+_IDENTIFIER = b"ET12"
+# After the root offset and the identifier: magic, length, the program's size, the segments' start.
+_SEGMENT_HEADER = struct.Struct("<8x4s4xQQ")
+_FOREIGN_FILES = {
+    rb"PK\x03\x04": "a zip archive, such as a .pt2 or a checkpoint. Lower it with `fxmend lower`",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
+    rb"(?i)\s*<(!doctype|html)": "a web page. Download the file itself",
+    rb"....FT\d\d": "a .ptd file of weights. Name the .pte that goes with it",
+    rb"....BP\d\d": "a bundled program (.bpte). Name the .pte that it was made from",
+    rb"....ED\d\d": "an ETDump profile",
+    rb"....ET\d\d": f"in a format version other than {_IDENTIFIER.decode()}",
+    rb"....TFL3": "a TensorFlow Lite model",
+    rb"GGUF": "a GGUF model",
+    rb"\x08[\x01-\x20]\x12": "an ONNX model",
+}
+
+
+def _read_file(data: Bytes, name: str) -> ProgramFile:
+    if not len(data):
+        raise InputError(f"{name} is empty. Export or copy it again.")
+    if data[4:8] != _IDENTIFIER:
+        raise InputError(f"{name} is not an ExecuTorch program: {_identify(data[:64])}.")
+    try:
+        return _read_program(data)
+    except Malformed as fault:
+        raise InputError(
+            f"{name} is truncated or corrupt: {fault}. Export or copy it again."
+        ) from None
+
+
+def _identify(head: bytes) -> str:
+    for magic, what in _FOREIGN_FILES.items():
+        if re.match(magic, head, re.DOTALL):
+            return f"it is {what}"
+    return f"it lacks the identifier {_IDENTIFIER.decode()} that a .pte has at byte 4"
+
+
+def _read_program(data: Bytes) -> ProgramFile:
+    size = len(data)
+    program_size, segments_start = size, size
+    if size >= _SEGMENT_HEADER.size and data[8:12] == b"eh00":
+        _, program_size, segments_start = _SEGMENT_HEADER.unpack(data[: _SEGMENT_HEADER.size])
+    _require_size(program_size, size)
+    program = CheckedTable(data, program_size, Allowance(program_size))
+
+    spans = [
+        (segment.number(0, Uint64Flags), segment.number(1, Uint64Flags))
+        for segment in program.tables(_Program.SEGMENTS)
+    ]
+    _require_size(max((segments_start + at + n for at, n in spans if n), default=0), size)
+    for constant in program.tables(_Program.CONSTANTS):
+        constant.byte_count(0)  # Only to see that it lies inside the file.
+    inline_sizes = [blob.byte_count(0) for blob in program.tables(_Program.INLINE_BLOBS)]
+    blob_sizes = (inline_sizes, [length for _, length in spans])
+
+    methods = tuple(_read_method(each, blob_sizes) for each in program.tables(_Program.METHODS))
+    if not methods:
+        raise Malformed("it has no methods")
+    return ProgramFile(size=size, methods=methods)
+
+
+def _require_size(needed: int, size: int) -> None:
+    if needed > size:
+        raise Malformed(f"it should have at least {needed:,} bytes, and has {size:,}")
+
+
+def _read_method(method: CheckedTable, blob_sizes: tuple[list[int], list[int]]) -> Method:
+    values = method.tables(_Method.VALUES)
+    inputs, outputs = (
+        tuple(_read_value(values.at(i, "value")) for i in method.numbers(field, Int32Flags))
+        for field in (_Method.INPUTS, _Method.OUTPUTS)
+    )
+    delegates = tuple(_read_delegate(each, blob_sizes) for each in method.tables(_Method.DELEGATES))
+    kernels = [
+        ".".join(filter(None, (operator.text(0), operator.text(1))))
+        for operator in method.tables(_Method.OPERATORS)
+    ]
+    callees = {_KERNEL_CALL: kernels, _DELEGATE_CALL: [each.backend for each in delegates]}
+    calls = _count_calls(method, callees)
+    buffer_sizes = method.numbers(_Method.BUFFERS, Int64Flags)[1:]  # The first is reserved.
+    if any(size < 0 for size in buffer_sizes):
+        raise Malformed("it plans a negative amount of memory")
+    return Method(
+        name=method.text(_Method.NAME),
+        inputs=inputs,
+        outputs=outputs,
+        delegates=delegates,
+        delegate_calls=calls[_DELEGATE_CALL],
+        kernel_calls=calls[_KERNEL_CALL],
+        planned_bytes=sum(buffer_sizes),
+    )
+
+
+def _count_calls(method: CheckedTable, callees: dict[int, list[str]]) -> dict[int, Counter[str]]:
+    by_index: Counter[tuple[int, int]] = Counter()
+    for chain in method.tables(_Method.CHAINS):
+        for instruction in chain.tables(_CHAIN_INSTRUCTIONS):
+            tag = instruction.number(_Union.TAG, Uint8Flags)
+            if not 0 < tag <= _LAST_INSTRUCTION:
+                raise Malformed(f"it has an instruction of the unknown type {tag}")
+            if tag in callees:
+                by_index[tag, instruction.table(_Union.BODY, "a call").number(0, Int32Flags)] += 1
+    calls: dict[int, Counter[str]] = {tag: Counter() for tag in callees}
+    for (tag, index), count in by_index.items():
+        calls[tag][item_at(callees[tag], index, "kernel or delegate")] += count
+    return calls
+
+
+def _read_value(value: CheckedTable) -> Value:
+    kind = item_at(_KINDS, value.number(_Union.TAG, Uint8Flags) - 1, "value type")
+    if kind != "tensor":
+        return Value(kind=kind)
+    tensor = value.table(_Union.BODY, "a tensor")
+    dtype = tensor.number(_Tensor.DTYPE, Uint8Flags)
+    shape = tuple(tensor.numbers(_Tensor.SIZES, Int32Flags))
+    if any(size < 0 for size in shape):
+        raise Malformed("a tensor has a negative size")
+    return Value(
+        kind=kind,
+        dtype=_DTYPES.get(dtype, f"dtype {dtype}"),
+        shape=shape,
+        dynamic=bool(tensor.number(_Tensor.DYNAMISM, Uint8Flags)),
+    )
+
+
+def _read_delegate(delegate: CheckedTable, blob_sizes: tuple[list[int], list[int]]) -> Delegate:
+    blob = delegate.table(_Delegate.BLOB, "a delegate's blob")
+    sizes = item_at(blob_sizes, blob.number(0, Uint8Flags), "blob location")
+    chips = [
+        chip
+        for spec in delegate.tables(_Delegate.COMPILE_SPECS)
+        if spec.text(0) == "qnn_compile_spec"
+        for chip in _read_chips(spec.nested(1))
+    ]
+    return Delegate(
+        backend=delegate.text(_Delegate.BACKEND),
+        size=item_at(sizes, blob.number(1, Uint32Flags), "blob"),
+        soc=chips[0] if chips else None,
+        other_socs=tuple(chips[1:]),
+    )
+
+
+def _read_chips(options: CheckedTable) -> list[str]:
+    targets = [options]
+    if options.has(_QnnOptions.TARGETS):
+        targets += options.table(_QnnOptions.TARGETS, "QNN's targets").tables(0)
+    numbers = (each.table(_QnnOptions.SOC, "QNN's SoC").number(0, Int32Flags) for each in targets)
+    names = {soc.id: name for name, soc in socs().items()}
+    return [names.get(number, f"SoC {number}") for number in dict.fromkeys(numbers) if number]
