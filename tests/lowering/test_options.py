@@ -248,3 +248,29 @@ def test_a_deep_diagnosis_finds_what_no_rule_knows():
 def test_a_bad_option_names_its_cause(chain, target, options, cause):
     with pytest.raises(InputError, match=cause):
         fxmend.lower(*chain, target, **options)
+
+
+def test_keep_float_holds_in_each_part_of_a_composed_quantizer():
+    with undisturbed():
+        from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+        from torchao.quantization.pt2e.quantizer import ComposableQuantizer
+
+    part = xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config())
+    model = module(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    x, quantizer = torch.randn(4, 8), ComposableQuantizer([part])
+    lowered = fxmend.lower(model, x, "xnnpack:int8", quantizer=quantizer, keep_float="a")
+    exact, rough = map(db, run(model, (x,)), lowered.run(x))
+    assert exact > 100 and 60 > rough > 25
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "xnnpack:int8"])
+def test_weights_in_blocks_of_four_bits_stay_so(target):
+    with undisturbed():
+        from torchao import quantization as ao
+
+    model, x = nn.Sequential(nn.Linear(256, 256)).eval(), torch.randn(2, 256)
+    ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)))
+    lowered = fxmend.lower(model, x, target, strict=True)
+    assert len(lowered.buffer) < 0.75 * 256 * 256
+    assert lowered.report.verification.quantization_db is None
+    assert ratio(lowered, model, x) > 30
