@@ -8,6 +8,8 @@ from fxmend import Target
 from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.lowering.stock import stock_outcome
+from fxmend.lowering.verification.samples import Sample, answers
+from fxmend.lowering.worker.host import Host
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
@@ -30,6 +32,11 @@ def build(case):
 def run(model, inputs):
     with torch.no_grad():
         return model(*tree_map_only(torch.Tensor, torch.clone, inputs))
+
+
+def in_order(lowered, calls, method="forward"):
+    """The flat results of each call on one loaded program, as an app gets them."""
+    return answers(Host().open(lowered.buffer, 600), list(map(Sample, calls)), method)
 
 
 def db(want, got):

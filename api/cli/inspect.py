@@ -14,7 +14,8 @@ def inspect(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Show a program's methods, inputs, outputs, delegates, CPU kernels and planned memory."""
-    from fxmend.runtime import read_pte, render_pte
+    from fxmend.runtime import read_pte
+    from fxmend.runtime.pte.render import render_pte
 
     contents = read_pte(program)
     if output_format is Format.JSON:

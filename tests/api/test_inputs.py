@@ -16,7 +16,18 @@ import fxmend
 from fxmend import FxmendError, InputError
 from fxmend.diagnostics import Status
 from fxmend.passes.graph.isolation import undisturbed
-from support import FP16, W8, codes, db, module, on_stock, operators, quantized_by_stock, run
+from support import (
+    FP16,
+    W8,
+    codes,
+    db,
+    in_order,
+    module,
+    on_stock,
+    operators,
+    quantized_by_stock,
+    run,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -208,7 +219,7 @@ def test_dynamic_shapes_stay(target, least):
 
 
 def test_dynamic_shapes_are_verified_at_a_second_size():
-    from fxmend.lowering.verification.comparison import trial_calls
+    from fxmend.lowering.verification.made_up import resized_inputs
     from fxmend.passes.graph.capture import capture
     from fxmend.passes.graph.functional import open_draft
 
@@ -216,7 +227,7 @@ def test_dynamic_shapes_are_verified_at_a_second_size():
     model = module(lambda x, ids: x.repeat(2, 1)[:, 0] + ids)
     inputs = (torch.randn(4, 3), torch.arange(8))
     draft = open_draft(capture(model, inputs, dynamic_shapes={"inputs": ({0: n}, {0: 2 * n})}))
-    assert [tuple(value.shape) for value in trial_calls(draft)[-1]] == [(3, 3), (6,)]
+    assert [tuple(value.shape) for value in resized_inputs(draft)] == [(3, 3), (6,)]
 
 
 def test_qnn_refuses_dynamic_shapes():
@@ -288,9 +299,6 @@ class Accumulating(nn.Module):
 @pytest.mark.parametrize(("target", "least"), [(FP16, 40), (W8, 20), ("xnnpack", 60)])
 @pytest.mark.parametrize("functionalized", [False, True])
 def test_mutated_state_over_several_calls(target, least, functionalized):
-    from fxmend.lowering.jobs import Execute
-    from fxmend.lowering.worker.client import submit
-
     model, calls = Accumulating(), [(image(),) for _ in range(3)]
     before, twin = copy.deepcopy((model.total, calls)), copy.deepcopy(model)
     want = [run(twin, call) for call in calls]
@@ -302,7 +310,7 @@ def test_mutated_state_over_several_calls(target, least, functionalized):
     assert db(want, [run(repaired, call) for call in calls]) > 100
     lowered = fxmend.lower(given, calls[0], target, calibration=calls)
     assert db(want[0], lowered.run(*calls[0])) > least
-    got = submit(Execute(lowered.buffer, "forward", calls), 60)
+    got = in_order(lowered, calls)
     assert db(want, [outputs[-1] for outputs in got]) > least
     torch.testing.assert_close((model.total, calls), before, rtol=0, atol=0)
 

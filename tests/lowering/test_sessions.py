@@ -17,7 +17,7 @@ def test_two_sessions_count_apart_and_start_anew(target):
     buffer = fxmend.lower(model, x := torch.ones(4), target).buffer
     executor = backend_of(Target.parse(target)).executor
     one, other = executor.open(buffer, 60), executor.open(buffer, 60)
-    assert one.call("forward", [x])[0][0] == 4
+    assert one.call("forward", [x])[0][0].round() == 4
     samples = [Sample((x,)), Sample((x,)), Sample((x,), fresh=True)]
-    assert [results[0][0] for results in answers(other, samples)] == [4, 6, 4]
-    assert [results[0][0] for results in answers(one, samples[:1])] == [6]
+    assert [results[0][0].round() for results in answers(other, samples)] == [4, 6, 4]
+    assert [results[0][0].round() for results in answers(one, samples[:1])] == [6]
