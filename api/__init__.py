@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxmend._calls import diagnose, lower, reduce, repair
+    from fxmend._calls import diagnose, lower, reduce, repair, verify
     from fxmend.diagnostics import (
         Effect,
         Finding,
@@ -36,6 +36,7 @@ __all__ = [
     "lower",
     "reduce",
     "repair",
+    "verify",
 ]
 
 

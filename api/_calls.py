@@ -1,24 +1,27 @@
-"""The front door: diagnose, repair, lower and reduce."""
+"""The front door: diagnose, repair, lower, verify and reduce."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fxmend._catalogue import pipeline_for
-from fxmend.diagnostics import FxmendError, Report, Status, Target
+from fxmend.diagnostics import FxmendError, InputError, Report, Status, Target
 from fxmend.diagnostics.errors import only_own_errors
 from fxmend.diagnostics.report import joined
-from fxmend.passes.checking.pipeline import Pass, Repaired
+from fxmend.passes.checking.pipeline import Pass, Pipeline, Repaired
 from fxmend.passes.checking.rule import Rule
-from fxmend.passes.graph.capture import capture, capture_methods
+from fxmend.passes.graph.capture import capture, capture_methods, capture_on_samples
 from fxmend.passes.graph.isolation import undisturbed
 
 if TYPE_CHECKING:
     from fxmend.lowering import Lowered
     from fxmend.lowering.recovery.reduce import Reproducer
+    from fxmend.lowering.verification.verdict import Metric
 
-__all__ = ["diagnose", "lower", "reduce", "repair"]
+__all__ = ["diagnose", "lower", "reduce", "repair", "verify"]
 Progress = Callable[[str], None] | None
 
 
@@ -100,6 +103,9 @@ def lower(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     calibration: Any = None,
+    validation: Any = None,
+    metric: Metric | None = None,
+    mixed_precision: bool = True,
     select: Iterable[str] | None = None,
     ignore: Iterable[str] = (),
     rules: Iterable[Rule] = (),
@@ -122,6 +128,11 @@ def lower(
     A dictionary of models, with one of inputs, gives a program of several methods.
 
     Args:
+        calibration: Samples to take value ranges from, and to check on.
+        validation: Samples that only check.
+        metric: A function of the model's outputs and the program's, and the least mean over the
+            samples that passes. It decides in place of the signal-to-noise ratio.
+        mixed_precision: Give tensors more bits where the answers need them.
         verify: Execute and compare. Without it, the report says that this was not done.
         strict: Raise where an operator would run on the CPU.
         tolerance: The least signal-to-noise ratio of each output, in dB.
@@ -140,9 +151,11 @@ def lower(
     """
     target = Target.parse(target)
     return _lower(
-        (model, inputs, kwargs, dynamic_shapes, calibration),
+        (model, inputs, kwargs, dynamic_shapes, calibration, validation),
         target=target,
         pipeline=pipeline_for(target, select, ignore, rules, passes),
+        metric=metric,
+        mixed_precision=mixed_precision,
         verify=verify,
         strict=strict,
         tolerance=tolerance,
@@ -156,6 +169,47 @@ def lower(
         timeout=timeout,
         progress=progress,
     )
+
+
+@only_own_errors()
+def verify(
+    model: Any,
+    program: bytes | str | os.PathLike[str],
+    samples: Any = None,
+    target: str | Target | None = None,
+    *,
+    inputs: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    tolerance: float | None = None,
+    metric: Metric | None = None,
+    timeout: float | None = None,
+) -> Report:
+    """Execute any `.pte` on the samples, in order, and compare its answers with the model's.
+
+    `program` is a path or the bytes. The target is read from it, as a float one: give that of a
+    quantized program. The other arguments mean what they mean to `lower`.
+    """
+    from fxmend.lowering.attempt import Attempt
+    from fxmend.lowering.given_program import target_of, verify_program
+    from fxmend.lowering.settings import Settings
+    from fxmend.runtime import read_pte
+
+    if not isinstance(program, bytes | bytearray | memoryview | str | os.PathLike):
+        raise InputError(f"The program is a {type(program).__name__}. Give a .pte's path or bytes.")
+    file = read_pte(program)
+    target = Target.parse(target) if target else target_of(file)
+    options = {"tolerance": tolerance, "metric": metric, "timeout": timeout}
+    settings = Settings.checked(target=target, pipeline=Pipeline((), ()), **options)
+    buffer = (
+        Path(program).read_bytes() if isinstance(program, str | os.PathLike) else bytes(program)
+    )
+    _prepare(target)
+    with undisturbed():
+        given = inputs, kwargs, dynamic_shapes, samples
+        models = capture_methods(model, *given, each=capture_on_samples)
+        attempt = Attempt(target, tolerance=settings.tolerance, timeout=settings.timeout)
+        return verify_program(models, buffer, file, attempt, settings.metric)
 
 
 @only_own_errors()

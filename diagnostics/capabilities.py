@@ -21,6 +21,8 @@ class Precision:
     float_bits: int | None = None
     activation_bits: int | None = None
     weight_bits: int | None = None
+    floor_db: float | None = None
+    """The least ratio against the float model, where fxmend does the quantizing."""
 
     @property
     def quantized(self) -> bool:
@@ -29,9 +31,9 @@ class Precision:
 
 FP32 = Precision("fp32", 60, 30, float_bits=32)
 FP16 = Precision("fp16", 40, 30, float_bits=16)
-A8W8 = Precision("8a8w", 25, 15, activation_bits=8, weight_bits=8)
-A16W8 = Precision("16a8w", 25, 15, activation_bits=16, weight_bits=8)
-INT8 = Precision("int8", 25, 15, activation_bits=8, weight_bits=8)
+A8W8 = Precision("8a8w", 25, 15, activation_bits=8, weight_bits=8, floor_db=20)
+A16W8 = Precision("16a8w", 25, 15, activation_bits=16, weight_bits=8, floor_db=20)
+INT8 = Precision("int8", 25, 15, activation_bits=8, weight_bits=8, floor_db=20)
 
 
 @dataclass(frozen=True)

@@ -85,10 +85,49 @@ class OutputError(BaseModel, frozen=True):
 
     name: str
     db: float
-    """The program against the model, or against the q/dq graph of a quantized one."""
+    """The program against `Verification.reference`, where it came nearest to its limit."""
     required_db: float
     quantization_db: float | None = None
     """The q/dq graph against the float model, where fxmend did the quantizing."""
+    method: str = "forward"
+    graph_db: float | None = None
+    """The program against that q/dq graph."""
+    where: str = ""
+    """The region of the output that `db` is for; empty for the whole."""
+    sample: str = ""
+    agreement: float | None = None
+    """The share of equal integers or, for what looks like logits, of equal top classes."""
+
+
+class MetricScore(BaseModel, frozen=True):
+    """The mean of the user's own measure over the samples."""
+
+    name: str
+    score: float
+    floor: float
+    method: str = "forward"
+
+
+class Assumption(BaseModel, frozen=True):
+    """What later inputs must be like for the program to be right."""
+
+    text: str
+    tensor: str = ""
+    source: Source = Source()
+    method: str = "forward"
+
+
+class Lifted(BaseModel, frozen=True):
+    """A tensor that has more bits than the target's precision gives."""
+
+    node: str
+    tensor: str
+    """Which of the node's tensors: its `output`, `input` or `weight`."""
+    precision: str
+    source: Source = Source()
+    gain_db: float = 0.0
+    """Its share of what the outputs gained."""
+    added_bytes: int = 0
     method: str = "forward"
 
 
@@ -98,6 +137,12 @@ class Verification(BaseModel, frozen=True):
     executed: bool
     how: str
     outputs: tuple[OutputError, ...] = ()
+    reference: str = ""
+    """What it was held against. Where this is empty, that was the q/dq graph of a quantized one."""
+    samples: int = 0
+    """How many of the user's were checked. Those that were not executed were simulated."""
+    executed_samples: int = 0
+    metrics: tuple[MetricScore, ...] = ()
 
     @property
     def db(self) -> float | None:
@@ -146,10 +191,10 @@ class PassRecord(BaseModel, frozen=True):
 
 
 class Report(BaseModel, frozen=True):
-    """The findings of `diagnose`, `repair` or `lower`, and the facts of the lowered program."""
+    """The findings of a call, and the facts of the lowered program."""
 
     format_version: Literal[1] = 1
-    command: Literal["diagnose", "repair", "lower"]
+    command: Literal["diagnose", "repair", "lower", "verify"]
     target: Target
     findings: tuple[Finding, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
@@ -158,6 +203,8 @@ class Report(BaseModel, frozen=True):
     verification: Verification | None = None
     graph: tuple[GraphNode, ...] = ()
     passes: tuple[PassRecord, ...] = ()
+    assumptions: tuple[Assumption, ...] = ()
+    lifted: tuple[Lifted, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -211,7 +258,7 @@ def joined(reports: Mapping[str, Report]) -> Report:
             for name, report in reports.items()
             for item in getattr(report, field)
         )
-        for field in ("findings", "graph", "passes")
+        for field in ("findings", "graph", "passes", "assumptions", "lifted")
     }
     for field in ("unchecked", "notes"):
         update[field] = tuple(dict.fromkeys(item for r in every for item in getattr(r, field)))

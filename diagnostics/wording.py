@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fxmend.diagnostics.finding import Finding, Source, Status
-from fxmend.diagnostics.report import CpuOperator, Placement, Report, Unfit, Verification
+from fxmend.diagnostics.report import CpuOperator, Lifted, Placement, Report, Unfit, Verification
 
 _OUTCOMES = {
     Status.REPAIRED: "repaired",
@@ -93,7 +94,10 @@ def tally(report: Report) -> str:
     standing = Counter(str(finding.effect) for finding in report.findings if finding.stands)
     settled = Counter(_OUTCOMES[f.status] for f in report.findings if not f.stands)
     groups = (", ".join(f"{n} {name}" for name, n in c.items()) for c in (standing, settled))
-    return "; ".join(filter(None, groups)) or "no findings"
+    is_untried = settled and not (report.verification and report.verification.executed)
+    return (
+        "; ".join(filter(None, groups)) + (" (not executed)" if is_untried else "") or "no findings"
+    )
 
 
 def verdict(report: Report) -> str:
@@ -112,7 +116,13 @@ def delegation(placement: Placement) -> list[str]:
     if placement.multiply_add_share is not None:
         shares += f" and {_percent(placement.multiply_add_share)} of multiply-adds"
     partitions = counted(sum(placement.delegate_calls.values()), "partition")
-    lines = [f"{shares} delegated, in {partitions}"]
+    # Of a program that was made elsewhere, only the file is known.
+    is_surveyed = (
+        placement.partitions
+        or placement.cpu_operators
+        or not any(placement.delegate_calls.values())
+    )
+    lines = [f"{shares} delegated, in {partitions}" if is_surveyed else partitions]
     if placement.cpu_kernels:
         lines.append(f"CPU kernels in the program: {_times(placement.cpu_kernels)}")
     return lines
@@ -146,21 +156,67 @@ def cpu_rows(placement: Placement) -> list[tuple[str, str, str]]:
     ]
 
 
+def evidence(verification: Verification) -> list[str]:
+    """What the program was held against, and the user's own measures."""
+    lines = []
+    if verification.samples:
+        simulated = verification.samples - verification.executed_samples
+        rest = f", of which {simulated:,} only on the simulated graph" if simulated else ""
+        lines.append(
+            f"against {verification.reference}, on {counted(verification.samples, 'sample')}{rest}"
+        )
+    for metric in verification.metrics:
+        name = _of_method(metric.name, metric.method)
+        low = "" if metric.score >= metric.floor else " (too low)"
+        lines.append(f"{name}: {metric.score:.4g}{low}, with a floor of {metric.floor:g}")
+    return lines
+
+
 def output_rows(report: Report, verification: Verification) -> list[tuple[str, ...]]:
-    """A table of the outputs, its heading first. A quantized model's two losses stand apart."""
-    both = verification.quantization_db is not None
-    reference = "q/dq graph" if both or report.target.quantized else "model"
-    heading = ("output", f"program vs {reference}", "required", "q/dq graph vs float model")
-    rows = [heading] + [
+    """A table of the outputs, its heading first. Columns that no output fills are left out."""
+    is_by_model = verification.reference or not report.target.quantized
+    decides = not verification.metrics
+
+    def optional(db: float | None) -> str:
+        return "" if db is None else decibels(db)
+
+    heading = (
+        *("output", f"program vs {'model' if is_by_model else 'q/dq graph'}", "required"),
+        *("same choice", "q/dq graph vs float model", "program vs q/dq graph", "worst in"),
+    )
+    rows = [
         (
-            output.name if output.method == "forward" else f"{output.method}: {output.name}",
-            decibels(output.db) + ("" if output.db >= output.required_db else " (too low)"),
-            decibels(output.required_db),
-            "" if output.quantization_db is None else decibels(output.quantization_db),
+            _of_method(output.name, output.method),
+            decibels(output.db)
+            + (" (too low)" if decides and output.db < output.required_db else ""),
+            decibels(output.required_db) if decides else "",
+            "" if output.agreement is None else _percent(output.agreement),
+            *(optional(output.quantization_db), optional(output.graph_db)),
+            ", ".join(filter(None, (output.where, output.sample * (verification.samples > 1)))),
         )
         for output in verification.outputs
     ]
-    return [row if both else row[:-1] for row in rows]
+    filled = [any(column) for column in zip(*rows, strict=True)]
+    return [tuple(itertools.compress(row, filled)) for row in (heading, *rows)]
+
+
+def lifted_rows(report: Report) -> list[tuple[str, ...]]:
+    """A table of the tensors that got more bits, one row for each line and precision."""
+    groups: dict[tuple[object, ...], list[Lifted]] = {}
+    for each in report.lifted:
+        key = each.source.file, each.source.line or each.node, each.tensor, each.precision
+        groups.setdefault((*key, each.method), []).append(each)
+    return [("lifted", "to", "gain", "added", "source")] + [
+        (
+            f"{same[0].tensor} of {same[0].node}"
+            + (f" and {len(same) - 1} more" * (len(same) > 1)),
+            same[0].precision,
+            decibels(sum(each.gain_db for each in same)),
+            size(sum(each.added_bytes for each in same)),
+            place(same[0].source, same[0].method),
+        )
+        for same in groups.values()
+    ]
 
 
 def pass_rows(report: Report) -> list[tuple[str, ...]]:
@@ -172,7 +228,7 @@ def pass_rows(report: Report) -> list[tuple[str, ...]]:
     heading: tuple[str, ...] = ("pass", "checked", "transformed", "got a fallback", "only reported")
     return [heading] + [
         (
-            record.name if record.method == "forward" else f"{record.method}: {record.name}",
+            _of_method(record.name, record.method),
             *(f"{record.checked:,}", f"{len(record.transformed):,}"),
             *(unfit(record.fallbacks), unfit(record.reported)),
         )
@@ -187,6 +243,10 @@ def unchecked_rows(report: Report) -> list[tuple[str, str]]:
     for rule in report.unchecked:
         codes.setdefault(rule.reason, []).append(rule.code)
     return [(", ".join(dict.fromkeys(same)), reason) for reason, same in codes.items()]
+
+
+def _of_method(name: str, method: str) -> str:
+    return name if method == "forward" else f"{method}: {name}"
 
 
 def _times(counts: Mapping[str, int]) -> str:

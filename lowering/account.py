@@ -10,6 +10,7 @@ from fxmend.diagnostics import Finding, Report, Status
 from fxmend.diagnostics.finding import Effect, grouped
 from fxmend.diagnostics.report import GraphNode, PassRecord, Placement, Verification, joined
 from fxmend.lowering.method import MethodLowering
+from fxmend.lowering.verification.summary import combined, verification_of
 from fxmend.passes.graph.draft import written_placeholders
 from fxmend.passes.graph.marks import Mark, origin_of
 from fxmend.runtime.pte.reader import read_pte
@@ -25,12 +26,14 @@ def report_of(methods: Methods) -> Report:
         update = {
             "command": "lower",
             "findings": (*_settled(method), *method.met),
-            "notes": (*method.report.notes, *method.notes, *method.backend.notes()),
+            "notes": (*method.report.notes, *method.notes),
+            "assumptions": tuple(dict.fromkeys(method.assumptions)),
+            "lifted": tuple(method.lifted),
             "graph": tuple(_placed(method, first)),
             "passes": tuple(_with_own_work(record, method) for record in method.report.passes),
         }
         parts[name] = method.report.model_copy(update=update)
-        first += len(method.result.survey.partitions) if method.result else 0
+        first += len(method.built.result.survey.partitions) if method.built.result else 0
     report = joined(parts)
     notes = (*report.notes, *_on_shared_state(methods))
     return report.model_copy(update={"findings": grouped(report.findings), "notes": notes})
@@ -38,15 +41,20 @@ def report_of(methods: Methods) -> Report:
 
 def with_program(report: Report, buffer: bytes, methods: Methods) -> Report:
     """`report`, with where the program's work runs and how it compared."""
-    update = {"placement": _placement(buffer, methods), "verification": _verification(methods)}
+    update = {
+        "placement": _placement(buffer, methods),
+        "verification": combined({name: _verification(m) for name, m in methods.items()}),
+    }
     return report.model_copy(update=update)
 
 
 def _settled(method: MethodLowering) -> Iterable[Finding]:
     """The rules' findings. One that had no fix stands, unless the program shows otherwise."""
-    survey = method.result.survey if method.result else None
+    survey = method.built.result.survey if method.built.result else None
     on_cpu = {op.node for op in survey.cpu_operators} if survey else ()
-    moved = {origin_of(node) for node in method.draft.operations if Mark.NODE.of(node) in on_cpu}
+    moved = {
+        origin_of(node) for node in method.built.draft.operations if Mark.NODE.of(node) in on_cpu
+    }
     recovered = {node: f.status for f in method.met if not f.stands for node in f.nodes}
     passed = bool(method.outputs) and not any(finding.stands for finding in method.met)
     for finding in method.report.findings:
@@ -60,7 +68,7 @@ def _settled(method: MethodLowering) -> Iterable[Finding]:
 
 def _with_own_work(record: PassRecord, method: MethodLowering) -> PassRecord:
     """A pass's record with those of its runs on the Edge graph and on each partition."""
-    runs = method.result.compiled.passes[method.attempt.method] if method.result else []
+    runs = method.built.result.compiled.passes[method.attempt.method] if method.built.result else []
     if not (runs := [run for run in runs if run.name == record.name]):
         return record
     known = {node.name for node in method.report.graph}
@@ -75,9 +83,9 @@ def _with_own_work(record: PassRecord, method: MethodLowering) -> PassRecord:
 
 def _on_shared_state(methods: Methods) -> Iterable[str]:
     written = Counter(
-        method.draft.specs[node].target
+        method.built.draft.specs[node].target
         for method in methods.values()
-        for node in written_placeholders(method.draft)
+        for node in written_placeholders(method.built.draft)
     )
     if shared := [name for name, count in written.items() if name and count > 1]:
         yield f"Each method has its own copy of {', '.join(shared)}. Pass shared state as an input."
@@ -85,10 +93,10 @@ def _on_shared_state(methods: Methods) -> Iterable[str]:
 
 def _placed(method: MethodLowering, first_partition: int) -> Iterable[GraphNode]:
     places: dict[str, dict[str, Any]] = {}
-    if method.result:
-        survey = method.result.survey
+    if method.built.result:
+        survey = method.built.result.survey
         on_cpu = {op.node for op in survey.cpu_operators}
-        for node in method.draft.operations:
+        for node in method.built.draft.operations:
             if Mark.NODE.of(node) in on_cpu:
                 places[origin_of(node)] = {"on_cpu": True}
             elif (index := survey.partition_of.get(Mark.NODE.of(node))) is not None:
@@ -111,36 +119,25 @@ def _place_absorbed(graph: tuple[GraphNode, ...], places: dict[str, dict[str, An
 
 
 def _placement(buffer: bytes, methods: Methods) -> Placement:
-    delegates: Counter[str] = Counter()
-    kernels: Counter[str] = Counter()
-    for in_file in read_pte(buffer).methods:
-        delegates.update(in_file.delegate_calls)
-        kernels.update(in_file.kernel_calls)
     partitions, cpu_operators = [], []
     for name, method in methods.items():
-        assert method.result
-        origins = {Mark.NODE.of(node): origin_of(node) for node in method.draft.operations}
-        survey = method.result.survey
+        assert method.built.result
+        origins = {Mark.NODE.of(node): origin_of(node) for node in method.built.draft.operations}
+        survey = method.built.result.survey
         partitions += [part.model_copy(update={"method": name}) for part in survey.partitions]
         cpu_operators += [
             op.model_copy(update={"method": name, "node": origins.get(op.node, "")})
             for op in survey.cpu_operators
         ]
     return Placement(
-        delegate_calls=delegates,
-        cpu_kernels=kernels,
+        **read_pte(buffer).calls,
         partitions=tuple(partitions),
         cpu_operators=tuple(cpu_operators),
     )
 
 
-def _verification(methods: Methods) -> Verification:
-    outputs = tuple(
-        output.model_copy(update={"method": name})
-        for name, method in methods.items()
-        for output in method.outputs
-    )
-    if why := next((m.not_executed for m in methods.values() if m.not_executed), None):
-        return Verification(executed=False, how=f"lowered, not executed: {why}", outputs=outputs)
-    where = next(iter(methods.values())).backend.executor.description
-    return Verification(executed=True, how=f"executed on {where}, not on a device", outputs=outputs)
+def _verification(method: MethodLowering) -> Verification:
+    if method.not_executed or not method.verifier:
+        return Verification(executed=False, how=f"lowered, not executed: {method.not_executed}")
+    where, executed = method.backend.executor.description, method.built.samples
+    return verification_of(method.verifier, method.verdict, method.outputs, executed, where)

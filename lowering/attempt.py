@@ -12,13 +12,16 @@ from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, Compiled, Quantize
 from fxmend.lowering.quantization.pt2e import quantize
-from fxmend.lowering.verification.comparison import Comparison, Limits, Verdict
+from fxmend.lowering.quantization.sensitivity import without_rounding
+from fxmend.lowering.verification.comparison import Comparison
 from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
+from fxmend.lowering.verification.verdict import Limits, Verdict
 from fxmend.lowering.worker import wire
 from fxmend.lowering.worker.client import retried, submit
 from fxmend.partition.costs import multiply_adds
 from fxmend.partition.survey import Survey
 from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.evaluate import compute
 from fxmend.passes.graph.functional import as_given, open_draft
 from fxmend.passes.graph.tensors import bytes_of
 
@@ -49,10 +52,11 @@ class Attempt:
         packed = self._pack(draft, "lower")
         job = Compile({self.method: packed}, self.target, self.options)
         compiled = submit(job, self.seconds(draft))
-        given, verdict = [], Verdict([])
+        given, verdict = [], Verdict()
         if samples and not backend_of(self.target).executor.why_not:
             given = self.execute(compiled.buffer, draft, samples)
             limits = Limits.of(draft, self.target, self.tolerance)
+            limits = dataclasses.replace(limits, fine=limits.fine and not self.options.stock)
             verdict = Comparison(draft, samples, limits, rounding=self.target).judge(given)
         if verdict.failure and not (takes_loss and verdict.failure.kind == "precision"):
             raise verdict.failure
@@ -76,12 +80,17 @@ class Attempt:
                 raise Failure("quantize", "exception", summarize(error)) from error
         return open_draft(dataclasses.replace(draft.model, program=program, from_module=False))
 
-    def quantize_faithfully(self, draft: Draft, samples: Samples) -> Draft:
-        """`quantize`, failing where the q/dq graph is far from the float one."""
+    def quantize_faithfully(self, draft: Draft, samples: Samples, rounds: bool = True) -> Draft:
+        """`quantize`, failing where the q/dq graph is far from the float one.
+
+        Without `rounds` the activations are left exact, so what fails is no matter of their bits.
+        """
         quantized = self.quantize(draft)
         comparison = Comparison(draft, samples, Limits.of(draft, self.target))
         try:
-            given = answers(GraphSession(quantized), samples)
+            given = answers(
+                GraphSession(quantized, step=compute if rounds else without_rounding), samples
+            )
         except Exception as error:
             raise Failure("quantize", "exception", summarize(error)) from error
         if failure := comparison.judge(given, "quantize").failure:

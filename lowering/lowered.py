@@ -88,14 +88,14 @@ def run_program(buffer: bytes, inputs: Sequence[Any], method: str = "forward") -
     methods = {each.name: each for each in read_pte(bytes(buffer)).methods}
     if method not in methods:
         raise InputError(f"The program has no method {method!r}. Choose from {', '.join(methods)}.")
-    _check_fit(inputs, methods[method])
+    check_fit(inputs, methods[method])
     samples = [Sample(tree_map_only(Tensor, dense_like, tuple(inputs)))]
     with _explained("The program cannot be executed"):
         session = functools.partial(Host().open, bytes(buffer), _RUN_SECONDS)
         return retried(lambda: answers(session(), samples, method))[0]
 
 
-def _check_fit(values: Sequence[Any], method: Method) -> None:
+def check_fit(values: Sequence[Any], method: Method) -> None:
     way_out = "`fxmend inspect` lists what it takes."
     if len(values) != len(method.inputs):
         takes = counted(len(method.inputs), "input")

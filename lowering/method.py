@@ -1,205 +1,238 @@
-"""One method on its way: repair, quantize, lower, execute and compare, recovering at each step."""
+"""One method on its way: repair, quantize, lower, and hold each step against the user's model."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
-
-import torch
+import functools
 
 from fxmend.diagnostics import Finding
-from fxmend.diagnostics.report import OutputError
-from fxmend.lowering.attempt import Attempt, Result
+from fxmend.diagnostics.report import Assumption, Lifted, OutputError
+from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.build import Build, Builder
+from fxmend.lowering.quantization.lifting import Lifter, Mix
 from fxmend.lowering.quantization.losses import ratios_along
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.search import Search
+from fxmend.lowering.repairing import faithful, repaired
 from fxmend.lowering.settings import Settings
-from fxmend.lowering.toolchain.unfit import explained
-from fxmend.lowering.verification.comparison import Comparison, Limits
 from fxmend.lowering.verification.made_up import made_up_samples
-from fxmend.lowering.verification.samples import GraphSession, Sample, Samples, answers
-from fxmend.passes.checking.engine import Engine
-from fxmend.passes.checking.pipeline import Context
-from fxmend.passes.graph.capture import capture
+from fxmend.lowering.verification.ranges import range_assumptions
+from fxmend.lowering.verification.samples import Answers, Sample
+from fxmend.lowering.verification.unseen import integer_probes, padded_inputs
+from fxmend.lowering.verification.verdict import Limits, Readings, Verdict
+from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import is_random
-from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.ops import aten
 from fxmend.passes.graph.qdq import is_quantized
-from fxmend.passes.graph.tensors import is_channels_last, tensors_of
+
+# Where the program loses more than its q/dq graph showed, that graph must gain so much.
+_SPARE_DB = 6.0
 
 
 class MethodLowering:
-    """After `run`, `result` is None where the method could not be saved."""
+    """After `run`, `built.result` is None where the method could not be saved."""
 
     def __init__(self, draft: Draft, attempt: Attempt, settings: Settings, clock: Clock) -> None:
-        self.draft, self.attempt, self.settings, self.clock = draft, attempt, settings, clock
+        self.original, self.attempt, self.settings, self.clock = draft, attempt, settings, clock
         self.target, self.backend = settings.target, backend_of(settings.target)
-        self.original = open_draft(draft.model)
-        self.original.drop_string_inputs()
         self.quantizes = self.target.quantized and not draft.analysis(is_quantized)
         self.not_executed = self._why_not_execute()
-        self.context = Context(Engine(settings.pipeline.rules, self.target))
-        self.met: list[Finding] = []
-        """The findings that no rule foresaw."""
-        self.notes: list[str] = []
-        self.samples: Samples = ()
-        self.result: Result | None = None
-        self.outputs: list[OutputError] = []
+        self.built = Build(draft)
+        self.verifier: Verifier | None = None
+        self.simulated: Readings = {}
+        """The draft that was lowered, against the model."""
+        self.verdict = Verdict()
+        """The program against the model, or its draft where it was not executed."""
+        self.lifted: list[Lifted] = []
+        self.assumptions: list[Assumption] = []
         self.node_db: dict[str, float] = {}
         """The q/dq graph against the float model, at each of the model's nodes."""
+        self._notes: list[str] = []
+        self._met: list[Finding] = []
+        self._why_lost = "the backend's rounding loses it, at no single operator"
+
+    @property
+    def met(self) -> list[Finding]:
+        """The findings that no rule foresaw."""
+        met, failure = [*self._met, *self.built.met], self.verdict.failure
+        if failure and not any(finding.stands for finding in met):
+            met.append(self.built.loss or findings.unfixed(GaveUp(self._why_lost, failure), []))
+        return met
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self._notes, *self.built.notes, *self.backend.notes()]
+
+    @property
+    def outputs(self) -> list[OutputError]:
+        if not (self.verifier and self.built.result and self.built.samples):
+            return []
+        alone = self.verifier.verdict(self.simulated).outputs if self.quantizes else []
+        of_graph = self.built.result.verdict.outputs if self.quantizes else []
+        parts = {"quantization_db": alone, "graph_db": of_graph}
+        return [
+            output.model_copy(
+                update={
+                    key: o.db for key, each in parts.items() for o in each if o.name == output.name
+                }
+            )
+            for output in self.verdict.outputs
+        ]
 
     def run(self) -> None:
-        pipeline = self.settings.pipeline
-        self.clock.say("repairing")
-        if not self.target.capabilities.takes_channels_last:
-            _copy_channels_last_inputs(self.draft)
-        self.report = pipeline.run(self.draft, self.context)
-        fatal = {rule.code for rule in pipeline.rules if rule.stops_lowering}
-        if any(finding.stands and finding.code in fatal for finding in self.report.findings):
+        if not self._repair():
             return
         if self.quantizes:
-            if not self._quantize():
-                return
-            self.report = pipeline.run_again(self.draft, self.context, self.report)
-        self.backend.prepare(self.draft)
-        if not self.not_executed:
-            made_up, notes = made_up_samples(self.original, self.draft.analysis(is_quantized))
-            self.samples = [Sample(self.draft.model.inputs or ()), *made_up]
-            self.notes += notes
-        self.clock.say("lowering and executing" if self.samples else "lowering")
-        self._compile()
-        if self.result and self.samples:
-            self.judge(self.result.answers)
+            self._quantize_and_lower()
+        else:
+            self._lower(self.built.draft, takes_loss=bool(self.settings.metric))
+            if self.verdict.failure and self.settings.metric:
+                self._lower(self.built.draft)
+        if self.verifier and self.built.result:
+            self._find_assumptions(self.verifier, self.built.result.compiled.buffer)
 
-    def judge(self, given: Any) -> None:
-        """Hold the program's answers against the model's."""
-        assert self.result
-        limits = Limits.of(self.draft, self.target, self.settings.tolerance)
-        comparison = Comparison(self.original, self.samples, limits)
-        verdict = comparison.judge(given)
-        self.outputs = verdict.outputs
-        if self.quantizes:
-            simulated = comparison.judge(answers(GraphSession(self.draft), self.samples))
-            self.outputs = [
-                output.model_copy(update={"quantization_db": alone.db})
-                for output, alone in zip(self.outputs, simulated.outputs, strict=False)
-            ]
-            self.node_db = ratios_along(self.original, self.draft, self.samples[0].inputs)
-        if verdict.failure and not any(finding.stands for finding in self.met):
-            ending = GaveUp("no single operator is at fault", verdict.failure)
-            self.met.append(findings.unfixed(ending, []))
+    def judge(self, given: Answers) -> None:
+        """Hold the program's answers against the model's. Other samples count as simulated."""
+        if self.verifier:
+            readings = {**self.simulated, **self.verifier.read(self.built.samples, given)}
+            self.verdict = self.verifier.verdict(readings)
+            self.assumptions += self.verifier.assumptions(readings)
 
     def _why_not_execute(self) -> str | None:
         if not self.settings.verify:
             return "verification was switched off"
-        if self.draft.model.inputs is None:
+        if self.original.model.inputs is None:
             return "there are no example inputs"
-        if any(map(is_random, self.draft.operations)):
+        if any(map(is_random, self.original.operations)):
             return "the model draws random numbers, so its results cannot be compared"
         return self.backend.executor.why_not
 
-    def _search(
-        self, samples: Samples, attempt: Callable[..., Any], left: Callable[[Any], int], mark: Mark
-    ) -> Search[Any]:
-        rules = self.settings.pipeline.rules
-        return Search(self.draft, samples, attempt, left, mark, self.target, rules, self.clock)
+    def _repair(self) -> bool:
+        self.clock.say("repairing")
+        original, pipeline = self.original, self.settings.pipeline
+        compares = self.settings.verify or self.quantizes
+        compares &= original.model.inputs is not None and not any(
+            map(is_random, original.operations)
+        )
+        if compares:
+            original.model = dataclasses.replace(original.model, padded=padded_inputs(original))
+        repair = repaired(original, pipeline, self.target)
+        fatal = {rule.code for rule in pipeline.rules if rule.stops_lowering}
+        goes_on = not any(f.stands and f.code in fatal for f in repair.report.findings)
+        if compares and goes_on:
+            self.verifier = Verifier(original, self._limits(repair.draft), self.quantizes)
+            self._notes += self.verifier.notes
+            repair, self.simulated = faithful(repair, pipeline, self.verifier)
+            if self.verifier.verdict(self.simulated).failure:
+                self._why_lost = "the exported graph already differs from the model in eager mode"
+        self.built, self.context, self.report = Build(repair.draft), repair.context, repair.report
+        rules = [rule for rule in pipeline.rules if rule.code not in self.context.engine.withheld]
+        self.builder = Builder(
+            self.attempt, rules, self.clock, self.settings.min_partition_operators
+        )
+        return goes_on
 
-    def _quantize(self) -> bool:
-        self.clock.say("quantizing")
-        if not self.draft.model.calibration:
-            self.notes.append("Calibrated on the example inputs alone. Give calibration data.")
-        samples = [Sample(self.draft.model.samples[0])]
-        search = self._search(samples, self.attempt.quantize_faithfully, lambda _: 0, Mark.FLOAT)
-        try:
-            _, self.draft = search.run(self._check_toolchain)
-        except GaveUp as ending:
-            self._give_up(search, ending)
-            if ending.failure.kind != "precision":
-                return False
-            self.draft = self.attempt.quantize(search.whole())
+    def _limits(self, draft: Draft) -> Limits:
+        settings = self.settings
+        if self.quantizes and settings.quantizer is None:
+            limits = Limits.of_quantizing(self.target, settings.tolerance)
         else:
-            self.met += findings.fixed(search.recoveries)
-        return True
+            limits = Limits.of(draft, self.target, settings.tolerance)
+        return dataclasses.replace(limits, metric=settings.metric)
 
-    def _compile(self) -> None:
-        search = self._search(self.samples, self.attempt.lower, self._left, Mark.CPU)
+    def _quantize_and_lower(self) -> None:
+        self.clock.say("quantizing")
+        if not (made := self._quantize()):
+            return
+        floats, quantized = made
+        if not self.verifier:
+            self._lower(quantized)
+            return
+        is_own = self.settings.quantizer is None
+        marks = (Mark.WIDE,) * (is_own and self.backend.widens) + (Mark.FLOAT,)
+        is_curable = not self.verifier.verdict(self.simulated).failure
+        marks *= self.settings.mixed_precision and is_curable
+        lifter = Lifter(
+            floats, self.attempt.quantize, self.verifier, self.target, self.clock, marks
+        )
+        mix = lifter.improve(lifter.mix((), quantized), aims=is_own and not self.settings.metric)
+        self._lower_mix(mix, is_curable)
+        if any(not lift.is_needed for lift in mix.lifts) and (
+            self.built.on_cpu or not self._is_right
+        ):
+            # What was only nice to have may have cost an operator its place on the accelerator.
+            plainer = lifter.mix(tuple(lift for lift in mix.lifts if lift.is_needed))
+            if not plainer.verdict.failure:
+                mix = plainer if self._is_better(plainer) else mix
+        loses_more = self.built.result and self.verdict.failure and not mix.verdict.failure
+        if loses_more and (richer := lifter.improve(mix, _SPARE_DB)).lifts != mix.lifts:
+            self._is_better(richer)
+        self.node_db = ratios_along(self.original, self.built.draft, self.original.model.samples[0])
+
+    def _quantize(self) -> tuple[Draft, Draft] | None:
+        """The draft as the quantizer took it, and its q/dq graph."""
+        draft, builder = self.built.draft, self.builder
+        if not draft.model.calibration:
+            self._notes.append("Calibrated on the example inputs alone. Give calibration data.")
+        samples = [Sample(draft.model.samples[0])]
+        attempt = functools.partial(self.attempt.quantize_faithfully, rounds=False)
+        search = Search(
+            draft, samples, attempt, lambda _: 0, Mark.FLOAT, self.target, builder.rules, self.clock
+        )
         try:
-            draft, result = search.run(self._check_toolchain)
+            made = search.run(functools.partial(builder.check_toolchain, False))
         except GaveUp as ending:
-            self._give_up(search, ending)
-            if ending.failure.kind == "precision" and self.settings.tolerance is None:
-                # Rounding explains the loss, so the program is handed out with the finding.
-                self.draft = search.whole()
-                with contextlib.suppress(Failure):
-                    self.result = self.attempt.lower(self.draft, self.samples, takes_loss=True)
-            return
-        pinned = {node.name for node in self.draft.operations if Mark.CPU.of(node)}
-        refused = {
-            op.node: op.reason for op in result.survey.cpu_operators if op.node not in pinned
-        }
-        if refused and self.target.capabilities.explains_refusals:
-            draft, result = search.win_back(draft, result, refused)
-        self.met += findings.fixed(search.recoveries)
-        self.draft, self.result = draft, result
-        self._pin_small_partitions(result, self.settings.min_partition_operators)
+            if ending.failure.kind != "precision":
+                self._met += [
+                    *findings.fixed(search.recoveries),
+                    findings.unfixed(ending, search.units),
+                ]
+                return None
+            made = (whole := search.whole()), self.attempt.quantize(whole)
+        self._met += findings.fixed(search.recoveries)
+        return made
 
-    def _left(self, result: Result) -> int:
-        return len(result.survey.cpu_operators) if self.target.capabilities.delegates else 0
+    def _lower_mix(self, mix: Mix, is_curable: bool = True) -> None:
+        if mix.verdict.failure and is_curable:
+            self._why_lost = f"quantizing loses it, and {mix.why_not_better}"
+        self.simulated, self.lifted = mix.readings, mix.lifted
+        self._lower(mix.draft)
 
-    def _pin_small_partitions(self, result: Result, least: int) -> None:
-        """They do not pay for their boundaries."""
-        small = {i for i, part in enumerate(result.survey.partitions) if part.operators < least}
-        if not small:
-            return
-        draft = self.draft.fork()
-        for node in draft.operations:
-            if result.survey.partition_of.get(Mark.NODE.of(node)) in small:
-                Mark.CPU.set(node, f"its partition had fewer than {least} operators")
-        try:
-            self.draft, self.result = draft, self.attempt.lower(draft, self.samples)
-        except Failure as failure:
-            self.notes.append(f"Small partitions stay delegated, since the CPU fails: {failure}")
+    def _is_better(self, mix: Mix) -> bool:
+        """Lower `mix`, and keep it if it is right where the last was not, or more delegated."""
+        before, rank = dict(vars(self)), (self._is_right, -self.built.on_cpu)
+        self._lower_mix(mix)
+        if self._is_right and (True, -self.built.on_cpu) > rank:
+            return True
+        vars(self).update(before)
+        return False
 
-    def _give_up(self, search: Search[Any], ending: GaveUp) -> None:
-        suspects = [unit for unit in search.units if unit.name in ending.failure.suspects]
-        self.met += [*findings.fixed(search.recoveries), findings.unfixed(ending, suspects)]
+    @property
+    def _is_right(self) -> bool:
+        return bool(self.built.result) and not self.verdict.failure
 
-    def _check_toolchain(self, failure: Failure) -> None:
-        """Where even one addition fails, no node of the model is to blame."""
-        if failure.is_wrong_result:
-            return
-        inputs = (torch.linspace(-1, 1, 8),)
-        attempt = dataclasses.replace(self.attempt, tolerance=None, timeout=None)
-        samples = [Sample(inputs)] if self.samples else []
-        try:
-            attempt.lower(open_draft(capture(_Addition(), inputs)), samples)
-        except Failure as problem:
-            what = f"Even one addition fails for {self.target.name}: {problem}"
-            raise explained(what, problem.log) from None
+    def _lower(self, draft: Draft, takes_loss: bool = False) -> None:
+        if self.quantizes:
+            self.report = self.settings.pipeline.run_again(draft, self.context, self.report)
+        self.backend.prepare(draft)
+        samples = []
+        if self.verifier and not self.not_executed:
+            half = self.target.numbers.float_bits == 16
+            made_up, notes = made_up_samples(self.original, draft.analysis(is_quantized))
+            samples = [*self.verifier.chosen(draft, self.simulated, half), *made_up]
+            self._notes = [*self._notes, *notes]
+        self.clock.say("lowering and executing" if samples else "lowering")
+        self.built, self.assumptions = self.builder.build(draft, samples, takes_loss), []
+        self.judge(self.built.result.answers if self.built.result else [])
 
-
-def _copy_channels_last_inputs(draft: Draft) -> None:
-    """A delegate takes its inputs' memory for contiguous, so the CPU makes it so."""
-    for node in draft.inputs:
-        if (readers := list(node.users)) and any(map(is_channels_last, tensors_of(node))):
-            with draft.graph.inserting_before(min(readers)):
-                copy = draft.add(
-                    min(readers), aten.clone.default, node, memory_format=torch.contiguous_format
-                )
-            Mark.CPU.set(copy, "the input is in channels-last memory format")
-            for reader in readers:
-                if reader.target is not aten.copy_.default:
-                    reader.replace_input_with(node, copy)
-            draft.edits += 1
-
-
-class _Addition(torch.nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + x
+    def _find_assumptions(self, verifier: Verifier, buffer: bytes) -> None:
+        self.assumptions += range_assumptions(self.original, self.built.draft, self.target)
+        if self.built.samples:
+            execute = functools.partial(self.attempt.execute, buffer, self.built.draft)
+            probes = integer_probes(
+                self.original, large=not self.built.draft.analysis(is_quantized)
+            )
+            self.assumptions += verifier.failed(probes, execute)

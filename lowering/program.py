@@ -49,7 +49,7 @@ def lower_models(models: Mapping[str, Model], settings: Settings) -> Lowered:
     for method in methods.values():
         method.run()
     report = report_of(methods)
-    results = {name: method.result for name, method in methods.items() if method.result}
+    results = {name: m.built.result for name, m in methods.items() if m.built.result}
     if len(results) < len(methods):
         raise _refusal(report)
     compilation = Compile(
@@ -82,6 +82,8 @@ def _check_input(draft: Draft, settings: Settings) -> None:
         raise InputError("The model is on the meta device. Load its weights before lowering it.")
     if settings.target.quantized and not quantized and not model.samples:
         raise InputError("Quantizing needs example inputs or calibration data, and there are none.")
+    if model.validation and not settings.verify:
+        raise InputError("Validation samples only check, and verify=False checks nothing.")
     if quantized and (settings.keep_float or settings.quantizer):
         raise InputError("The model is already quantized. Give the float one, to quantize it anew.")
 
@@ -90,11 +92,11 @@ def _joined(compilation: Compile, methods: Mapping[str, MethodLowering], report:
     """One file of methods that each lowered alone, checked again as it now is."""
     try:
         buffer = submit(
-            compilation, sum(m.attempt.seconds(m.draft) for m in methods.values())
+            compilation, sum(m.attempt.seconds(m.built.draft) for m in methods.values())
         ).buffer
         for method in methods.values():
-            if method.samples:
-                method.judge(method.attempt.execute(buffer, method.draft, method.samples))
+            if samples := method.built.samples:
+                method.judge(method.attempt.execute(buffer, method.built.draft, samples))
     except Failure as failure:
         way_out = "Lower each into a program of its own."
         raise FxmendError(f"The methods fail together: {failure}. {way_out}", report) from None

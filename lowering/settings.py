@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, InstanceOf, ValidationError
 
 from fxmend.diagnostics import InputError, Target
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.passes.checking.pipeline import Pipeline
 
 _Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
+_METRIC = "Give as metric a function of the model's and the program's outputs, and its floor."
 
 
 class Settings(BaseModel, frozen=True):
@@ -20,6 +21,8 @@ class Settings(BaseModel, frozen=True):
     verify: bool = True
     strict: bool = False
     tolerance: float | None = Field(default=None, allow_inf_nan=False)
+    metric: tuple[Callable[[Any, Any], Any], FiniteFloat] | None = None
+    mixed_precision: bool = True
     keep_float: _Paths = ()
     keep_on_cpu: _Paths = ()
     xnnpack_fallback: bool = False
@@ -36,6 +39,8 @@ class Settings(BaseModel, frozen=True):
             settings = cls(**given)
         except ValidationError as error:
             first = error.errors()[0]
+            if first["loc"][0] == "metric":
+                raise InputError(f"{_METRIC} {first['msg']}.") from None
             value = " ".join(repr(first["input"]).split())[:60]
             raise InputError(f"{first['loc'][0]} cannot be {value}. {first['msg']}.") from None
         if conflict := settings._conflict():
@@ -54,6 +59,9 @@ class Settings(BaseModel, frozen=True):
                 return f"{option} is for QNN targets, and the target is {name}."
         if not all(hasattr(spec, "key") for spec in self.compiler_specs or ()):
             return "Give as compiler_specs what generate_qnn_executorch_compiler_spec returns."
-        if self.tolerance is not None and not self.verify:
-            return "A tolerance cannot be held with verify=False. Leave one of them out."
+        for option in ("tolerance", "metric"):
+            if getattr(self, option) is not None and not self.verify:
+                return f"A {option} cannot be held with verify=False. Leave one of them out."
+        if self.tolerance is not None and self.metric:
+            return "A metric decides in place of the tolerance. Leave one of them out."
         return None

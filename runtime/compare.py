@@ -74,12 +74,11 @@ def spread_of(tensor: Tensor) -> float:
     return 1.25 * (values - centre).abs().mean().item() if len(values) else 0.0
 
 
-def ratio_beside_fills(want: Tensor, got: Tensor) -> float:
-    """The worse of the fills' ratio and that of all else. Integers match or are unrelated."""
-    if is_discrete(want):
-        return EQUAL_DB if torch.equal(want, got) else UNRELATED_DB
-    if want.is_complex() or not (fills := fills_of(want)).any():
-        return sqnr(want, got)
+def ratio_of_fills(want: Tensor, got: Tensor, fills: Tensor) -> float:
+    """The ratio at `fills` alone."""
+    if not fills.any():
+        return EQUAL_DB
     # A fill that no narrow format holds stands for minus infinity, and any that masks will do.
-    masks = (want <= -_FP16_MAX) & (got <= min(-200, 8 * want[~fills].nan_to_num(0).min().item()))
-    return min(sqnr(want[~fills], got[~fills]), sqnr(want[fills & ~masks], got[fills & ~masks]))
+    least = 8 * want.masked_fill(fills, 0).min().item()
+    masks = (want <= -_FP16_MAX) & (got <= min(-200, least))
+    return sqnr(want[fills & ~masks], got[fills & ~masks])

@@ -20,6 +20,7 @@ from fxmend.cli.repair import repair
 from fxmend.cli.rules import rules
 from fxmend.cli.run import run
 from fxmend.cli.terminal import errors_as_messages
+from fxmend.cli.verify import verify
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -28,7 +29,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (diagnose, repair, lower, run, inspect, explain, rules, doctor, reduce, fuzz):
+for command in (
+    diagnose,
+    repair,
+    lower,
+    verify,
+    run,
+    inspect,
+    explain,
+    rules,
+    doctor,
+    reduce,
+    fuzz,
+):
     app.command()(errors_as_messages(command))
 
 

@@ -11,25 +11,34 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.wording import short_path
 
 
-def call_factory(origin: Path | str, name: str) -> object:
-    with _users_code(f"Importing {origin}", origin):
-        module = _import_file(origin) if isinstance(origin, Path) else _import_name(origin)
-    factory = getattr(module, name, None)
-    if not (inspect.isroutine(factory) or (callable(factory) and not hasattr(factory, "forward"))):
-        functions = inspect.getmembers(module, inspect.isfunction)
-        own = [key for key, f in functions if f.__module__ == module.__name__ and key[0] != "_"]
-        raise InputError(
-            f"{origin} has no function {name!r}. Name one that returns (module, inputs)"
-            + (f", such as one of: {', '.join(own[:20])}." if own else ".")
-        )
+def call_factory(module: ModuleType, origin: Path | str, name: str) -> object:
+    factory = function_of(module, origin, name, "returns (module, inputs)")
     with _users_code(f"{origin}:{name}()", getattr(module, "__file__", None) or origin):
         return factory()
+
+
+def function_of(module: ModuleType, origin: Path | str, name: str, job: str) -> Any:
+    function = getattr(module, name, None)
+    if inspect.isroutine(function) or (callable(function) and not hasattr(function, "forward")):
+        return function
+    functions = inspect.getmembers(module, inspect.isfunction)
+    own = [key for key, f in functions if f.__module__ == module.__name__ and key[0] != "_"]
+    raise InputError(
+        f"{origin} has no function {name!r}. Name one that {job}"
+        + (f", such as one of: {', '.join(own[:20])}." if own else ".")
+    )
+
+
+def imported(origin: Path | str) -> ModuleType:
+    with _users_code(f"Importing {origin}", origin):
+        return _import_file(origin) if isinstance(origin, Path) else _import_name(origin)
 
 
 def _import_name(name: str) -> ModuleType:

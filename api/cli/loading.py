@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxmend.cli.factory import call_factory
+from fxmend.cli.factory import call_factory, function_of, imported
 from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.pt2 import load_pt2
 from fxmend.cli.tensor_files import Inputs, as_inputs, read_inputs, read_tensors
@@ -21,17 +22,22 @@ _EXPORT_OPTIONS = {"kwargs", "dynamic_shapes"}
 
 
 def load_arguments(files: ModelFiles) -> dict[str, Any]:
+    module_of = functools.cache(imported)  # the model and the metric may come from one file
     if files.factory is None:
         call: dict[str, Any] = {"model": load_pt2(Path(files.origin)), "inputs": None}
     else:
-        call = _unpack(call_factory(files.origin, files.factory), files)
+        call = _unpack(call_factory(module_of(files.origin), files.origin, files.factory), files)
     if files.inputs:
         call |= _arranged(read_inputs(files.inputs), call)
-    if files.calibration and isinstance(call["model"], Mapping):
-        call["calibration"] = read_inputs(files.calibration)  # lists of samples, by method
-    elif files.calibration:
-        samples = (sample for path in files.calibration for sample in _samples(path, call))
-        call["calibration"] = [_as_sample(sample, call) for sample in samples]
+    for kind, paths in (("calibration", files.calibration), ("validation", files.validation)):
+        if paths and isinstance(call["model"], Mapping):
+            call[kind] = read_inputs(paths)  # lists of samples, by method
+        elif paths:
+            samples = (sample for path in paths for sample in _samples(path, call))
+            call[kind] = [_as_sample(sample, call) for sample in samples]
+    if files.metric:
+        origin, name, floor = files.metric
+        call["metric"] = function_of(module_of(origin), origin, name, "scores two outputs"), floor
     return call
 
 

@@ -23,11 +23,15 @@ def lower(
     format: options.ReportFormat = None,
     inputs: options.Inputs = None,
     calibration: options.Calibration = None,
+    validation: options.Validation = None,
     strict: Annotated[bool, Option("--strict", help="Refuse any CPU fallback.")] = False,
     verify: Annotated[bool, Option(help="Execute the program and compare its outputs.")] = True,
-    tolerance: Annotated[
-        float | None, Option(metavar="DB", help="The least signal-to-noise ratio to accept.")
-    ] = None,
+    tolerance: options.Tolerance = None,
+    metric: options.Metric = None,
+    floor: options.Floor = None,
+    mixed_precision: Annotated[
+        bool, Option(help="Give tensors more bits where the answers need them.")
+    ] = True,
     keep_float: Annotated[
         list[str] | None, Option(metavar="MODULES", help="Do not quantize these modules.")
     ] = None,
@@ -49,7 +53,7 @@ def lower(
     """Repair, lower, execute and compare the model, and write the program."""
     parsed = Target.parse(target)
     settings = Settings.gather(select, ignore, fail_on)
-    files = ModelFiles.check(model, inputs, calibration)
+    files = ModelFiles.check(model, inputs, calibration, validation, metric, floor)
     check_outputs(output, report, reads=files.paths)
     reporter = Reporter(format, report)
     with reporter.publishing_failures(), working(verbose) as progress:
@@ -61,6 +65,7 @@ def lower(
             verify=verify,
             strict=strict,
             tolerance=tolerance,
+            mixed_precision=mixed_precision,
             keep_float=options.split(keep_float or []),
             keep_on_cpu=options.split(keep_on_cpu or []),
             xnnpack_fallback=xnnpack_fallback,

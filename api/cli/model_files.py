@@ -1,8 +1,9 @@
-"""MODEL, `--inputs` and `--calibration`: checked at once, and loaded when the work begins."""
+"""MODEL, its samples and its metric: checked at once, and loaded when the work begins."""
 
 from __future__ import annotations
 
 import importlib
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,33 +29,58 @@ class ModelFiles:
     factory: str | None
     inputs: list[Path]
     calibration: list[Path]
+    validation: list[Path]
+    metric: tuple[Path | str, str, float] | None
+    """Where the function is, its name, and the floor."""
 
     @classmethod
     def check(
-        cls, model: str, inputs: list[Path] | None, calibration: list[Path] | None
+        cls,
+        model: str,
+        inputs: list[Path] | None,
+        calibration: list[Path] | None,
+        validation: list[Path] | None = None,
+        metric: str | None = None,
+        floor: float | None = None,
     ) -> ModelFiles:
-        files = cls(*_parse(model), inputs or [], calibration or [])
-        for path in (*files.inputs, *files.calibration):
+        tensors = inputs or [], calibration or [], validation or []
+        files = cls(*_parse(model), *tensors, _parse_metric(metric, floor))
+        for path in itertools.chain(*tensors):
             check_tensor_file(path)
         return files
 
     @property
     def paths(self) -> list[Path]:
-        return [p for p in (self.origin, *self.inputs, *self.calibration) if isinstance(p, Path)]
+        named = self.origin, *self.inputs, *self.calibration, *self.validation, *(self.metric or ())
+        return [path for path in named if isinstance(path, Path)]
 
     def load(self) -> dict[str, Any]:
-        """The model, its inputs and its calibration, as arguments of the library's functions."""
+        """The model, its samples and its metric, as arguments of the library's functions."""
         return importlib.import_module("fxmend.cli.loading").load_arguments(self)
 
 
-def _parse(model: str) -> tuple[Path | str, str | None]:
-    origin, _, factory = model.rpartition(":")
+def _function(name: str) -> tuple[Path | str, str] | None:
+    origin, _, function = name.rpartition(":")
     if origin.endswith(".py"):
         kind_of(Path(origin))  # raises if it cannot be read
-        if factory:
-            return Path(origin), factory
-    elif all(name.isidentifier() for name in (*origin.split("."), factory)):
-        return origin, factory
+        return (Path(origin), function) if function else None
+    is_importable = all(part.isidentifier() for part in (*origin.split("."), function))
+    return (origin, function) if is_importable else None
+
+
+def _parse_metric(metric: str | None, floor: float | None) -> tuple[Path | str, str, float] | None:
+    if metric is None and floor is None:
+        return None
+    if metric is None or floor is None:
+        raise InputError("--metric and --floor go together. Give both.")
+    if not (function := _function(metric)):
+        raise InputError(f"{metric} names no function. Give --metric as file.py:name.")
+    return *function, floor
+
+
+def _parse(model: str) -> tuple[Path | str, str | None]:
+    if function := _function(model):
+        return function
     if model.endswith((".py", ".py:")):
         raise InputError(f"{model} names no function. Give {_FORMS}.")
     kind = kind_of(Path(model))

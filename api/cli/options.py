@@ -28,6 +28,20 @@ Calibration = Annotated[
     list[Path] | None,
     Option(metavar="FILE", help="Samples for value ranges: .pt, .npy or .npz. Repeat for more."),
 ]
+Validation = Annotated[
+    list[Path] | None,
+    Option(metavar="FILE", help="Samples that only check: .pt, .npy or .npz. Repeat for more."),
+]
+Tolerance = Annotated[
+    float | None, Option(metavar="DB", help="The least signal-to-noise ratio to accept.")
+]
+Metric = Annotated[
+    str | None,
+    Option(metavar="FILE.py:NAME", help="Your own score of the model's and the program's outputs."),
+]
+Floor = Annotated[
+    float | None, Option(metavar="SCORE", help="The least mean of --metric to accept.")
+]
 Select = Annotated[
     list[str] | None,
     Option(metavar="CODES", help="Check only these rule codes or prefixes, as in COL,LAY001."),

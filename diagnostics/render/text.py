@@ -33,11 +33,14 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
     for finding in report.findings:
         yield list(_finding(finding))
     yield _table(wording.pass_rows(report), indent="")
+    yield _table(wording.lifted_rows(report), indent="")
     if report.placement is not None:
         yield list(_placement(report.placement))
     if (verification := report.verification) is not None:
         rows = wording.output_rows(report, verification)
-        yield [_headed("verification", verification.how), *_table(rows)]
+        evidence = (Text(f"  {_inert(line)}") for line in wording.evidence(verification))
+        yield [_headed("verification", verification.how), *evidence, *_table(rows)]
+    yield list(_assumptions(report))
     yield [
         *(
             _headed("not checked", f"{codes}: {why}")
@@ -80,6 +83,13 @@ def _placement(placement: Placement) -> Iterator[Text]:
         if place:
             yield Text.assemble(("    --> ", _MARGIN), _inert(place))
     yield from (Text(f"  {_inert(line)}") for line in kernels)
+
+
+def _assumptions(report: Report) -> Iterator[Text]:
+    for assumption in report.assumptions:
+        yield _headed("assumes", assumption.text, "bold yellow")
+        if place := wording.place(assumption.source, assumption.method):
+            yield Text.assemble(("  --> ", _MARGIN), _inert(place))
 
 
 def _headed(heading: str, text: str, style: str = "bold") -> Text:

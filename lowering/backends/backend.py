@@ -44,6 +44,8 @@ class Backend:
     """Those arguments of `fxmend.lower` that are for this backend alone."""
     schema: str | None = None
     """What its compiler hands to flatc, as a path within ExecuTorch."""
+    widens = False
+    """Whether its quantizer gives 16 bits to the nodes that have `Mark.WIDE`."""
     extra = "executorch"
     """The extra of fxmend that installs it."""
 

@@ -34,8 +34,12 @@ class Clock:
         finally:
             self.left = self.deadline - time.monotonic()
 
+    @property
+    def is_over(self) -> bool:
+        return self.deadline <= time.monotonic()
+
     def start_probe(self, what: str, failure: Failure) -> None:
-        if self.deadline <= time.monotonic():
+        if self.is_over:
             raise GaveUp(f"the search used up its budget of {self.budget:g} s", failure)
         self.probes += 1
         self.say(f"probe {self.probes}: {what}")

@@ -35,7 +35,7 @@ _REPORT_IT = "`fxmend reduce` writes a reproducer for an upstream bug report."
 
 def fixed(recoveries: Mapping[Node, Recovery]) -> list[Finding]:
     return [
-        _finding(
+        met(
             node,
             recovery.failure,
             status=_STATUS[recovery.fix.mark],
@@ -46,7 +46,8 @@ def fixed(recoveries: Mapping[Node, Recovery]) -> list[Finding]:
     ]
 
 
-def unfixed(ending: GaveUp, suspects: list[Node]) -> Finding:
+def unfixed(ending: GaveUp, units: list[Node]) -> Finding:
+    suspects = [unit for unit in units if unit.name in ending.failure.suspects]
     lossy = ending.failure.kind == "precision"
     way_out = (
         "Calibrate on more inputs, use a wider precision, or keep sensitive modules in float."
@@ -55,10 +56,10 @@ def unfixed(ending: GaveUp, suspects: list[Node]) -> Finding:
     )
     node = next(iter([*ending.nodes, *suspects]), None)
     help_text = f"Not mended: {ending}. {way_out}"
-    return _finding(node, ending.failure, status=Status.NOT_REPAIRED, help=help_text)
+    return met(node, ending.failure, status=Status.NOT_REPAIRED, help=help_text)
 
 
-def _finding(node: Node | None, failure: Failure, **fields: object) -> Finding:
+def met(node: Node | None, failure: Failure, **fields: object) -> Finding:
     code, effect, _ = MET[failure.kind]
     name = op_name(node) if node else "the model"
     if failure.kind == "fallback":

@@ -44,7 +44,7 @@ class Search(Generic[T]):
     """`attempt(draft, samples)` returns a result or raises a `Failure`. The draft is never changed.
 
     `resort` is the mark for nodes that no rewrite mends, and `leaves(result)` counts the operators
-    that a result has off the accelerator.
+    that a result leaves off the accelerator.
     """
 
     def __init__(
@@ -170,7 +170,7 @@ class Search(Generic[T]):
         return draft
 
     def _settle(self, units: list[Node], failure: Failure, sweep: bool) -> None:
-        """Fix a failing stretch. Both halves are searched, so one pass finds many recoveries."""
+        """Fix a failing stretch. Both halves are searched, so one pass finds many faults."""
         before = dict(self.recoveries)
         for suspect in self._suspects(units, failure):
             if stretch := near_suspect(suspect, units, self.probe):

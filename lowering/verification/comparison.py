@@ -4,57 +4,52 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils._pytree import tree_map_only, tree_unflatten
 
-from fxmend.diagnostics import Target
-from fxmend.diagnostics.capabilities import INT8
-from fxmend.diagnostics.report import OutputError
-from fxmend.lowering.failure import Failure, Kind, Stage
+from fxmend.diagnostics import InputError, Target
+from fxmend.diagnostics.errors import summarize
+from fxmend.lowering.failure import Stage
+from fxmend.lowering.verification.gauge import Gauge, Ratio
 from fxmend.lowering.verification.noise import noisy_runs
-from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
-from fxmend.lowering.verification.ties import nudged_runs, within_reach, without_ties
+from fxmend.lowering.verification.samples import (
+    Answers,
+    GraphSession,
+    Sample,
+    Samples,
+    has_state,
+    scenarios,
+)
+from fxmend.lowering.verification.ties import (
+    behind_decisions,
+    nudged_runs,
+    within_reach,
+    without_ties,
+)
+from fxmend.lowering.verification.verdict import (
+    Limits,
+    Reading,
+    Readings,
+    Result,
+    Verdict,
+    verdict_of,
+)
 from fxmend.passes.graph.draft import Draft, written_placeholders
-from fxmend.passes.graph.qdq import Encoding, is_dq, is_q, is_quantized, operand_of
-from fxmend.passes.graph.tensors import describe
-from fxmend.runtime.compare import UNRELATED_DB, is_discrete, ratio_beside_fills, sqnr
+from fxmend.passes.graph.qdq import Encoding, is_dq, is_q, operand_of
+from fxmend.passes.graph.tensors import bytes_of, describe
+from fxmend.runtime.compare import UNRELATED_DB, is_discrete, sqnr
+from fxmend.runtime.session import Session
 
-_SHALLOW, _DEEP_FLOAT16_DB = 64, 20.0
-
-
-@dataclass(frozen=True)
-class Limits:
-    """In dB: what needs no explanation, and the least that passes where rounding explains it."""
-
-    good: float
-    least: float
-
-    @classmethod
-    def of(cls, draft: Draft, target: Target, tolerance: float | None = None) -> Limits:
-        if tolerance is not None:
-            return cls(tolerance, tolerance)
-        numbers = INT8 if draft.analysis(is_quantized) and not target.quantized else target.numbers
-        if numbers.float_bits != 16:
-            return cls(numbers.good_db, numbers.least_db)
-        # Rounding errors add up in power, so a deep model is allowed more of them.
-        allowance = 10 * math.log10(max(1, len(draft.operations) / _SHALLOW))
-        return cls(numbers.good_db, round(max(_DEEP_FLOAT16_DB, numbers.least_db - allowance), 1))
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """Each result at its worst, and the gravest failure among them."""
-
-    outputs: list[OutputError]
-    failure: Failure | None = None
+_KEPT_BYTES, _USUAL_SAMPLES, _RUNS_FOR_EACH = 2**28, 32, 16
 
 
 class Comparison:
-    """Judges answers to `samples` by those of `draft`, or by `expected`, which it stands for.
+    """Judges answers to `samples` by those of `draft`, or of a `reference` that it stands for.
 
     With `rounding`, the answers are a program's for that target, and an error that its number
     formats cannot explain is a mismatch. Without, any error is a loss of precision.
@@ -65,67 +60,121 @@ class Comparison:
         draft: Draft,
         samples: Samples,
         limits: Limits,
-        expected: Answers | None = None,
+        reference: Session | None = None,
         rounding: Target | None = None,
     ) -> None:
         self.draft, self.samples, self.limits, self.rounding = draft, samples, limits, rounding
-        self.expected = answers(GraphSession(draft), samples) if expected is None else expected
+        self.reference = reference or GraphSession(draft)
         written = [node for node in draft.inputs if node in written_placeholders(draft)]
         outputs: Any = draft.output.args[0]
         self.results = {f"input {node.name}": node for node in written}
         self.results |= {f"output {place}": node for place, node in enumerate(outputs)}
-        self._nudged = functools.cache(functools.partial(nudged_runs, draft, samples))
+        self._scenarios = {s: each for each in scenarios(samples, has_state(draft)) for s in each}
+        # Answers that do not fit the memory set aside for them are computed again.
+        size = sum(bytes_of(node) for node in self.results.values() if isinstance(node, Node))
+        kept = max(2, _KEPT_BYTES // max(1, size))
+        self._expected = functools.lru_cache(kept)(self._answers)
+        few = functools.lru_cache(max(2, kept // _RUNS_FOR_EACH))
+        self._nudged = few(functools.partial(nudged_runs, draft))
+        self._noisy = few(self._noisy_runs)
+        self._usual = min(kept, _USUAL_SAMPLES)
+
+    def expected(self, sample: Sample) -> list[Any]:
+        scenario = self._scenario(sample)
+        return self._expected(scenario)[scenario.index(sample)]
+
+    @functools.cached_property
+    def gauges(self) -> list[Gauge]:
+        typical = [sample for sample in self.samples if sample.typical] or self.samples
+        usual = [self.expected(s) for s in typical[:: math.ceil(len(typical) / self._usual)]]
+        return [
+            Gauge(node, [wants[place] for wants in usual], self.limits.fine)
+            for place, node in enumerate(self.results.values())
+        ]
 
     def judge(self, given: Answers, stage: Stage = "execute") -> Verdict:
-        if any(len(got) != len(self.results) for got in given):
-            message = f"there are {len(given[0])} results, not {len(self.results)}"
-            return Verdict([], Failure(stage, "mismatch", message))
-        outputs, failures = [], []
-        for place, name in enumerate(self.results):
-            ratios = []
-            for call, sample in enumerate(self.samples):
-                db, kind, what = self._judge_one(call, place, given[call][place])
-                if kind == "mismatch" or (kind and sample.typical):
-                    failures.append(Failure(stage, kind, f"{name} {what} on {sample.name}", db=db))
-                ratios += [db] if sample.typical else []
-            db = min(ratios, default=db)
-            outputs.append(OutputError(name=name, db=db, required_db=self.limits.least))
-        gravest = min(failures, key=lambda f: (f.kind != "mismatch", f.db), default=None)
-        return Verdict(outputs, gravest)
+        """`given` holds the answers to all the samples."""
+        return verdict_of(self.read(self.samples, given), self.limits, stage)
 
-    def _judge_one(self, call: int, place: int, got: Any) -> tuple[float, Kind | None, str]:
-        want, limits = self.expected[call][place], self.limits
-        if (describe(want) or want) != (describe(got) or got):
-            what = f"is {describe(got) or got}, not {describe(want) or want}"
-            return UNRELATED_DB, "mismatch", what
-        if not isinstance(want, Tensor):
-            return sqnr(want, got), None, ""
+    def read(self, samples: Samples, given: Any) -> Readings:
+        """`given` may be an iterator, so that no more than one answer is held at a time."""
+        return {s: self._reading(s, got) for s, got in zip(samples, given, strict=True)}
+
+    def _scenario(self, sample: Sample) -> tuple[Sample, ...]:
+        return self._scenarios.get(sample, (sample,))
+
+    def _answers(self, scenario: tuple[Sample, ...]) -> Answers:
+        if has_state(self.draft):
+            self.reference.reset()
+        return [self.reference.call("", sample.inputs) for sample in scenario]
+
+    def _noisy_runs(self, scenario: tuple[Sample, ...]) -> list[Answers]:
+        assert self.rounding
+        return noisy_runs(self.draft, scenario, self.rounding.capabilities.floats.float_bits == 16)
+
+    def _reading(self, sample: Sample, given: list[Any]) -> Reading:
+        wants = self.expected(sample)
+        if len(given) != len(wants) or len(wants) != len(self.results):
+            what = f"has {len(given)} results, not {len(wants)},"
+            return Reading([Result("the program", Ratio(UNRELATED_DB), what, is_wrong=True)])
+        results = list(self._results(sample, wants, given))
+        is_scored = self.limits.metric and sample.typical and not any(r.is_wrong for r in results)
+        return Reading(results, self._score(wants, given) if is_scored else None)
+
+    def _results(self, sample: Sample, wants: list[Any], given: list[Any]) -> Iterator[Result]:
+        for place, (name, want, got) in enumerate(zip(self.results, wants, given, strict=True)):
+            if (describe(want) or want) != (describe(got) or got):
+                what = f"is {describe(got) or got}, not {describe(want) or want}"
+                yield Result(name, Ratio(UNRELATED_DB), what, is_wrong=True)
+            elif isinstance(want, Tensor):
+                yield self._result(sample, place, name, want, got)
+            else:
+                yield Result(name, Ratio(sqnr(want, got)))
+
+    def _result(self, sample: Sample, place: int, name: str, want: Tensor, got: Tensor) -> Result:
+        limits, gauge, node = self.limits, self.gauges[place], self.results[name]
+        scenario = self._scenario(sample)
+
+        def picked(runs: list[Answers]) -> list[Tensor]:
+            return [run[scenario.index(sample)][place] for run in runs]
+
+        def tied(level: float) -> list[Tensor]:
+            may_tie = node in self.draft.analysis(behind_decisions)
+            return picked(self._nudged(scenario, level)) if may_tie else []
+
         if want.is_floating_point():
             # Where the model itself has no number, any will do; the CPU does not saturate.
-            result = list(self.results.values())[place]
-            got = torch.where(want.isnan(), want, _saturated(got, result))
-        for level in dict.fromkeys((math.inf, limits.good, limits.least)):
-            tied = [] if level == math.inf else [run[call][place] for run in self._nudged(level)]
-            db = ratio_beside_fills(want, steady := without_ties(want, got, tied))
-            if db >= limits.good and level >= limits.good:
-                return db, None, ""
+            got = torch.where(want.isnan(), want, _saturated(got, node))
+        agreement, steady, ratio = gauge.agreement(want, got), got, gauge.worst(want, got)
+        enough = limits.good if self.rounding else limits.least
+        for level in dict.fromkeys((limits.good, limits.least)):
+            if ratio.score >= enough:
+                return Result(name, ratio, agreement=agreement)
+            ratio = gauge.worst(want, steady := without_ties(want, got, tied(level)))
         differ = f"{int((want != steady).sum())} of {want.numel()} differ"
-        figure = differ if is_discrete(want) else f"{db:.1f} dB"
+        figure = differ if is_discrete(want) else f"{ratio.db:.1f} dB"
         has_nan = bool((want.isfinite() & ~got.isfinite()).any())
         figure += ", with NaN or infinity" if has_nan else ""
         if self.rounding:
-            rounded = within_reach(want, got, [run[call][place] for run in self._noisy_runs])
-            tied = [run[call][place] for run in self._nudged(limits.good)]
-            rounded |= without_ties(want, got, tied) == want
-            if ratio_beside_fills(want, torch.where(rounded, want, got)) < min(limits.good, 60):
-                return db, "mismatch", f"is wrong ({figure})"
-        return db, "precision" if db < limits.least else None, f"has lost its precision ({figure})"
+            rounded = within_reach(want, got, picked(self._noisy(scenario)))
+            rounded |= without_ties(want, got, tied(limits.good)) == want
+            if gauge.worst(want, torch.where(rounded, want, got)).score < min(limits.good, 60):
+                within = f" in {ratio.where}" if ratio.where else ""
+                return Result(name, ratio, f"is wrong ({figure}){within}", True, agreement)
+        return Result(name, ratio, figure, agreement=agreement)
 
-    @functools.cached_property
-    def _noisy_runs(self) -> list[Answers]:
-        assert self.rounding
-        half = self.rounding.capabilities.floats.float_bits == 16
-        return noisy_runs(self.draft, self.samples, half)
+    def _score(self, wants: list[Any], given: list[Any]) -> float:
+        assert self.limits.metric
+        structure = self.draft.model.program.call_spec.out_spec
+        outputs = (each[len(each) - structure.num_leaves :] for each in (wants, given))
+        copies = (tree_map_only(Tensor, torch.clone, each) for each in outputs)
+        try:
+            return float(self.limits.metric[0](*(tree_unflatten(c, structure) for c in copies)))
+        except Exception as error:
+            raise InputError(
+                f"The metric raised {summarize(error)}\nIt gets the model's outputs and then the"
+                " program's, each as the model returns them, and gives one number."
+            ) from error
 
 
 def _saturated(got: Tensor, result: Any) -> Tensor:

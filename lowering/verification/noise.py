@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,10 @@ def noisy_runs(draft: Draft, samples: Samples, half: bool) -> list[Answers]:
         with contextlib.suppress(IndexError, RuntimeError):  # the noise moved an index out of range
             runs.append(answers(GraphSession(draft, noise), samples))
     return runs
+
+
+def rounding_to_fp16(draft: Draft) -> Callable[[Node, Any], Any]:
+    return _Noise(draft, True, torch.Generator(), strength=0)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
-"""Inputs to judge a program on. A list of samples is a scenario: its calls are made in order."""
+"""Inputs to judge a program on. A scenario is samples that are called in order, from the start."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fxmend.diagnostics.report import Assumption
+from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.evaluate import Runner
 from fxmend.runtime.session import Session
 
@@ -22,22 +24,42 @@ class Sample:
     """An app would give such inputs. On others only an error beyond rounding counts."""
     fresh: bool = False
     """The call starts from the initial state."""
+    calibrated: bool = True
+    """The ranges of a quantized graph were taken from it."""
+    probes: Assumption | None = None
+    """For a sample that shows what the user's do not: what a program that fails on it assumes."""
 
 
 Samples = Sequence[Sample]
 
 
-def answers(session: Session, samples: Samples, method: str = "forward") -> Answers:
+def has_state(draft: Draft) -> bool:
+    return not written_placeholders(draft).isdisjoint(draft.stored)
+
+
+def scenarios(samples: Samples, with_state: bool) -> list[tuple[Sample, ...]]:
+    """Without state, each sample is a scenario of its own."""
+    found: list[list[Sample]] = []
+    for sample in samples:
+        if sample.fresh or not (with_state and found):
+            found.append([])
+        found[-1].append(sample)
+    return list(map(tuple, found))
+
+
+def each_answer(session: Session, samples: Samples, method: str = "forward") -> Iterator[list[Any]]:
     """The results of each call. The session is closed afterwards."""
-    results: Answers = []
     try:
-        for sample in samples:
-            if sample.fresh and results:
+        for place, sample in enumerate(samples):
+            if sample.fresh and place:
                 session.reset()
-            results.append(session.call(method, sample.inputs))
+            yield session.call(method, sample.inputs)
     finally:
         session.close()
-    return results
+
+
+def answers(session: Session, samples: Samples, method: str = "forward") -> Answers:
+    return list(each_answer(session, samples, method))
 
 
 class GraphSession(Runner):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
-from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.evaluate import compute, constants, data_operands
 from fxmend.passes.graph.ops import family_of, ops
 from fxmend.passes.graph.qdq import is_qdq
@@ -26,8 +26,11 @@ _ORDERINGS = ops("argmax argmin max min topk sort argsort max_pool2d_with_indice
 
 def nudged_runs(draft: Draft, samples: Samples, db: float) -> list[Answers]:
     """Runs in which each decision sees its operands with noise `db` below their spread."""
-    decisions = set(filter(_decides, draft.operations)) - draft.analysis(constants)
+    decisions, moved = draft.analysis(decisions_of), draft.analysis(behind_decisions)
     generator = torch.Generator().manual_seed(0)
+    # What comes before the decisions is computed once.
+    reuses = len(samples) == 1 and not written_placeholders(draft)
+    steady: dict[Node, Any] = {}
 
     def nudged(value: Tensor, orders: bool) -> Tensor:
         noise = torch.randn(value.shape, generator=generator) * spread_of(value) * 10 ** (-db / 20)
@@ -36,6 +39,13 @@ def nudged_runs(draft: Draft, samples: Samples, db: float) -> list[Answers]:
         return torch.where(whole.all() if orders else whole, value, value + noise.to(value.dtype))
 
     def step(node: Node, values: Mapping[Node, Any]) -> Any:
+        if reuses and node not in moved:
+            if runs:
+                return steady.get(node)
+            value = compute(node, values)
+            if any(user in moved or user.op == "output" for user in node.users):
+                steady[node] = value
+            return value
         if node in decisions:
             floats = set(filter(is_float, node.all_input_nodes)) - draft.analysis(constants)
             orders = family_of(node.target) in _ORDERINGS
@@ -45,11 +55,25 @@ def nudged_runs(draft: Draft, samples: Samples, db: float) -> list[Answers]:
             }
         return compute(node, values)
 
-    runs = []
+    runs: list[Answers] = []
     for _ in range(_RUNS if decisions else 0):
         with contextlib.suppress(IndexError, RuntimeError):  # an index moved out of range
             runs.append(answers(GraphSession(draft, step=step), samples))
     return runs
+
+
+def decisions_of(draft: Draft) -> set[Node]:
+    return set(filter(_decides, draft.operations)) - draft.analysis(constants)
+
+
+def behind_decisions(draft: Draft) -> set[Node]:
+    """The nodes that a tipped decision may change, in this call or through state in a later one."""
+    found = set(draft.analysis(decisions_of))
+    found |= written_placeholders(draft) if found else set()
+    for node in draft.operations:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _decides(node: Node) -> bool:

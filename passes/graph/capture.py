@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import logging
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -40,11 +41,25 @@ class Model:
     """Whether ExecuTorch would get the user's own module, and export it strictly itself."""
     own_passes: bool = False
     """Whether the graph goes on into fxmend's passes, and not back to the user and stock's."""
+    module: nn.Module | None = None
+    """What was exported, unless the user did that."""
+    validation: tuple[tuple[Any, ...], ...] = ()
+    padded: tuple[tuple[Any, ...], ...] = ()
+    """Samples whose masks mask something, where the user's do not."""
 
     @property
     def samples(self) -> tuple[tuple[Any, ...], ...]:
         """The inputs that value ranges are taken from."""
-        return self.calibration or (() if self.inputs is None else (self.inputs,))
+        return (self.calibration or (() if self.inputs is None else (self.inputs,))) + self.padded
+
+    @property
+    def given(self) -> tuple[tuple[Any, ...], ...]:
+        """All the user's inputs, the example first."""
+        return (
+            *(() if self.inputs is None else (self.inputs,)),
+            *self.calibration,
+            *self.validation,
+        )
 
 
 def capture(
@@ -53,6 +68,7 @@ def capture(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     calibration: Iterable[Any] | None = None,
+    validation: Iterable[Any] | None = None,
 ) -> Model:
     given = None if inputs is None and kwargs is None else _as_call(inputs, kwargs)
     if isinstance(model, ExportedProgram):
@@ -69,21 +85,41 @@ def capture(
         program = _export(model, *given, dynamic_shapes)
     if len(program.graph.nodes) > MAX_NODES:
         raise InputError(f"The graph has over {MAX_NODES:,} nodes. Export the model in parts.")
-    samples = tuple(
-        flat_inputs(program, *_sample_call(batch, given), what=f"Calibration sample {number}")
-        for number, batch in enumerate(_batches(calibration), 1)
-    )
-    if calibration is not None and not samples:
-        raise InputError("The calibration data is empty. Give at least one tuple of inputs.")
-    from_module = isinstance(model, nn.Module) and not isinstance(model, torch.fx.GraphModule)
-    example = flat_inputs(program, *given) if given else next(iter(samples), None)
-    return Model(program, example, samples, from_module)
+    samples = _flat_samples(program, calibration, given, "calibration")
+    checks = _flat_samples(program, validation, given, "validation")
+    module = model if isinstance(model, nn.Module) else None
+    from_module = module is not None and not isinstance(model, torch.fx.GraphModule)
+    example = flat_inputs(program, *given) if given else next(iter((*samples, *checks)), None)
+    return Model(program, example, samples, from_module, module=module, validation=checks)
 
 
-def capture_methods(model: Any, *given: Any) -> dict[str, Model]:
+def capture_on_samples(
+    model: object, inputs: Any, kwargs: Any, dynamic_shapes: Any, samples: Any
+) -> Model:
+    """For checking alone. The first sample is the example, and sizes that differ are dynamic."""
+    samples = None if samples is None else list(_batches(samples, "validation"))
+    if samples and isinstance(model, nn.Module):
+        if inputs is None:
+            inputs, kwargs = _sample_call(samples[0], ((), dict(kwargs or {})))
+        example = _as_call(inputs, kwargs)
+        calls = [example, *(_sample_call(sample, example) for sample in samples)]
+        sizes = {tuple(getattr(v, "shape", None) for v in tree_leaves(call)) for call in calls}
+        if dynamic_shapes is None and len(sizes) > 1:
+            dynamic_shapes = torch.export.AdditionalInputs()
+            for call in calls:
+                dynamic_shapes.add(*call)
+    captured = capture(model, inputs, kwargs, dynamic_shapes, None, samples)
+    if captured.inputs is None:
+        raise InputError("There is nothing to check on. Give samples: a list of tuples of inputs.")
+    return captured if samples else dataclasses.replace(captured, validation=(captured.inputs,))
+
+
+def capture_methods(
+    model: Any, *given: Any, each: Callable[..., Model] = capture
+) -> dict[str, Model]:
     """`capture` of one model, or of a dictionary of them with dictionaries of its arguments."""
     if not isinstance(model, Mapping) or _is_state_dict(model):
-        return {"forward": capture(model, *given)}
+        return {"forward": each(model, *given)}
     if not all(isinstance(name, str) and name for name in model):
         raise InputError(f"The names of methods must be strings, not {list(model)}.")
     for argument in given:
@@ -92,13 +128,13 @@ def capture_methods(model: Any, *given: Any) -> dict[str, Model]:
             raise InputError(
                 f"With several methods, give each argument by name: {', '.join(model)}."
             )
-    subjects = {}
+    models = {}
     for name, method in model.items():
         try:
-            subjects[name] = capture(method, *((argument or {}).get(name) for argument in given))
+            models[name] = each(method, *((argument or {}).get(name) for argument in given))
         except InputError as error:
             raise InputError(f"In the method {name!r}: {error}") from error.__cause__
-    return subjects
+    return models
 
 
 def flat_inputs(
@@ -140,13 +176,25 @@ def _as_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, 
     raise InputError(f"The inputs are a {type(inputs).__name__}. Give a tuple of tensors.")
 
 
-def _batches(calibration: Any) -> Iterable[Any]:
-    if isinstance(calibration, Tensor | Mapping):
-        return [calibration]
-    if isinstance(calibration, str) or not isinstance(calibration, Iterable | None):
-        kind = type(calibration).__name__
-        raise InputError(f"The calibration data is a {kind}. Give a list of tuples of inputs.")
-    return () if calibration is None else calibration
+def _flat_samples(
+    program: ExportedProgram, data: Any, example: Any, kind: str
+) -> tuple[tuple[Any, ...], ...]:
+    samples = tuple(
+        flat_inputs(program, *_sample_call(batch, example), what=f"{kind.title()} sample {number}")
+        for number, batch in enumerate(_batches(data, kind), 1)
+    )
+    if data is not None and not samples:
+        raise InputError(f"The {kind} data is empty. Give at least one tuple of inputs.")
+    return samples
+
+
+def _batches(data: Any, kind: str) -> Iterable[Any]:
+    if isinstance(data, Tensor | Mapping):
+        return [data]
+    if isinstance(data, str) or not isinstance(data, Iterable | None):
+        what = type(data).__name__
+        raise InputError(f"The {kind} data is a {what}. Give a list of tuples of inputs.")
+    return () if data is None else data
 
 
 def _sample_call(batch: Any, example: Any) -> tuple[tuple[Any, ...], Any]:

@@ -70,6 +70,7 @@ class Draft:
             given,
             inputs=given.inputs and without_strings(given.inputs),
             calibration=tuple(map(without_strings, given.calibration)),
+            validation=tuple(map(without_strings, given.validation)),
         )
 
     @property

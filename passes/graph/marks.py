@@ -17,6 +17,8 @@ class Mark(Enum):
     """Why the node is pinned to the CPU."""
     FLOAT = "fxmend_float"
     """Why the node is kept out of quantization."""
+    WIDE = "fxmend_wide"
+    """Why the node's activations get 16 bits."""
 
     def of(self, node: Node) -> Any:
         return node.meta.get("custom", {}).get(self.value)

@@ -10,6 +10,7 @@ import struct
 from collections import Counter
 from enum import IntEnum
 from pathlib import Path
+from typing import Any
 
 from flatbuffers.number_types import Int32Flags, Int64Flags, Uint8Flags, Uint32Flags, Uint64Flags
 from pydantic import BaseModel
@@ -60,6 +61,16 @@ class ProgramFile(BaseModel, frozen=True):
 
     size: int
     methods: tuple[Method, ...]
+
+    @property
+    def calls(self) -> dict[str, Any]:
+        """The calls of delegates and of CPU kernels in all methods, as `Placement` names them."""
+        return {
+            "delegate_calls": sum(
+                (Counter(m.delegate_calls) for m in self.methods), Counter[str]()
+            ),
+            "cpu_kernels": sum((Counter(m.kernel_calls) for m in self.methods), Counter[str]()),
+        }
 
 
 def read_pte(source: bytes | str | os.PathLike[str]) -> ProgramFile:

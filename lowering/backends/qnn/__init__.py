@@ -16,6 +16,7 @@ class Qnn(Backend):
     executor = Host("the x86 HTP emulator")
     options = ("compiler_specs", "xnnpack_fallback")
     schema = "backends/qualcomm/serialization/qc_compiler_spec.fbs"
+    widens = True
     extra = "qnn"
 
     def require_toolchain(self) -> None:

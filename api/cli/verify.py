@@ -1,0 +1,59 @@
+"""`fxmend verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import fxmend
+from fxmend.cli import options
+from fxmend.cli.model_files import ModelFiles
+from fxmend.cli.paths import check_outputs
+from fxmend.cli.reporter import Reporter
+from fxmend.cli.settings import Settings
+from fxmend.cli.terminal import working
+from fxmend.diagnostics import Target
+from fxmend.runtime import read_pte
+
+
+def verify(
+    model: options.Model,
+    program: Annotated[Path, Argument(metavar="PROGRAM", help="The .pte that was made of it.")],
+    samples: Annotated[
+        list[Path] | None,
+        Option(
+            "--samples",
+            "--validation",
+            metavar="FILE",
+            help="Samples to check on: .pt, .npy or .npz.",
+        ),
+    ] = None,
+    target: Annotated[
+        str | None,
+        Option("--target", "-t", metavar="TARGET", help="Needed for a quantized program."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write the report here.")
+    ] = None,
+    format: options.ReportFormat = None,
+    inputs: options.Inputs = None,
+    tolerance: options.Tolerance = None,
+    metric: options.Metric = None,
+    floor: options.Floor = None,
+    verbose: options.Verbose = False,
+) -> None:
+    """Execute a .pte, and compare its answers with the model's."""
+    parsed = Target.parse(target) if target else None
+    files = ModelFiles.check(model, inputs, None, samples, metric, floor)
+    read_pte(program)
+    check_outputs(output, reads=[*files.paths, program])
+    reporter = Reporter(format, output)
+    with reporter.publishing_failures(), working(verbose) as progress:
+        arguments = files.load()
+        progress("executing")
+        given = arguments.pop("validation", None)
+        report = fxmend.verify(
+            **arguments, program=program, samples=given, target=parsed, tolerance=tolerance
+        )
+    reporter.publish(report)
+    Settings().enforce(report)

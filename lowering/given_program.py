@@ -1,0 +1,117 @@
+"""Hold a `.pte` that was made elsewhere against the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+from fxmend.diagnostics import Effect, InputError, Report, Status, Target
+from fxmend.diagnostics.report import Placement, Verification, joined
+from fxmend.lowering.attempt import Attempt
+from fxmend.lowering.backends.backend import backend_of
+from fxmend.lowering.failure import Failure
+from fxmend.lowering.lowered import check_fit
+from fxmend.lowering.recovery import findings
+from fxmend.lowering.verification.samples import each_answer
+from fxmend.lowering.verification.summary import combined, verification_of
+from fxmend.lowering.verification.unseen import integer_probes, padded_inputs
+from fxmend.lowering.verification.verdict import Limits, Metric, Verdict
+from fxmend.lowering.verification.verifier import Verifier
+from fxmend.passes.checking.findings import outline
+from fxmend.passes.graph.capture import Model
+from fxmend.passes.graph.evaluate import is_random
+from fxmend.passes.graph.functional import open_draft
+from fxmend.passes.graph.qdq import is_quantized
+from fxmend.runtime.pte.reader import Method, ProgramFile
+
+_WAY_OUT = (
+    "`fxmend lower` makes a program that is checked, and mended where it fails. If this one is"
+    " quantized, give its target, whose limits then hold."
+)
+
+
+def target_of(file: ProgramFile) -> Target:
+    """The backend and chip that a program names. It is taken to be a float program."""
+    delegates = [delegate for method in file.methods for delegate in method.delegates]
+    first = max(delegates, key=lambda delegate: delegate.soc is not None, default=None)
+    if first is None:
+        return Target.parse("portable")
+    backend = first.backend.removesuffix("Backend").lower()
+    return Target.parse(":".join(filter(None, (backend, first.soc))))
+
+
+def verify_program(
+    models: Mapping[str, Model],
+    buffer: bytes,
+    file: ProgramFile,
+    attempt: Attempt,
+    metric: Metric | None,
+) -> Report:
+    in_file = {method.name: method for method in file.methods}
+    if list(models) == ["forward"] and len(in_file) == 1:
+        models = dict.fromkeys(in_file, models["forward"])
+    if missing := [name for name in models if name not in in_file]:
+        raise InputError(f"The program has no method {missing[0]!r}. It has {', '.join(in_file)}.")
+    reports = {
+        name: _verify(
+            model, buffer, in_file[name], dataclasses.replace(attempt, method=name), metric
+        )
+        for name, model in models.items()
+    }
+    parts = {name: report.verification for name, report in reports.items() if report.verification}
+    update = {"verification": combined(parts), "placement": Placement(**file.calls)}
+    return joined(reports).model_copy(update=update)
+
+
+def _verify(
+    model: Model, buffer: bytes, method: Method, attempt: Attempt, metric: Metric | None
+) -> Report:
+    draft, target, executor = open_draft(model), attempt.target, backend_of(attempt.target).executor
+    draft.drop_string_inputs()
+    if executor.why_not:
+        raise InputError(f"The program cannot be executed: {executor.why_not}.")
+    if any(map(is_random, draft.operations)):
+        raise InputError(
+            "The model draws random numbers. Call model.eval(), or pass them as inputs."
+        )
+    for inputs in draft.model.validation:
+        check_fit(inputs, method)
+    draft.model = dataclasses.replace(draft.model, padded=padded_inputs(draft))
+    is_lossy = target.quantized and not draft.analysis(is_quantized)
+    limits = (
+        Limits.of_quantizing(target, attempt.tolerance)
+        if is_lossy
+        else Limits.of(draft, target, attempt.tolerance)
+    )
+    verifier = Verifier(draft, dataclasses.replace(limits, metric=metric), calibrates=False)
+    samples = [sample for sample in verifier.samples if not sample.probes]
+    assumptions = []
+    try:
+        session = executor.open(buffer, attempt.seconds(draft))
+        verdict = verifier.verdict(
+            verifier.read(samples, each_answer(session, samples, method.name))
+        )
+    except Failure as failure:
+        verdict = Verdict(failure=failure)
+    else:
+        padded = [dataclasses.replace(s, fresh=True) for s in verifier.samples if s.probes]
+        probes = [*padded, *integer_probes(draft, large=not target.quantized)]
+        assumptions = list(
+            verifier.failed(probes, functools.partial(attempt.execute, buffer, draft))
+        )
+    found = []
+    if failure := verdict.failure:
+        found.append(findings.met(None, failure, status=Status.FOUND, help=_WAY_OUT))
+    checked = verification_of(verifier, verdict, verdict.outputs, samples, executor.description)
+    if failure and found[0].effect is Effect.CRASH:
+        checked = Verification(executed=False, how=f"not executed: {failure}")
+    return Report(
+        command="verify",
+        target=target,
+        findings=tuple(found),
+        notes=tuple(verifier.notes),
+        verification=checked,
+        assumptions=tuple(assumptions),
+        graph=outline(draft),
+    )

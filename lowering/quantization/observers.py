@@ -1,0 +1,31 @@
+"""How calibration chooses an activation's range. Only the worker imports this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torchao.quantization.pt2e import MinMaxObserver
+
+_HEADROOM, _ENOUGH_VALUES = 1.25, 2048
+
+
+class RangeWithHeadroom(MinMaxObserver):
+    """The extremes of all samples, and some more where that is free or few values were seen.
+
+    The backends' default is a moving average, which forgets all but the first sample's extremes.
+    """
+
+    seen, is_whole = 0, True
+
+    def forward(self, value: Tensor) -> Tensor:
+        self.seen += value.numel()
+        # Masks and pixels have no larger values, and would no longer fall on codes.
+        self.is_whole = self.is_whole and bool((value == value.round()).all())
+        return super().forward(value)
+
+    def calculate_qparams(self) -> Any:
+        is_wide = self.quant_max - self.quant_min > 255
+        widens = (is_wide or self.seen < _ENOUGH_VALUES) and not self.is_whole
+        factor = _HEADROOM if widens else 1.0
+        return self._calculate_qparams(self.min_val * factor, self.max_val * factor)

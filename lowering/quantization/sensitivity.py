@@ -1,0 +1,184 @@
+"""What each quantized tensor costs at the outputs, to first order, from a few backward passes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from fxmend.lowering.verification.gauge import Gauge
+from fxmend.lowering.verification.samples import Samples
+from fxmend.lowering.verification.ties import decisions_of
+from fxmend.passes.graph.draft import ASSERT_METADATA, Draft
+from fxmend.passes.graph.evaluate import Runner, compute, constant_value, constants
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import aten
+from fxmend.passes.graph.qdq import Encoding, is_dq, is_q, operand_of, readers_of
+from fxmend.passes.graph.tensors import is_float, is_float_tensor
+from fxmend.runtime.compare import spread_of
+
+_PROJECTIONS = 3
+
+
+@dataclass
+class Costs:
+    """Noise as a share of the signal, by the q node of an activation or the dq node of a weight."""
+
+    rounding: Counter[Node] = field(default_factory=Counter)
+    clipping: Counter[Node] = field(default_factory=Counter)
+    """Of values outside the range, on a sample that was not calibrated on. No bits mend that."""
+
+
+def without_rounding(node: Node, values: Mapping[Node, Any]) -> Any:
+    """A step that leaves activations as they are. Weights stay quantized."""
+    return values[operand_of(node)] if _is_of_pair(node) else compute(node, values)
+
+
+def costs_of(floats: Draft, quantized: Draft, scenario: Samples, gauges: list[Gauge]) -> Costs:
+    """On the last sample of `scenario`. `gauges` measure the results."""
+    runner = Runner(quantized, step=without_rounding)
+    for sample in scenario[:-1]:
+        runner(sample.inputs)
+    tape = runner.step = _Tape(floats, quantized)
+    runner(scenario[-1].inputs)
+    costs, generator = Costs(), torch.Generator().manual_seed(0)
+    for _ in range(_PROJECTIONS):
+        for (node, tap), slope in zip(
+            tape.taps.items(), tape.slopes(gauges, generator), strict=True
+        ):
+            rounding, clipping = (_cost(slope, error) / _PROJECTIONS for error in tap.errors)
+            costs.rounding[node] += rounding + clipping * scenario[-1].calibrated  # type: ignore[assignment]
+            costs.clipping[node] += clipping * (not scenario[-1].calibrated)  # type: ignore[assignment]
+    return costs
+
+
+def _is_of_pair(node: Node) -> bool:
+    if is_dq(node):
+        return is_q(operand_of(node))
+    return is_q(node) and all(map(is_dq, node.users))
+
+
+def _cost(slope: Tensor | None, error: Tensor) -> float:
+    if slope is None:
+        return 0.0
+    effects = (slope * error).double().nan_to_num(0, 1e9, -1e9)
+    # Errors add in power where they are independent, and in amplitude where they lean one way.
+    return (effects.square().sum() + effects.sum().square()).item() / 2
+
+
+@dataclass(frozen=True)
+class _Tap:
+    value: Tensor
+    errors: tuple[Tensor, Tensor]
+    """Of rounding, and of clipping."""
+
+
+class _Tape:
+    """A step that computes without rounding, and keeps what the gradients need."""
+
+    def __init__(self, floats: Draft, quantized: Draft) -> None:
+        self.floats, self.draft = floats, quantized
+        self.taps: dict[Node, _Tap] = {}
+        self.values: dict[Node, Any] = {}
+        self.writes: dict[Any, Any] = {}
+        self.by_origin: dict[str, list[Node]] = {}
+        for node in floats.operations:
+            self.by_origin.setdefault(Mark.ORIGIN.of(node), []).append(node)
+
+    def __call__(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        with torch.enable_grad():
+            if node.target is aten.copy_.default:
+                self.writes[node.args[0]] = value = args[1]
+            elif node.target is ASSERT_METADATA:
+                value = None
+            elif _is_of_pair(node):
+                value = args[0] if is_dq(node) else self._activation(node, values)
+            elif is_dq(node) and node in self.draft.analysis(constants):
+                value = self._weight(node, compute(node, values))
+            else:
+                target: Any = (
+                    aten.reshape.default if node.target is aten.view.default else node.target
+                )
+                value = target(*args, **kwargs)
+        self.values[node] = value
+        return value
+
+    def slopes(self, gauges: list[Gauge], generator: torch.Generator) -> Any:
+        """The gradient at each tap of one random projection of all that the app gets."""
+        pairs = [(v, w) for v, w in self._projections(gauges, generator) if v.requires_grad]
+        values = [tap.value for tap in self.taps.values()]
+        if not (pairs and values):
+            return [None] * len(values)
+        try:
+            ends, weights = zip(*pairs, strict=True)
+            return torch.autograd.grad(ends, values, weights, retain_graph=True, allow_unused=True)
+        except (RuntimeError, NotImplementedError):  # an operator has no derivative
+            return [_by_spread(value.detach(), generator) for value in values]
+
+    def _projections(
+        self, gauges: list[Gauge], generator: torch.Generator
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        written = [self.writes[node] for node in self.draft.inputs if node in self.writes]
+        outputs: Any = self.draft.output.args[0]
+        results = [*written, *(self.values.get(n) if isinstance(n, Node) else n for n in outputs)]
+        for value, gauge in zip(results, gauges, strict=False):
+            if is_float_tensor(value):
+                yield value, gauge.projection(value.detach(), generator)
+        # No gradient passes a decision, or reaches a later call.
+        decisions = sorted(self.draft.analysis(decisions_of))
+        decided = [self.values.get(a) for n in decisions for a in n.all_input_nodes]
+        state = [value for node, value in self.writes.items() if node in self.draft.stored]
+        for value in filter(is_float_tensor, (*decided, *state)):
+            yield value, _by_spread(value.detach(), generator)
+
+    def _activation(self, q: Node, values: Mapping[Node, Any]) -> Tensor:
+        exact, encoding = values[operand_of(q)], Encoding.of(q)
+        if not encoding.is_plain:
+            return exact
+        dq = next(iter(q.users))
+        rounded = compute(dq, {q: compute(q, {operand_of(q): exact.detach()})})
+        within = exact.detach().clamp(*encoding.range)
+        return self._tap(q, exact, rounded - within, within - exact.detach())
+
+    def _weight(self, dq: Node, rounded: Tensor) -> Tensor:
+        if Encoding.of(dq).dtype is torch.int32 and Encoding.of(dq).quant_min < 0:
+            return rounded  # a bias
+        step = self._step_of(dq, rounded)
+        for exact in self._float_weights(dq, rounded.shape):
+            if ((rounded - exact).abs() <= step).all():
+                return self._tap(dq, exact, rounded - exact, torch.zeros(()))
+        # The quantizer changed the weight, as by folding a batch norm into it.
+        noise = torch.rand(rounded.shape, generator=torch.Generator().manual_seed(0)) - 0.5
+        return self._tap(dq, rounded, noise * step, torch.zeros(()))
+
+    def _step_of(self, dq: Node, weight: Tensor) -> Any:
+        encoding = Encoding.of(dq)
+        if encoding.is_plain:
+            return encoding.scale
+        scales = constant_value(self.draft, encoding.scale).float()
+        return scales.view([-1 if a == encoding.axis else 1 for a in range(weight.dim())])
+
+    def _float_weights(self, dq: Node, shape: torch.Size) -> Iterator[Tensor]:
+        origins = filter(None, map(Mark.ORIGIN.of, readers_of(dq)))
+        for reader in (node for origin in origins for node in self.by_origin.get(origin, ())):
+            for operand in filter(is_float, reader.all_input_nodes):
+                is_constant = operand in self.floats.analysis(constants)
+                if is_constant and operand.meta["val"].shape == shape:
+                    yield constant_value(self.floats, operand)
+
+    def _tap(self, node: Node, exact: Tensor, rounding: Tensor, clipping: Tensor) -> Tensor:
+        value = exact.clone() if exact.requires_grad else exact.detach().requires_grad_()
+        self.taps[node] = _Tap(value, (rounding, clipping))
+        return value
+
+
+def _by_spread(value: Tensor, generator: torch.Generator) -> Tensor:
+    size = (spread_of(value) or 1.0) * max(1, value.numel()) ** 0.5
+    return (torch.randn(value.shape, generator=generator) / size).to(value.dtype)

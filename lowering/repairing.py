@@ -1,0 +1,81 @@
+"""The repair that `lower` begins with. A fix that costs the model's answers is taken back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from fxmend.diagnostics import Report, Target
+from fxmend.lowering.recovery.minimize import minimize
+from fxmend.lowering.verification.verdict import Readings
+from fxmend.lowering.verification.verifier import Verifier
+from fxmend.passes.checking.engine import Engine
+from fxmend.passes.checking.pipeline import Context, Pipeline
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.functional import open_draft
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import aten
+from fxmend.passes.graph.tensors import is_channels_last, tensors_of
+
+
+@dataclass(frozen=True)
+class Repair:
+    draft: Draft
+    context: Context
+    report: Report
+
+
+def repaired(
+    original: Draft, pipeline: Pipeline, target: Target, withheld: Iterable[str] = (), why: str = ""
+) -> Repair:
+    """A new draft of the same model, with the same marks. `withheld` are codes that get no fix."""
+    draft = open_draft(original.model)
+    draft.drop_string_inputs()
+    marks = {
+        node.name: node.meta["custom"] for node in original.operations if "custom" in node.meta
+    }
+    for node in draft.operations:
+        node.meta |= {"custom": marks[node.name]} if node.name in marks else {}
+    if not target.capabilities.takes_channels_last:
+        _copy_channels_last_inputs(draft)
+    context = Context(Engine(pipeline.rules, target))
+    context.engine.withheld = dict.fromkeys(withheld, why)
+    return Repair(draft, context, pipeline.run(draft, context))
+
+
+def faithful(repair: Repair, pipeline: Pipeline, verifier: Verifier) -> tuple[Repair, Readings]:
+    """`repair`, or else one without the fewest fixes that it fails by; and how it compares."""
+    readings = verifier.simulate(repair.draft)
+    failure = verifier.verdict(readings).failure
+    codes = list(dict.fromkeys(code for code, _ in repair.context.engine.fixed))
+    if not (failure and codes):
+        return repair, readings
+
+    def without(some: list[str]) -> Repair:
+        why = f"with it, {failure}"
+        return repaired(verifier.original, pipeline, repair.context.target, some, why)
+
+    def passes(some: list[str]) -> bool:
+        return not verifier.verdict(verifier.simulate(without(some).draft)).failure
+
+    if not passes(codes):
+        return repair, readings
+    repair = without(minimize(codes, passes))
+    return repair, verifier.simulate(repair.draft)
+
+
+def _copy_channels_last_inputs(draft: Draft) -> None:
+    """A delegate takes its inputs' memory for contiguous, so the CPU makes it so."""
+    for node in draft.inputs:
+        if (readers := list(node.users)) and any(map(is_channels_last, tensors_of(node))):
+            with draft.graph.inserting_before(min(readers)):
+                copy = draft.add(
+                    min(readers), aten.clone.default, node, memory_format=torch.contiguous_format
+                )
+            Mark.CPU.set(copy, "the input is in channels-last memory format")
+            for reader in readers:
+                if reader.target is not aten.copy_.default:
+                    reader.replace_input_with(node, copy)
+            draft.edits += 1

@@ -1,0 +1,113 @@
+"""The user's own model as a session. It shares no step with fxmend's work on the graph."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export.graph_signature import InputKind
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
+
+from fxmend.diagnostics.errors import summarize
+from fxmend.passes.graph.draft import Draft, written_placeholders
+
+
+class ModelSession:
+    """Calls a copy of the model that shares its weights. `original` is its draft, as opened."""
+
+    def __init__(self, original: Draft) -> None:
+        self.model, written = original.model, written_placeholders(original)
+        self.writes = [node in written for node in original.inputs]
+        self.state = [value for node, value in original.stored.items() if node in written]
+        self.source, self.note = self.model.module, ""
+        try:
+            self._start()
+        except Exception as error:
+            if self.source is None:
+                raise
+            self.note = f"Compared with the exported graph, since the module {_problem(error)}"
+            self.source = None
+            self._start()
+
+    @property
+    def description(self) -> str:
+        return (
+            "the model in eager mode" if self.source is self.model.module else "the exported graph"
+        )
+
+    def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        own = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), list(inputs))
+        args, kwargs = tree_unflatten(self._with_strings(own), self.model.program.call_spec.in_spec)
+        with torch.no_grad(), _as_exported():
+            outputs = tree_leaves(self.twin(*args, **kwargs))
+        written = [value for value, writes in zip(own, self.writes, strict=True) if writes]
+        return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), [*written, *outputs])
+
+    def reset(self) -> None:
+        assert self.source is not None
+        own = set(map(id, self.state))
+        memo: dict[int, Any] = {id(p): p for p in self.source.parameters() if id(p) not in own}
+        for module in self.source.modules():
+            # What `weight_norm` leaves in an attribute cannot be copied as it is.
+            tensors = (v for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf)
+            memo |= {id(tensor): tensor.detach().clone() for tensor in tensors}
+        self.twin: nn.Module = copy.deepcopy(self.source, memo)
+
+    def close(self) -> None:
+        pass
+
+    def _start(self) -> None:
+        """Copy the model. One that has state is tried, since a closure would defeat the copy."""
+        if self.source is None:
+            self.source = self.model.program.module(check_guards=False)
+        self.reset()
+        if self.state and self.model.inputs is not None:
+            with _guarded(self.state):
+                self.call("", self.model.inputs)
+            self.reset()
+
+    def _with_strings(self, inputs: list[Any]) -> list[Any]:
+        specs = self.model.program.graph_signature.input_specs
+        fixed = [getattr(s.arg, "value", None) for s in specs if s.kind is InputKind.USER_INPUT]
+        given = iter(inputs)
+        return [value if isinstance(value, str) else next(given) for value in fixed]
+
+
+class _SharedState(Exception):
+    pass
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, _SharedState):
+        return "writes to tensors that a copy of it shares."
+    return f"cannot be copied and called: {summarize(error)}"
+
+
+@contextlib.contextmanager
+def _guarded(tensors: list[Tensor]) -> Iterator[None]:
+    """Undo any write to the user's tensors, and raise if there was one."""
+    before = [(tensor, tensor._version, tensor.detach().clone()) for tensor in tensors]
+    try:
+        yield
+    finally:
+        if changed := [
+            (tensor, old) for tensor, version, old in before if tensor._version != version
+        ]:
+            for tensor, old in changed:
+                tensor.detach().copy_(old)
+            raise _SharedState
+
+
+@contextlib.contextmanager
+def _as_exported() -> Iterator[None]:
+    """The fast path of `nn.TransformerEncoder`, which export never takes, zeroes padded rows."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
