@@ -1,4 +1,4 @@
-"""Warm `lower` without verification beside unmodified ExecuTorch: time, and bytes permuted.
+"""Warm `lower` beside unmodified ExecuTorch, without and with execution; and bytes permuted.
 
 python benchmarks/lowering.py
 """
@@ -7,10 +7,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
 from common import FP16, best_of, runs
+from torch.utils._pytree import tree_leaves
 
 import fxmend
 from fxmend.lowering.toolchain.find import worker_environment
@@ -38,31 +40,54 @@ def stock(model, inputs, permuted):
         return qnn.to_edge_transform_and_lower_to_qnn(model, inputs, specs).to_executorch().buffer
 
 
+def execute(buffer, inputs):
+    from executorch.runtime import Runtime
+
+    Runtime.get().load_program(bytes(buffer)).load_method("forward").execute(tree_leaves(inputs))
+
+
 def own(model, inputs, permuted):
     placement = fxmend.lower(model, inputs, target=FP16, verify=False).report.placement
     permuted[:] = [partition.bytes_permuted for partition in placement.partitions]
 
 
+def verified(model, inputs):
+    report = fxmend.lower(model, inputs, target=FP16).report
+    assert report.ok and report.verification.executed
+
+
+def measured(model, inputs):
+    theirs, ours = [], []
+    started = time.perf_counter()
+    buffer = stock(model, inputs, theirs)
+    lowering = time.perf_counter() - started
+    execute(buffer, inputs)
+    both = time.perf_counter() - started
+    seconds = (
+        best_of(1, partial(f, model, inputs)) for f in (partial(own, permuted=ours), verified)
+    )
+    return lowering, both, *seconds, sum(theirs), sum(ours)
+
+
 def main(table):
     chosen = [r for r in runs(architectures=True) if (r.target, r.outcome) == (FP16, "ok")]
-    for lower in (stock, own):
-        lower(*runs()[0].build(), [])
-    print("| model | stock, s | time | stock's bytes permuted | fxmend's |", file=table)
-    print("|---|---|---|---|---|", file=table)
+    model, inputs = chosen[0].build()
+    measured(model, inputs)
+    print(
+        "| model | stock, s | unverified | verified | stock's bytes permuted | fxmend's |",
+        file=table,
+    )
+    print("|---|---|---|---|---|---|", file=table)
     rows = []
     for run in chosen:
-        (model, inputs), theirs, ours = run.build(), [], []
-        seconds = best_of(1, partial(stock, model, inputs, theirs))
-        rows.append(
-            (seconds, best_of(1, partial(own, model, inputs, ours)), sum(theirs), sum(ours))
-        )
+        rows.append(measured(*run.build()))
         print(row(run.case, *rows[-1]), file=table, flush=True)
     print(row("total", *map(sum, zip(*rows, strict=True))), file=table)
 
 
-def row(name, stock_seconds, seconds, stock_bytes, own_bytes):
-    ratio = seconds / stock_seconds
-    return f"| {name} | {stock_seconds:.1f} | {ratio:.2f} | {stock_bytes:,} | {own_bytes:,} |"
+def row(name, lowering, both, unverified, checked, stock_bytes, own_bytes):
+    times = f"{lowering:.1f} | {unverified / lowering:.2f} | {checked / both:.2f}"
+    return f"| {name} | {times} | {stock_bytes:,} | {own_bytes:,} |"
 
 
 if __name__ == "__main__":

@@ -206,7 +206,8 @@ def lifted_rows(report: Report) -> list[tuple[str, ...]]:
     for each in report.lifted:
         key = each.source.file, each.source.line or each.node, each.tensor, each.precision
         groups.setdefault((*key, each.method), []).append(each)
-    return [("lifted", "to", "gain", "added", "source")] + [
+    heading: tuple[str, ...] = ("lifted", "to", "gain", "added", "source")
+    return [heading] + [
         (
             f"{same[0].tensor} of {same[0].node}"
             + (f" and {len(same) - 1} more" * (len(same) > 1)),

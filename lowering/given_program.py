@@ -92,8 +92,8 @@ def _verify(
         verdict = verifier.verdict(
             verifier.read(samples, each_answer(session, samples, method.name))
         )
-    except Failure as failure:
-        verdict = Verdict(failure=failure)
+    except Failure as crash:
+        verdict = Verdict(failure=crash)
     else:
         padded = [dataclasses.replace(s, fresh=True) for s in verifier.samples if s.probes]
         probes = [*padded, *integer_probes(draft, large=not target.quantized)]

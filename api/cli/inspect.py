@@ -15,10 +15,10 @@ def inspect(
 ) -> None:
     """Show a program's methods, inputs, outputs, delegates, CPU kernels and planned memory."""
     from fxmend.runtime import read_pte
-    from fxmend.runtime.pte.render import render_pte
+    from fxmend.runtime.pte.render import render
 
     contents = read_pte(program)
     if output_format is Format.JSON:
         typer.echo(json.dumps(contents.model_dump(), indent=2))
     else:
-        typer.echo(render_pte.render(contents))
+        typer.echo(render(contents))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import torch
 from torch.export import ExportedProgram
 
 import fxmend
@@ -20,6 +21,7 @@ from fxmend.passes.graph.isolation import undisturbed
 from fxmend.testing.agreement import Leeway, disagreement, run
 from fxmend.testing.drawing import Space
 from fxmend.testing.recipe import Case, Recipe
+from fxmend.testing.sampling import GIVEN_SCALES, KEPT_BACK_SCALES, scaled_samples
 from fxmend.testing.tally import Tally, tally
 from fxmend.testing.verdict import Check, Miss, Verdict
 
@@ -105,13 +107,16 @@ def _diagnose(
 def _lower(verdict: Verdict, program: ExportedProgram, case: Case, target: Target) -> list[Finding]:
     """Returns the findings of the faults that no rule knew."""
     module, inputs = case
+    generator = torch.Generator().manual_seed(verdict.index)
+    given = [inputs, *scaled_samples(module, inputs, GIVEN_SCALES, generator)]
+    calls = [inputs, *scaled_samples(module, inputs, KEPT_BACK_SCALES, generator)]
     try:
-        lowered = fxmend.lower(program, inputs, target)
+        lowered = fxmend.lower(program, inputs, target, calibration=given)
         report = lowered.report
         if not report.ok:
             raise FxmendError(next(f.message for f in report.findings if f.stands))
         executed = report.verification is not None and report.verification.executed
-        outputs = run(lowered.run, inputs)[0] if executed else None
+        outputs = [run(lowered.run, call)[0] for call in calls if executed]
     except ToolchainError:
         raise
     except Exception as error:
@@ -123,7 +128,9 @@ def _lower(verdict: Verdict, program: ExportedProgram, case: Case, target: Targe
     if report.placement and target.capabilities.delegates:
         verdict.cpu_operators = tuple(left.op for left in report.placement.cpu_operators)
     verdict.lower = "right"
-    if outputs and (difference := disagreement(module, inputs, outputs, Leeway.of(target))):
+    pairs = zip(calls, outputs, strict=False)
+    differences = (disagreement(module, call, got, Leeway.of(target)) for call, got in pairs)
+    if difference := next(filter(None, differences), None):
         verdict.lower = "wrong"
         suspects = tuple(sorted(set(verdict.operators)))
         miss = Miss(check="lower-wrong", cause="wrong result", suspects=suspects, detail=difference)

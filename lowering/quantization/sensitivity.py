@@ -127,13 +127,16 @@ class _Tape:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         written = [self.writes[node] for node in self.draft.inputs if node in self.writes]
         outputs: Any = self.draft.output.args[0]
-        results = [*written, *(self.values.get(n) if isinstance(n, Node) else n for n in outputs)]
+        results: list[Any] = [
+            *written,
+            *(self.values.get(n) if isinstance(n, Node) else n for n in outputs),
+        ]
         for value, gauge in zip(results, gauges, strict=False):
             if is_float_tensor(value):
                 yield value, gauge.projection(value.detach(), generator)
         # No gradient passes a decision, or reaches a later call.
         decisions = sorted(self.draft.analysis(decisions_of))
-        decided = [self.values.get(a) for n in decisions for a in n.all_input_nodes]
+        decided: list[Any] = [self.values.get(a) for n in decisions for a in n.all_input_nodes]
         state = [value for node, value in self.writes.items() if node in self.draft.stored]
         for value in filter(is_float_tensor, (*decided, *state)):
             yield value, _by_spread(value.detach(), generator)

@@ -96,7 +96,7 @@ class Gauge:
             share, place = (view.sums(own.square()) / signal).max(0)
             db = -10 * math.log10(share) if share else EQUAL_DB
             db = round(min(EQUAL_DB, max(UNRELATED_DB, db)), 1)
-            ratios.append(Ratio(db, view.names[place], view.slack))
+            ratios.append(Ratio(db, view.names[int(place)], view.slack))
         return min(ratios, key=lambda ratio: (ratio.score, ratio.where))
 
     def agreement(self, want: Tensor, got: Tensor) -> float | None:

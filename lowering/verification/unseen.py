@@ -105,7 +105,7 @@ def _blank_masks(draft: Draft) -> list[Node]:
 
 def _masks(reader: Node) -> bool:
     is_less_one = family_of(reader.target) is aten.sub and reader.args[1] == 1
-    return is_less_one or family_of(reader.target) in _MASKING
+    return bool(is_less_one) or family_of(reader.target) in _MASKING
 
 
 def _readers(node: Node) -> list[Node]:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from fxmend.diagnostics.errors import summarize
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.ops import FILLS_LIKE, aten, family_of, ops, overload_of
+from fxmend.passes.graph.qdq import is_blockwise
 from fxmend.passes.graph.tensors import is_static, tensors_in
 
 Step = Callable[[Node, Mapping[Node, Any]], Any]
@@ -113,14 +114,14 @@ def data_operands(node: Node) -> list[Node]:
 
 
 def constants(draft: Draft) -> set[Node]:
-    """The nodes whose values do not depend on the inputs."""
+    """The nodes whose values do not depend on the inputs. Weights in blocks are never folded."""
     written = written_placeholders(draft)
     found = {n for n, v in draft.stored.items() if isinstance(v, Tensor) and n not in written}
     for node in draft.operations:
         value = node.meta.get("val")
         if all(operand in found for operand in data_operands(node)) and tensors_in(value):
             overload = overload_of(node.target)
-            if is_static(value) and not (overload and is_random(node)):
+            if is_static(value) and not (overload and (is_random(node) or is_blockwise(node))):
                 found.add(node)
     return found
 

@@ -29,6 +29,7 @@ from fxmend.passes.graph.ops import (
     arguments_of,
     aten,
     family_of,
+    op_name,
     ops,
     overload_of,
 )
@@ -83,10 +84,25 @@ def make_functional(draft: Draft) -> None:
     while regions := [node for node in draft.operations if node.target in _REGIONS]:
         for region in regions:
             _inline(draft, region)
+    _unwrap_weights(draft)
     if any(map(writes_in_place, draft.operations)):
         _Functionalizer(draft).run()
     _write_back_mutation_outputs(draft)
     draft.forget()
+
+
+def _unwrap_weights(draft: Draft) -> None:
+    """A weight that torchao quantized is a tensor subclass. Its codes and scales are stored."""
+    inner: dict[tuple[Any, ...], Node] = {}
+    wrapped = []
+    for node in draft.operations:
+        if op_name(node) == "access_subclass_inner_tensor" and node.args[0] in draft.stored:
+            weight: Any = node.args[0]
+            if node.args not in inner:
+                inner[node.args] = draft.store(getattr(draft.stored[weight], str(node.args[1])))
+            node.replace_all_uses_with(inner[node.args])
+            wrapped.append(node)
+    draft.sweep(wrapped)
 
 
 def copy_body(draft: Draft, body_node: Node, operands: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxmend
-from fxmend import Effect, FxmendError, Rule, Target, Violation
+from fxmend import Effect, Rule, Target, Violation
 from fxmend.diagnostics import Status
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.verification.comparison import Comparison
@@ -47,14 +47,6 @@ def failure_of(function, x, given, target=FP16):
     return comparison.judge([[given]]).failure
 
 
-def is_refused_or_right(model, x, least, **options):
-    try:
-        lowered = fxmend.lower(model, x, "portable", **options)
-    except FxmendError:
-        return True
-    return not lowered.report.ok or sqnr(model(x), lowered.run(x)) >= least
-
-
 def test_a_crash_without_a_fix_stands_where_nothing_was_executed():
     report = fxmend.lower(module(torch.lgamma), torch.rand(4), "portable", verify=False).report
     assert not report.ok
@@ -63,14 +55,18 @@ def test_a_crash_without_a_fix_stands_where_nothing_was_executed():
 
 def test_an_inexact_fix_may_not_change_an_index():
     model, x = module(lambda x: x.argmax(-1)), torch.randn(4, 9)
-    assert is_refused_or_right(model, x, 199, rules=[LeastForGreatest()])
+    lowered = fxmend.lower(model, x, "portable", rules=[LeastForGreatest()])
+    assert lowered.report.ok and torch.equal(lowered.run(x), model(x))
+    (finding,) = lowered.report.findings
+    assert finding.status is Status.NOT_SEEN and "4 of 4 differ" in finding.help
 
 
 def test_the_tolerance_holds_for_an_inexact_fix():
     model, x = module(torch.tanh), torch.randn(4, 9)
     lowered = fxmend.lower(model, x, "portable", rules=[RoughTanh()])
     assert 30 < lowered.report.verification.db < 40
-    assert is_refused_or_right(model, x, 80, rules=[RoughTanh()], tolerance=80)
+    lowered = fxmend.lower(model, x, "portable", rules=[RoughTanh()], tolerance=80)
+    assert lowered.report.ok and sqnr(model(x), lowered.run(x)) > 80
 
 
 def test_integers_must_be_equal_and_of_their_type():
