@@ -51,7 +51,8 @@ def with_program(report: Report, buffer: bytes, methods: Methods) -> Report:
 def _settled(method: MethodLowering) -> Iterable[Finding]:
     """The rules' findings. One that had no fix stands, unless the program shows otherwise."""
     survey = method.built.result.survey if method.built.result else None
-    on_cpu = {op.node for op in survey.cpu_operators} if survey else ()
+    delegates = method.target.capabilities.delegates
+    on_cpu = {op.node for op in survey.cpu_operators} if survey and delegates else ()
     moved = {
         origin_of(node) for node in method.built.draft.operations if Mark.NODE.of(node) in on_cpu
     }

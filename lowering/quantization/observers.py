@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torchao.quantization.pt2e import MinMaxObserver
 
-_HEADROOM, _ENOUGH_VALUES = 1.25, 2048
+_WIDE_HEADROOM, _HEADROOM, _ENOUGH_VALUES = 2.0, 1.25, 2048
 
 
 class RangeWithHeadroom(MinMaxObserver):
@@ -26,6 +26,6 @@ class RangeWithHeadroom(MinMaxObserver):
 
     def calculate_qparams(self) -> Any:
         is_wide = self.quant_max - self.quant_min > 255
-        widens = (is_wide or self.seen < _ENOUGH_VALUES) and not self.is_whole
-        factor = _HEADROOM if widens else 1.0
+        factor = _WIDE_HEADROOM if is_wide else _HEADROOM if self.seen < _ENOUGH_VALUES else 1.0
+        factor = 1.0 if self.is_whole else factor
         return self._calculate_qparams(self.min_val * factor, self.max_val * factor)

@@ -22,7 +22,7 @@ _MASKING = ops("rsub eq ne logical_not bitwise_not masked_fill where scaled_dot_
 _INDEXING = ops("index index_put index_select gather scatter index_copy index_add embedding")
 # Odd, and just past the integers that fp16 and int32 hold.
 _PAST_LIMITS = (2**12 + 1, 2**31 + 1)
-_PADDED = 3
+_UNMASKED_SHARES = (1 / 2, 1 / 16, 3 / 4, 1 / 4, 1 / 8)
 
 
 def padded_inputs(draft: Draft) -> tuple[tuple[Any, ...], ...]:
@@ -33,15 +33,16 @@ def padded_inputs(draft: Draft) -> tuple[tuple[Any, ...], ...]:
 
     def padded(mask: Tensor, share: float) -> Tensor:
         mask = mask.clone()
-        mask[..., max(1, int(mask.shape[-1] * share)) :] = not mask.any()
+        size = mask.shape[-1]
+        mask[..., max(min(2, size - 1), int(size * share)) :] = not mask.any()
         return mask
 
     made = tuple(
         tuple(
-            padded(value, (number + 1) / (_PADDED + 1)) if node in masks else value
+            padded(value, share) if node in masks else value
             for node, value in zip(draft.inputs, samples[number % len(samples)], strict=True)
         )
-        for number in range(_PADDED)
+        for number, share in enumerate(_UNMASKED_SHARES)
     )
     before = samples if has_state(draft) else ()
     return made if _runs(draft, *before, *made) else ()

@@ -1,0 +1,52 @@
+"""Samples and a metric from files, and `fxmend verify`."""
+
+import json
+
+import numpy as np
+import pytest
+
+SCORES = """\
+def nearness(want, got):
+    return -(want - got).abs().max()
+"""
+
+
+@pytest.fixture
+def files(project):
+    (project / "scores.py").write_text(SCORES)
+    images = np.random.default_rng(0).standard_normal((5, 3, 6, 10), dtype=np.float32)
+    np.save(project / "images.npy", images)
+    np.save(project / "bright.npy", images[:1] * 20)
+
+
+def test_lower_checks_on_both_kinds_of_samples_and_by_a_metric(cli, files):
+    line = "lower nets.py:dilated -t xnnpack:int8 -o m.pte --calibration images.npy --format json"
+    result = cli(f"{line} --metric scores.py:nearness --floor -0.5")
+    verification = json.loads(result.stdout)["verification"]
+    assert result.exit_code == 0 and verification["samples"] == 5
+    assert -0.5 < verification["metrics"][0]["score"] < 0
+    result = cli(f"{line} --validation bright.npy")
+    assert result.exit_code == 1 and "validation sample 1" in result.stdout
+
+
+def test_verify_takes_any_program(cli, files):
+    assert cli("lower nets.py:dilated -t xnnpack -o m.pte").exit_code == 0
+    result = cli("verify nets.py:dilated m.pte --samples images.npy -o report.json")
+    assert result.exit_code == 0 and "on 5 samples" in result.stdout
+    assert cli("verify nets.py:dilated m.pte").exit_code == 0
+    result = cli("verify nets.py:circular m.pte")
+    assert result.exit_code == 1 and "wrong-result[RUN004]" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--metric scores.py:nearness", "--floor"),
+        ("--metric scores.py --floor 1", "names no function"),
+        ("--metric scores.py:other --floor 1", "such as one of: nearness"),
+        ("--validation absent.npy", "absent.npy"),
+        ("--validation images.npy --no-verify", "only check"),
+    ],
+)
+def test_a_bad_option_names_its_cause(refused, files, options, cause):
+    assert cause in refused(f"lower nets.py:dilated -t xnnpack -o m.pte {options}")
