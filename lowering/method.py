@@ -88,9 +88,7 @@ class MethodLowering:
         if self.quantizes:
             self._quantize_and_lower()
         else:
-            self._lower(self.built.draft, takes_loss=bool(self.settings.metric))
-            if self.verdict.failure and self.settings.metric:
-                self._lower(self.built.draft)
+            self._lower(self.built.draft)
         if self.verifier and self.built.result:
             self._find_assumptions(self.verifier, self.built.result.compiled.buffer)
 
@@ -214,7 +212,7 @@ class MethodLowering:
     def _is_right(self) -> bool:
         return bool(self.built.result) and not self.verdict.failure
 
-    def _lower(self, draft: Draft, takes_loss: bool = False) -> None:
+    def _lower(self, draft: Draft) -> None:
         if self.quantizes:
             self.report = self.settings.pipeline.run_again(draft, self.context, self.report)
         self.backend.prepare(draft)
@@ -225,8 +223,15 @@ class MethodLowering:
             samples = [*self.verifier.chosen(draft, self.simulated, half), *made_up]
             self._notes = [*self._notes, *notes]
         self.clock.say("lowering and executing" if samples else "lowering")
-        self.built, self.assumptions = self.builder.build(draft, samples, takes_loss), []
-        self.judge(self.built.result.answers if self.built.result else [])
+        # Where the draft's limits are not the model's, rounding matters only if the latter fail.
+        is_lenient = bool(self.quantizes or self.settings.metric)
+        for takes_loss in (True, False) if is_lenient else (False,):
+            self.built, self.assumptions = self.builder.build(draft, samples, takes_loss), []
+            self.judge(self.built.result.answers if self.built.result else [])
+            if not (
+                self.verdict.failure and self.built.result and self.built.result.verdict.failure
+            ):
+                break
 
     def _find_assumptions(self, verifier: Verifier, buffer: bytes) -> None:
         self.assumptions += range_assumptions(self.original, self.built.draft, self.target)

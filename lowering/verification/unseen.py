@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fxmend.diagnostics.report import Assumption
 from fxmend.lowering.verification.samples import Sample, has_state
-from fxmend.passes.graph.draft import ASSERT_METADATA, Draft
+from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import Runner
 from fxmend.passes.graph.ops import CASTS, MOVES, aten, family_of, ops
 from fxmend.passes.graph.source import source_of
@@ -20,6 +20,7 @@ from fxmend.passes.graph.tensors import tensors_in
 
 _MASKING = ops("rsub eq ne logical_not bitwise_not masked_fill where scaled_dot_product_attention")
 _INDEXING = ops("index index_put index_select gather scatter index_copy index_add embedding")
+_READ_NO_VALUES = ops("sym_size _assert_tensor_metadata")
 # Odd, and just past the integers that fp16 and int32 hold.
 _PAST_LIMITS = (2**12 + 1, 2**31 + 1)
 _UNMASKED_SHARES = (1 / 2, 1 / 16, 3 / 4, 1 / 4, 1 / 8)
@@ -68,7 +69,7 @@ def integer_probes(draft: Draft, large: bool) -> Iterator[Sample]:
         if not len(values) or values.min() < 0:
             continue
         readers, name, most = _readers(node), node.name, int(values.max())
-        indexing = [reader for reader in readers if family_of(reader.target) in _INDEXING]
+        indexing = [reader for operand, reader in _uses(node) if _is_index(operand, reader)]
         variants = (
             [(-1 - seen[0], "negative", f"right for `{name}` >= 0", indexing)] if indexing else []
         )
@@ -109,20 +110,23 @@ def _masks(reader: Node) -> bool:
     return bool(is_less_one) or family_of(reader.target) in _MASKING
 
 
+def _is_index(operand: Node, reader: Node) -> bool:
+    return family_of(reader.target) in _INDEXING and operand is not reader.args[0]
+
+
 def _readers(node: Node) -> list[Node]:
-    """Those that read its values, through copies and casts."""
-    found, pending = [], [(node, user) for user in node.users]
+    return [reader for _, reader in _uses(node)]
+
+
+def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each node that reads its values, through copies and casts, with the operand that it reads."""
+    pending = [(node, user) for user in node.users]
     for operand, user in pending:
         op = family_of(user.target)
         if op in MOVES | CASTS | {operator.getitem} and user.args[0] is operand:
             pending += [(user, further) for further in user.users]
-        elif (
-            user.op == "call_function"
-            and user.target is not ASSERT_METADATA
-            and op is not aten.sym_size
-        ):
-            found.append(user)
-    return found
+        elif user.op == "call_function" and op not in _READ_NO_VALUES:
+            yield operand, user
 
 
 def _runs(draft: Draft, *calls: tuple[Any, ...]) -> bool:

@@ -32,7 +32,7 @@ from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.tensors import bytes_of, tensors_in
 
 # An emulator does about so much work in a minute. Between the two counts, that sets the number.
-_WORK = 4e9
+_WORK = 1e9
 _EXECUTED, _EXECUTED_IN_ORDER = (4, 16), (16, 256)
 
 
