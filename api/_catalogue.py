@@ -19,6 +19,7 @@ from fxmend.passes.rules.casts import Casts
 from fxmend.passes.rules.constants import FoldConstants
 from fxmend.passes.rules.convolutions import Convolutions
 from fxmend.passes.rules.indexing import Indexing
+from fxmend.passes.rules.integers import Integers
 from fxmend.passes.rules.masks import Masks
 from fxmend.passes.rules.norms import Norms
 from fxmend.passes.rules.padding import Padding
@@ -35,6 +36,7 @@ T = TypeVar("T")
 PASSES: tuple[Pass, ...] = (
     Program(),
     FoldConstants(),
+    Integers(),
     Masks(),
     DecomposeColIm(),
     Convolutions(),

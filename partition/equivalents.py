@@ -67,6 +67,8 @@ def _sort(x: Tensor, dim: int, descending: bool) -> Any:
 
 
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {
+    aten.__lshift__.Scalar: lambda x, bits: x * 2**bits,
+    aten.__rshift__.Scalar: lambda x, bits: torch.div(x, 2**bits, rounding_mode="floor"),
     aten.bitwise_not.default: lambda x: x.logical_not() if x.dtype is torch.bool else -1 - x,
     aten.bucketize.Tensor: _bucketize,
     aten.clamp.Tensor: _clamp,

@@ -21,6 +21,7 @@ from fxmend.passes.graph.evaluate import NoValues
 from fxmend.passes.graph.ops import CONVOLUTIONS, PERMUTES, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rules.integers import goes_to_cpu
 
 _FP16_LARGEST_EXPONENT = math.log(torch.finfo(torch.float16).max)
 _FUSE_ACTIVATIONS = CONVOLUTIONS | ops("linear matmul mm bmm addmm")
@@ -216,7 +217,7 @@ class IntegerDivision(Rule):
     ops: Ops = ops("floor_divide")
     effect: Effect = Effect.CRASH
     scope: Scope = Scope(backend="qnn", since="1.1")
-    remedy: str = "divides with rounding_mode='floor', which runs on the CPU"
+    remedy: str = "divides with rounding_mode='floor', which INT002 or INT003 then makes exact"
     witness = Witness(lambda i: i // 2, lambda: torch.randint(9, (3, 5)))
 
     def check(self, call: Call) -> Violation | None:
@@ -245,6 +246,8 @@ class IntegerProduct(Rule):
 
     def check(self, call: Call) -> Violation | None:
         if not isinstance(call.result, Tensor) or is_float(call.node) or call.is_constant:
+            return None
+        if goes_to_cpu(call):
             return None
         return Violation(f"QNN may refuse {call.name} of {call.result.dtype}")
 

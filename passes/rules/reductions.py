@@ -14,7 +14,9 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.ops import Ops, aten, ops
-from fxmend.passes.rewriting.rewrite import Rewrite
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rules.integers import goes_to_cpu
+from fxmend.passes.rules.wide_integers import cpu_integers
 
 
 class ExtremeWithIndices(Rule):
@@ -96,7 +98,11 @@ def _of_everything(name: str, x: Tensor, dtype: torch.dtype, shape: list[int]) -
 
 
 class IntegerSum(Rule):
-    """A sum of integers or booleans is int64, which QNN's ReduceSum refuses."""
+    """A sum of integers or booleans is int64, which QNN's ReduceSum refuses.
+
+    HTP sums int32 exactly up to 2**24. The fix is applied where the sum provably stays below that,
+    or where it only becomes an index, a float or a truth value, and the samples stay far below.
+    """
 
     code: str = "RED003"
     ops: Ops = ops("sum cumsum")
@@ -108,11 +114,13 @@ class IntegerSum(Rule):
     def check(self, call: Call) -> Violation | None:
         if "dim" not in call or call.dim in (None, ()) or call.result.dtype is not torch.int64:
             return None
-        if call.op is aten.sum or call.input.dtype is torch.bool:
+        if (call.op is aten.sum or call.input.dtype is torch.bool) and not goes_to_cpu(call):
             return Violation(f"{call.name} gives int64")
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
+        if call.node in call.analysis(cpu_integers):
+            raise Declined("its sums may pass 2**24, beyond which HTP rounds them")
         keepdim = [call.keepdim] if "keepdim" in call else []
         return Rewrite(_as_int32, call.name, call["input"], call["dim"], *keepdim)
 

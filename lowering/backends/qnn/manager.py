@@ -1,4 +1,4 @@
-"""Put fxmend's LayoutTransform and FoldQDQ in the places of the stock ones."""
+"""Put fxmend's LayoutTransform, FoldQDQ and narrowing of integers in the places of the stock ones."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from fxmend.lowering.backends.backend import Trace
 from fxmend.lowering.backends.pinning import disguise_pinned, unmask
 from fxmend.lowering.backends.qnn.fold import FoldAdapter
+from fxmend.lowering.backends.qnn.integers import NarrowOffTheCpu
 from fxmend.lowering.backends.qnn.layout import BYTES_PERMUTED, LayoutAdapter
 from fxmend.lowering.backends.qnn.outputs import order_by_outputs
 from fxmend.lowering.worker import blame
@@ -35,8 +36,10 @@ def own_passes(trace: Trace) -> Any:
     class Fold(FoldAdapter):
         records = trace.passes
 
+    replaced = {stock.LayoutTransform: Layout, stock.FoldQDQ: Fold, stock.I64toI32: NarrowOffTheCpu}
+
     def own(a_pass: Any) -> Any:
-        return {stock.LayoutTransform: Layout, stock.FoldQDQ: Fold}.get(a_pass, a_pass)
+        return replaced.get(a_pass, a_pass)
 
     class Manager(base):
         @classmethod
