@@ -27,6 +27,7 @@ from fxmend.passes.rules.pooling import Pooling
 from fxmend.passes.rules.products import Products
 from fxmend.passes.rules.program import Program
 from fxmend.passes.rules.quantizer import Annotation, Quantizer
+from fxmend.passes.rules.ranges import Ranges
 from fxmend.passes.rules.rank import Ranks
 from fxmend.passes.rules.reductions import Reductions
 from fxmend.passes.rules.resizing import Resizing
@@ -44,6 +45,7 @@ PASSES: tuple[Pass, ...] = (
     Resizing(),
     Padding(),
     Norms(),
+    Ranges(),
     Arithmetic(),
     Casts(),
     Products(),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxmend.passes.forms.pieces import around_axis, take, triangle
 from fxmend.passes.graph.ops import aten
+from fxmend.passes.rules.sorting import bucketize, sort_by_topk
 
 
 def _windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
@@ -51,42 +52,40 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
     return result if keepdim else result.reshape(x.sum(dims).shape)
 
 
-def _bucketize(x: Tensor, edges: Tensor, *, out_int32: bool, right: bool) -> Tensor:
-    column, row = x.reshape(-1, 1), edges.reshape(1, -1)
-    passed = (column >= row if right else column > row).to(torch.int32).sum(1, dtype=torch.int32)
-    return passed.reshape(x.shape).to(torch.int32 if out_int32 else torch.int64)
-
-
 def _one_hot(x: Tensor, classes: int) -> Tensor:
     hits = x.reshape(-1, 1).to(torch.int32) == torch.arange(classes, dtype=torch.int32)[None]
     return hits.to(torch.int32).to(torch.int64).reshape(*x.shape, classes)
 
 
-def _sort(x: Tensor, dim: int, descending: bool) -> Any:
-    return x.topk(x.shape[dim], dim, descending)
+def _fmod(x: Tensor, other: Any) -> Tensor:
+    return x - (x / other).trunc() * other
 
 
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.__lshift__.Scalar: lambda x, bits: x * 2**bits,
     aten.__rshift__.Scalar: lambda x, bits: torch.div(x, 2**bits, rounding_mode="floor"),
     aten.bitwise_not.default: lambda x: x.logical_not() if x.dtype is torch.bool else -1 - x,
-    aten.bucketize.Tensor: _bucketize,
+    aten.bucketize.Tensor: bucketize,
     aten.clamp.Tensor: _clamp,
-    aten.erfc.default: lambda x: x.erf() * -1 + 1,
     aten.exp2.default: lambda x: (x * math.log(2)).exp(),
-    aten.fmod.Scalar: lambda x, other: x - (x / other).trunc() * other,
-    aten.fmod.Tensor: lambda x, other: x - (x / other).trunc() * other,
-    aten.log1p.default: lambda x: (x + 1).log(),
-    aten.log_sigmoid.default: lambda x: x.clamp(max=0) + x.abs().sigmoid().log(),
     aten.logical_or.default: lambda x, other: _truth(x) | _truth(other),
     aten.logical_xor.default: lambda x, other: _truth(x) ^ _truth(other),
     aten.logsumexp.default: _logsumexp,
     aten.one_hot.default: _one_hot,
-    aten.sort.default: _sort,
+    aten.sort.default: sort_by_topk,
+    aten.sort.stable: lambda x, *, stable, dim, descending: sort_by_topk(x, dim, descending),
     aten.tril.default: functools.partial(triangle, torch.tril),
     aten.triu.default: functools.partial(triangle, torch.triu),
     aten.unfold.default: _windows,
     aten.var_mean.correction: lambda x, dim, *, correction, keepdim: _spread(
         x, dim, correction, keepdim
     ),
+}
+
+# These round, or cancel, where the operator does not. OPS005 gives the bounds.
+NEAR_EQUIVALENTS: dict[Any, Callable[..., Any]] = {
+    aten.erfc.default: lambda x: x.erf() * -1 + 1,
+    aten.fmod.Scalar: _fmod,
+    aten.fmod.Tensor: _fmod,
+    aten.log_sigmoid.default: lambda x: x.clamp(max=0) + x.abs().sigmoid().log(),
 }

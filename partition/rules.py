@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxmend.diagnostics import Effect
-from fxmend.partition.equivalents import EQUIVALENTS
+from fxmend.partition.equivalents import EQUIVALENTS, NEAR_EQUIVALENTS
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
@@ -22,6 +22,7 @@ from fxmend.passes.graph.ops import (
     FILLS_LIKE,
     IDENTITIES,
     MOVES,
+    Ops,
     aten,
     is_kept_whole,
     ops,
@@ -124,6 +125,10 @@ def _names(leaves: Iterable[str]) -> str:
     return ", ".join(leaf.removeprefix("aten.").removesuffix(".default") for leaf in leaves)
 
 
+def _is_near(call: Call) -> bool:
+    return call.node.target in NEAR_EQUIVALENTS and is_float(call.node) and not call.is_constant
+
+
 class _Respelling(Rule):
     remedy: str = "spells it in operators that the backend has"
 
@@ -132,6 +137,8 @@ class _Respelling(Rule):
             return fold(call)
         if call.node.target in EQUIVALENTS:
             return call.rewritten(EQUIVALENTS[call.node.target])
+        if _is_near(call):
+            raise Declined("OPS005 mends it, within a bound")
         if call.op in ADAPTIVE_MAX:
             return UnevenAdaptiveMax().rewrite(call)
         if call.op in MAX_POOLS:
@@ -160,6 +167,10 @@ class NoKernel(_Respelling):
     witness = Witness(lambda x: x.sort().values, (3, 7), target="xnnpack")
 
     def check(self, call: Call) -> Violation | None:
+        return None if _is_near(call) else self.missing(call)
+
+    @staticmethod
+    def missing(call: Call) -> Violation | None:
         left = _left_over(call)
         if missing := [leaf for leaf in left if not _has_kernel(leaf)]:
             return Violation(f"neither {call.target.backend} nor the CPU has {_names(missing)}")
@@ -183,7 +194,40 @@ class NoBuilder(_Respelling):
 
     def check(self, call: Call) -> Violation | None:
         left = [leaf for leaf in _left_over(call) if _has_kernel(leaf)]
+        if not left or _is_near(call):
+            return None
+        return Violation(f"QNN has no builder for {_names(left)}")
+
+
+class NearEquivalent(Rule):
+    """As OPS001 and OPS002, for an operator whose other spelling loses digits.
+
+    `erfc` and `logsigmoid` are within 2e-7 absolutely, so their tails become zero. `fmod` is within
+    a rounding of the dividend, or off by the divisor where the quotient rounds to a whole number.
+    It gives NaN for an infinite divisor.
+    """
+
+    code: str = "OPS005"
+    ops: Ops = ops("erfc fmod log_sigmoid")
+    effect: Effect = Effect.CPU_FALLBACK
+    remedy: str = (
+        "spells it in operators that the backend has, to within a rounding of 1 or of the operand"
+    )
+    exact: bool = False
+    witness = Witness(lambda x: torch.fmod(x * 3, 1.3), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if not _is_near(call):
+            return None
+        if missing := NoKernel.missing(call):
+            return Violation(missing.message, Effect.CRASH)
+        left = _left_over(call) if call.target.backend == "qnn" else []
         return Violation(f"QNN has no builder for {_names(left)}") if left else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if not _is_near(call):
+            raise Declined("it has no other spelling")
+        return call.rewritten(NEAR_EQUIVALENTS[call.node.target])
 
 
 class StrandedConstant(_Respelling):
@@ -252,4 +296,10 @@ class NotDelegated(Rule):
 class Delegation(Pass):
     """The last resort for an operator, after each subject's own rules."""
 
-    preconditions: tuple[Rule, ...] = (NoKernel(), StrandedConstant(), NoBuilder(), NotDelegated())
+    preconditions: tuple[Rule, ...] = (
+        NoKernel(),
+        StrandedConstant(),
+        NoBuilder(),
+        NearEquivalent(),
+        NotDelegated(),
+    )

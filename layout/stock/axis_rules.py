@@ -34,6 +34,7 @@ from fxmend.passes.graph.qdq import is_transparent
 from fxmend.passes.graph.tensors import is_float, rank_of, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules import padding
+from fxmend.passes.rules.sorting import with_ties_in_order
 
 
 def _last_axis(call: Call) -> int:
@@ -166,7 +167,7 @@ class SortedIndices(Rule):
     ops: Ops = ops("topk sort argsort")
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
-    remedy: str = "casts the indices explicitly"
+    remedy: str = "casts the indices explicitly, and puts a sort's ties in PyTorch's order"
     witness = Witness(lambda x: tuple(x.topk(2)), (3, 5))
 
     def check(self, call: Call) -> Violation | None:
@@ -201,7 +202,8 @@ def _topk(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _sort(x: Tensor, dim: int, descending: bool, indices_only: bool) -> Any:
     values, indices = x.sort(dim, descending)
-    return _widened(indices) if indices_only else (values, _widened(indices))
+    indices = with_ties_in_order(values, _widened(indices), dim)
+    return indices if indices_only else (values, indices)
 
 
 class NegativeSliceAxis(Rule):

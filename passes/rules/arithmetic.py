@@ -22,6 +22,7 @@ from fxmend.passes.graph.ops import CONVOLUTIONS, PERMUTES, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.integers import goes_to_cpu
+from fxmend.passes.rules.ranges import LEAST_EXPONENT
 
 _FP16_LARGEST_EXPONENT = math.log(torch.finfo(torch.float16).max)
 _FUSE_ACTIVATIONS = CONVOLUTIONS | ops("linear matmul mm bmm addmm")
@@ -48,7 +49,9 @@ class ScaledElu(Rule):
             )
         # CELU has a decomposition of its own, which never reaches the builder.
         # SELU's 5% is within the noise of 8 bits.
-        slight = call.op is aten.celu or (call.op is aten.selu and call.precision.quantized)
+        slight = call.op is aten.celu or (
+            call.op is aten.selu and call.precision.activation_bits == 8
+        )
         return Violation(f"{call.name} scales its elu", quiet=slight)
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -119,13 +122,16 @@ class Softplus(Rule):
     """QNN has no softplus, and its decomposition compares with a number, which runs on the CPU.
 
     It also takes `exp` of values up to 20, where fp16 ends at `exp(11)`. Mish has it inside.
+    In floats the fix is within 0.0001 of softplus, relatively, down to `exp(-80)`. For mish and in a
+    quantized graph it is shorter, and within `2e-7 * max(1, |x|)`.
     """
 
     code: str = "ARI003"
     ops: Ops = ops("softplus mish")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN
-    remedy: str = "uses the stable form, relu(x) - log(sigmoid(|x|))"
+    remedy: str = "uses the stable form, relu(x) - log(sigmoid(|x|)), which is within 0.0001"
+    exact: bool = False
     witness = Witness(F.softplus, (3, 8))
 
     def check(self, call: Call) -> Violation | None:
@@ -139,19 +145,25 @@ class Softplus(Rule):
         return Violation(f"QNN has no builder for {call.name}")
 
     def rewrite(self, call: Call) -> Rewrite:
-        return call.rewritten(_softplus if call.op is aten.softplus else _mish)
+        if call.op is aten.mish:
+            return call.rewritten(_mish)
+        return call.rewritten(_softplus, not call.precision.quantized)
 
 
-def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+def _softplus(with_tail: bool, x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     z = x if beta == 1 else x * beta
     smooth = z.relu() - z.abs().sigmoid().log()
+    if with_tail:
+        # A sigmoid near 1 has few digits left for small results. This is a Padé form of log1p.
+        small = z.clamp(LEAST_EXPONENT, -2).exp()
+        smooth = torch.where(z < -2, small * ((small + 6) / (small * 4 + 6)), smooth)
     # Past 17 the two branches are the same float32.
     smooth = smooth if threshold >= 17 else torch.where(z > threshold, z, smooth)
     return smooth if beta == 1 else smooth * (1 / beta)
 
 
 def _mish(x: Tensor) -> Tensor:
-    return x * _softplus(x).tanh()
+    return x * _softplus(False, x).tanh()
 
 
 class ErrorFunction(Rule):

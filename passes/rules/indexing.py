@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
-from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import raised, take, with_size
+from fxmend.passes.graph.bounds import is_integer, proven_bounds
+from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import SPLITS, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
-from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
 from fxmend.passes.rules.quantizer import WRONG_CLIPPING, by_cat, clipped_share
 
 # A one-hot sum compares every index with every place.
-_MOST_COMPARISONS = 2**24
+_MOST_COMPARISONS = 2**22
 
 
 class IndexTensors(Rule):
@@ -109,7 +113,7 @@ class ScatterWithReduction(Rule):
     ops: Ops = ops("scatter_add scatter_reduce")
     effect: Effect = Effect.CRASH
     scope: Scope = Scope(backend="qnn", since="1.5")
-    remedy: str = "sums over a one-hot comparison of the indices"
+    remedy: str = "sums over a one-hot comparison of the indices, or accumulates with index_put"
     witness = Witness(
         lambda x, i, v: x.scatter_add(1, i, v), (3, 7), lambda: torch.randint(7, (3, 4)), (3, 4)
     )
@@ -126,11 +130,23 @@ class ScatterWithReduction(Rule):
     def rewrite(self, call: Call) -> Rewrite:
         if call.get("reduce", "sum") != "sum" or not call.get("include_self", True):
             raise Declined("it does not simply add")
-        if call.index.numel() * call.input.shape[call.dim] > _MOST_COMPARISONS:
+        arguments = call["input"], call.dim % call.input.dim(), call["index"], call["src"]
+        comparisons = call.index.numel() * call.input.shape[call.dim]
+        if comparisons > SMALL_CONSTANT and is_float(call.node) and not call.precision.quantized:
+            return Rewrite(_accumulated, *arguments)
+        if comparisons > _MOST_COMPARISONS:
             raise Declined("there are too many indices to compare one by one")
-        return Rewrite(
-            _one_hot_sum, call["input"], call.dim % call.input.dim(), call["index"], call["src"]
-        )
+        return Rewrite(_one_hot_sum, *arguments)
+
+
+def _accumulated(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    starts = torch.arange(x.numel(), dtype=torch.int32).reshape(x.shape).narrow(dim, 0, 1)
+    for axis, size in enumerate(index.shape):
+        source = take(source, axis, range(size))
+        starts = starts if axis == dim else take(starts, axis, range(size))
+    places = index.to(torch.int32) * math.prod(x.shape[dim + 1 :]) + starts
+    flat = x.reshape(-1, 1).index_put((places.reshape(-1),), source.reshape(-1, 1), True)
+    return flat.reshape(x.shape)
 
 
 def _one_hot_sum(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
@@ -138,8 +154,10 @@ def _one_hot_sum(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
         source = take(source, axis, range(size))
     lines = math.prod(index.shape[:dim]), 1, index.shape[dim], math.prod(index.shape[dim + 1 :])
     places = torch.arange(x.shape[dim], dtype=torch.int32).reshape(1, -1, 1, 1)
-    hits = (index.to(torch.int32).reshape(lines) == places).to(x.dtype)
-    sums = (hits * source.reshape(lines)).sum(2).reshape(with_size(index.shape, dim, x.shape[dim]))
+    hits = index.to(torch.int32).reshape(lines) == places
+    # A product with zero would spread NaN and infinity.
+    terms = torch.where(hits, source.reshape(lines), torch.zeros(1, 1, 1, 1, dtype=x.dtype))
+    sums = terms.sum(2, dtype=x.dtype).reshape(with_size(index.shape, dim, x.shape[dim]))
     missing = [
         n
         for have, want in reversed(list(zip(sums.shape, x.shape, strict=True)))
@@ -251,27 +269,89 @@ class AssignmentToOneIndex(Rule):
 
 
 class NegativeIndices(Rule):
-    """HTP's quantized gather does not count a negative index from the end of the axis."""
+    """HTP's gather of codes or integers does not count a negative index from the end."""
 
     code: str = "IDX008"
-    ops: Ops = ops("index _unsafe_index")
+    ops: Ops = ops("index _unsafe_index take")
     effect: Effect = Effect.WRONG_RESULT
-    scope: Scope = QNN_QUANTIZED
+    scope: Scope = QNN
     remedy: str = "counts the indices from the start"
-    witness = Witness(lambda x: x[:, [-1, 0]], (3, 5))
+    witness = Witness(lambda x: x[:, [-1, 0]], (3, 5), target="qnn:SM8650:8a8w")
 
     def check(self, call: Call) -> Violation | None:
-        indices = [call.source_of(index) for index in call["indices"] if index is not None]
-        if len(indices) > 1 or indices[0].result.dtype is torch.bool or not is_float(call.node):
+        if is_float(call.node) and not call.precision.quantized:
             return None
-        if indices[0].value_range()[0] < 0:
-            return Violation("an index is negative")
-        # Other inputs may hold negative indices.
-        computed = call.may_tidy and not indices[0].is_constant
-        return Violation("an index may be negative", quiet=True) if computed else None
+        return _if_negative(call) if len(_indices_of(call)) == 1 else None
 
     def rewrite(self, call: Call) -> Rewrite:
+        if call.op is aten.take:
+            return call.rewritten(lambda x, index: _flat_index(x.reshape(-1), [index]))
         return call.rewritten(_flat_index)
+
+
+def _indices_of(call: Call) -> list[Node]:
+    indices = call["indices"] if "indices" in call else [call["index"]]
+    return [index for index in indices if index is not None]
+
+
+def _may_be_negative(call: Call, index: Node | None) -> bool:
+    return index is not None and call.analysis(proven_bounds)[index].low < 0
+
+
+def _if_negative(call: Call) -> Violation | None:
+    indices = _indices_of(call)
+    if not all(map(is_integer, indices)) or Mark.CPU.of(call.node):
+        return None
+    doubtful = [call.source_of(index) for index in indices if _may_be_negative(call, index)]
+    if any(index.value_range()[0] < 0 for index in doubtful):
+        return Violation("an index is negative")
+    # Other inputs may hold negative indices.
+    return Violation("an index may be negative", quiet=True) if doubtful else None
+
+
+class NegativePlaces(Rule):
+    """HTP's scatter does not count a negative index from the end, and writes somewhere else.
+
+    The fix is applied wherever an index is not provably positive.
+    """
+
+    code: str = "IDX009"
+    ops: Ops = ops("index_put index_fill")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "counts the indices from the start"
+    witness = Witness(
+        lambda x, at, rows: (x * 2).index_put((at,), rows),
+        (6, 8),
+        lambda: torch.tensor([-1, 2]),
+        (2, 8),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        return _if_negative(call)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if not all(map(is_integer, _indices_of(call))):
+            raise Declined("it has a boolean index")
+        if call.op is aten.index_fill:
+            return call.rewritten(_filled_from_start)
+        doubtful = [_may_be_negative(call, index) for index in call["indices"]]
+        return call.rewritten(_put_from_start, doubtful)
+
+
+def _from_start(index: Tensor, size: int) -> Tensor:
+    # The clamp changes no index that PyTorch takes, and proves the result positive.
+    return torch.where(index < 0, index + size, index).clamp(min=0)
+
+
+def _filled_from_start(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    return x.index_fill(dim, _from_start(index, x.shape[dim]), value)
+
+
+def _put_from_start(doubtful: list[bool], x: Tensor, indices: list[Any], *rest: Any) -> Tensor:
+    axes = zip(indices, x.shape, doubtful, strict=False)
+    indices = [_from_start(index, size) if wrap else index for index, size, wrap in axes]
+    return aten.index_put.default(x, indices, *rest)  # type: ignore[no-any-return]
 
 
 class Indexing(Pass):
@@ -284,4 +364,5 @@ class Indexing(Pass):
         RollOfNegativeAxis(),
         AssignmentToOneIndex(),
         NegativeIndices(),
+        NegativePlaces(),
     )

@@ -22,10 +22,10 @@ from fxmend.passes.graph.bounds import (
     proven_bounds,
 )
 from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.ops import Ops, aten
+from fxmend.passes.graph.ops import Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
-from fxmend.passes.rules.wide_integers import cpu_integers, long_division
+from fxmend.passes.rules.wide_integers import IN_FLOAT32, cpu_integers, long_division
 
 # Long division compares each element with every multiple that a digit can stand for.
 _FEW_ELEMENTS, _BITS_FOR_FEW, _BITS_FOR_MANY = 4096, 8, 3
@@ -79,11 +79,20 @@ def _kind_of(call: Call) -> str | None:
 def _on_cpu(kind: str, x: Any, divisor: Any) -> Tensor:
     """In spellings that the backend's passes do not turn into a float division."""
     x = x if isinstance(x, Tensor) else torch.tensor(x)
-    if kind in ("floor", "trunc"):
-        return torch.divide(x, divisor, rounding_mode=kind)
+    if torch.result_type(x, divisor).is_floating_point:
+        if kind in ("floor", "trunc"):
+            return torch.divide(x, divisor, rounding_mode=kind)
+        return torch.fmod(x, divisor) if kind == "fmod" else _remainder_by_fmod(x, divisor)
+    # The CPU's other divisions go through float64, which ends at 53 bits.
+    quotient = torch.divide(x, divisor, rounding_mode="floor")
+    if kind in ("trunc", "fmod"):
+        overshot = (quotient < 0) & (quotient * divisor != x)
+        quotient = torch.where(overshot, quotient + 1, quotient)
+    return quotient if kind in ("floor", "trunc") else x - quotient * divisor
+
+
+def _remainder_by_fmod(x: Tensor, divisor: Any) -> Tensor:
     rest = torch.fmod(x, divisor)
-    if kind == "fmod":
-        return rest
     if isinstance(divisor, Tensor):
         return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
     return torch.where(rest < 0 if divisor > 0 else rest > 0, rest + divisor, rest)
@@ -153,8 +162,8 @@ def by_long_division(call: Call) -> Rewrite:
     if not is_integer(call.node):
         raise Declined("it divides floats")
     if divisor is None:
-        if kind == "remainder":
-            return Rewrite(_on_cpu, kind, *call.node.args[:2])
+        if kind == "remainder" and isinstance(call.input, Tensor):
+            return Rewrite(_remainder_by_fmod, *call.node.args[:2])
         raise Declined("the divisor is not one positive number")
     if call.input.shape != call.result.shape:
         raise Declined("the divisor broadcasts the dividend")
@@ -191,7 +200,9 @@ def _long_division(rest: Tensor, divisor: int, most: int) -> tuple[Tensor, Tenso
         digit = passed.sum(1, dtype=torch.int32)
         part = digits.to(torch.int32).index_select(0, digit) if shift else digit
         quotient = part if quotient is None else quotient + part
-        rest = rest - multiples.index_select(0, digit)
+        # The clamp changes nothing, and lets the bounds of what follows be proved.
+        most_left = divisor - 1 if not shift and divisor <= IN_FLOAT32.high else None
+        rest = (rest - multiples.index_select(0, digit)).clamp(0, most_left)
     return rest - rest if quotient is None else quotient, rest
 
 
@@ -227,10 +238,49 @@ def _overflows(call: Call) -> bool:
     return not Bounds(*map(int, call.value_range())).within(Bounds(-(2**31), 2**31))
 
 
+class SumInFloat32(Rule):
+    """The CPU's kernel for a sum along one axis adds integers in float32, exact only to 2**24."""
+
+    code: str = "INT005"
+    ops: Ops = ops("sum")
+    effect: Effect = Effect.WRONG_RESULT
+    remedy: str = "sums along a second axis of size 1 too, which the CPU does in integers"
+    witness = Witness(
+        lambda t: (t.sum(1) - t[:, 0] * 8).abs(),
+        lambda: 10**12 + torch.randint(100, (4, 8)),
+        target="portable",
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if not is_integer(call.node) or len(call.get("dim") or ()) != 1 or not call.input.dim():
+            return None
+        if call.target.backend == "qnn" and call.node not in call.analysis(cpu_integers):
+            return None
+        if call.analysis(proven_bounds)[call.node].within(IN_FLOAT32):
+            return None
+        shows = not call.analysis(likely_bounds)[call.node].within(IN_FLOAT32) and (
+            Scope(since="1.6").covers(call.target)
+            and max(map(abs, call.value_range())) > 2 * IN_FLOAT32.high
+        )
+        return Violation("the CPU sums integers in float32", quiet=not shows)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if not is_integer(call.node) or not call.input.dim() or len(call.get("dim") or ()) != 1:
+            raise Declined("it is no sum of integers along one axis")
+        dim = call.dim[0] % call.input.dim()
+        return Rewrite(_summed, call["input"], dim, call.keepdim, call.result.dtype)
+
+
+def _summed(x: Tensor, dim: int, keepdim: bool, dtype: torch.dtype) -> Tensor:
+    total = x.unsqueeze(dim).sum((dim, dim + 1), dtype=dtype)
+    return total.unsqueeze(dim) if keepdim else total
+
+
 class Integers(Pass):
     preconditions: tuple[Rule, ...] = (
         ExactOnCpu(),
         DivisionInFloat(),
         UnboundedDivision(),
         BeyondInt32(),
+        SumInFloat32(),
     )

@@ -52,7 +52,8 @@ class MaskTakesTheRange(Rule):
 
     The quantizer turns infinity into minus the number of codes, so real scores get a step of about
     1. The fix changes a row that is wholly masked, and lets masked places keep a weight of at most
-    0.00001 while the scores stay within their calibrated range.
+    0.00001 while the scores stay within their calibrated range. A huge factor is a mask only where
+    it multiplies zeros and ones.
     """
 
     code: str = "MSK001"
@@ -71,11 +72,12 @@ class MaskTakesTheRange(Rule):
     def check(self, call: Call) -> Violation | None:
         if not call.will_be_quantized or not is_float(call.node) or not _softmax_after(call):
             return None
-        if any(_is_huge(_least(call, argument)) for argument in call.node.args):
-            return Violation(
-                f"{call.name} masks the scores of a softmax with a huge negative number"
-            )
-        return None
+        others = [a for a in call.node.args if not _is_huge(_least(call, a))]
+        if len(others) == len(call.node.args):
+            return None
+        if call.op is aten.mul and not all(_is_switch(call, other) for other in others):
+            return None  # a temperature
+        return Violation(f"{call.name} masks the scores of a softmax with a huge negative number")
 
     def rewrite(self, call: Call) -> Rewrite:
         found = _softmax_after(call)
@@ -102,6 +104,14 @@ def _least(call: Call, argument: Any) -> Any:
         return argument
     operand = call.at(argument)
     return float(operand.constant().min()) if operand.is_constant and is_float(argument) else None
+
+
+def _is_switch(call: Call, argument: Any) -> bool:
+    """Whether a factor holds only zeros and ones."""
+    if not isinstance(argument, Node):
+        return argument in (0, 1)
+    values = call.at(argument).values()
+    return bool(((values == 0) | (values == 1)).all())
 
 
 def _with_fill(target: Any, fill: float, huge: list[bool], *args: Any) -> Tensor:
@@ -160,15 +170,17 @@ class MaskedAttention(Rule):
         scores = (query @ key.transpose(-2, -1)) * (
             query.shape[-1] ** -0.5 if scale is None else scale
         )
-        if mask is None:
-            mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-        mask = raised(mask, scores.dim())
-        masked = (
-            scores + mask
-            if mask.is_floating_point()
-            else scores.masked_fill(mask.logical_not(), -torch.inf)
-        )
-        return masked.softmax(-1) @ value
+        if mask is not None and mask.is_floating_point():
+            return (scores + raised(mask, scores.dim())).softmax(-1) @ value
+        hidden = is_in_the_future(query, key) if mask is None else mask.logical_not()
+        return scores.masked_fill(raised(hidden, scores.dim()), -torch.inf).softmax(-1) @ value
+
+
+def is_in_the_future(query: Tensor, key: Tensor) -> Tensor:
+    """What a causal mask hides. A small one is stored, and a large one computed on each run."""
+    size = query.shape[-2], key.shape[-2]
+    rows, columns = (torch.arange(length, dtype=torch.int32) for length in size)
+    return columns[None].expand(size) > rows[:, None]
 
 
 class Masks(Pass):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
@@ -16,9 +17,12 @@ from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.convolving import is_transposed
 from fxmend.passes.forms.pieces import per_channel
-from fxmend.passes.graph.ops import CONVOLUTIONS, Ops, aten, ops
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.evaluate import Runner
+from fxmend.passes.graph.ops import CONVOLUTIONS, Ops, arguments_of, aten, family_of, ops
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.constants import weights_of
+from fxmend.passes.rules.quantizer import WRONG_CLIPPING
 
 _BATCH_NORMS = ops("batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit")
 _GROUP_NORMS = ops("group_norm native_group_norm")
@@ -109,7 +113,7 @@ class BatchNormStatistics(Rule):
             if call.precision.activation_bits == 16:
                 error = max(error, _rms(bias), _rms(variance.sqrt() - 1))
             message = "batch_norm is quantized, and has no convolution to be folded into"
-            return Violation(message, quiet=error < 0.15)
+            return Violation(message, quiet=error < WRONG_CLIPPING)
         return _graded(drift, f"the variance is near eps={call.eps:g}, and the builder uses 1e-9")
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -149,7 +153,7 @@ def _over_batch(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
 
 
 class InstanceNormArguments(Rule):
-    """The instance norm builder ignores running statistics and eps.
+    """The instance norm builder ignores running statistics and eps, so dim images come out wrong.
 
     QNN also refuses the operator at rank 5, and at rank 3 with a batch, though it is kept whole.
     """
@@ -170,8 +174,9 @@ class InstanceNormArguments(Rule):
             return Violation("the weights of instance_norm depend on the inputs", Effect.CRASH)
         if not call.use_input_stats:
             return Violation("instance_norm uses running statistics, which the builder ignores")
-        drift = math.sqrt(1 + call.eps / max(float(call.producer().values().var()), 1e-12)) - 1
-        return _graded(drift, f"the variance is near eps={call.eps:g}, which the builder ignores")
+        # A later input may be dimmer than any sample, so it is mended all the same.
+        message = f"the variance is near eps={call.eps:g}, which the builder ignores"
+        return Violation(message, quiet=call.analysis(_drifts).get(call.node, 0) < _WRONG)
 
     def rewrite(self, call: Call) -> Rewrite:
         return (
@@ -179,6 +184,25 @@ class InstanceNormArguments(Rule):
             if call.use_input_stats
             else by_running_statistics(call)
         )
+
+
+def _drifts(draft: Draft) -> dict[Node, float]:
+    """The relative error of each instance norm without its eps, on the sample where it is worst."""
+    drifts: dict[Node, float] = {}
+
+    def observe(node: Node, value: Any) -> Any:
+        for norm in (user for user in node.users if family_of(user.target) is aten.instance_norm):
+            if norm.args[0] is node and not value.is_meta:
+                variance = value.float().flatten(2).var(2, correction=0)
+                size = (variance / (variance + arguments_of(norm)["eps"])).sqrt().nan_to_num()
+                drift = _rms((variance > 0).float() - size) / max(_rms(size), 1e-9)
+                drifts[norm] = max(drift, drifts.get(norm, 0))
+        return value
+
+    runner = Runner(draft, observe)
+    for sample in draft.model.samples:
+        runner(sample)
+    return drifts
 
 
 def _as_image(call: Call, groups: int) -> Rewrite:

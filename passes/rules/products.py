@@ -18,14 +18,16 @@ from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition
 from fxmend.passes.forms.pieces import fenced, raised, with_size
-from fxmend.passes.graph.ops import IDENTITIES, RESHAPES, Ops, aten, family_of, ops
+from fxmend.passes.graph.ops import IDENTITIES, RESHAPES, Ops, aten, call_by_name, family_of, ops
 from fxmend.passes.graph.qdq import Encoding, is_dq, operand_of, quantized
 from fxmend.passes.graph.tensors import tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rewriting.tracing import trace
+from fxmend.passes.rules.masks import is_in_the_future
 
 # A product by broadcasting holds every term at once.
 _MOST_TERMS = 2**22
+_LARGEST_STORED_MASK = 256 * 256
 
 
 class VectorOperand(Rule):
@@ -248,7 +250,7 @@ class CausalAttention(Rule):
     ops: Ops = ops("scaled_dot_product_attention")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN_FLOAT
-    remedy: str = "stores the mask"
+    remedy: str = "stores the mask, or for a long sequence compares stored positions on the NPU"
     witness = Witness(
         lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (1, 2, 6, 4)
     )
@@ -258,8 +260,18 @@ class CausalAttention(Rule):
 
     def rewrite(self, call: Call) -> Rewrite:
         size = call.query.shape[-2], call.key.shape[-2]
+        if math.prod(size) > _LARGEST_STORED_MASK:
+            return Rewrite(_with_computed_mask, call.node.target, call.arguments)
         mask = torch.full(size, -torch.inf, dtype=call.query.dtype).triu(1)
         return call.again(attn_mask=raised(mask, call.query.dim()), is_causal=False)
+
+
+def _with_computed_mask(target: Any, arguments: dict[str, Any]) -> Any:
+    query, key = arguments["query"], arguments["key"]
+    hidden = is_in_the_future(query, key)
+    fills = (raised(torch.tensor(v, dtype=query.dtype), query.dim()) for v in (-torch.inf, 0.0))
+    mask = torch.where(raised(hidden, query.dim()), *fills)
+    return call_by_name(target, arguments | {"attn_mask": mask, "is_causal": False})
 
 
 class Products(Pass):

@@ -36,7 +36,7 @@ from fxmend.passes.graph.tensors import is_float, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 QUANTIZED = Scope(quantized=True)
-WRONG_CLIPPING = 0.18  # an error of -15 dB
+WRONG_CLIPPING = 0.05  # a relative error well above the noise of 8 bits
 _PIECE_WRITES = ops("slice_scatter select_scatter")
 
 
@@ -60,7 +60,8 @@ def _written_by_cat(x: Tensor, piece: Tensor, dim: int, places: list[int]) -> Te
     size = x.shape[dim]
     piece = piece if piece.dim() == x.dim() else piece.unsqueeze(dim)
     if places != list(range(places[0], places[-1] + 1)):
-        order = [size + places.index(i) if i in places else i for i in range(size)]
+        written = {place: size + rank for rank, place in enumerate(places)}
+        order = [written.get(place, place) for place in range(size)]
         return take(joined([x, piece], dim), dim, order)
     kept = x.narrow(dim, 0, places[0]), x.narrow(dim, places[-1] + 1, size - places[-1] - 1)
     return joined([kept[0], piece, kept[1]], dim)

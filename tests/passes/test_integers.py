@@ -12,7 +12,7 @@ from fxmend.passes.graph.bounds import is_integer, proven_bounds
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.evaluate import Runner
 from fxmend.passes.graph.functional import open_draft
-from support import FP16, W8, module, operators, run
+from support import FP16, W8, module, run
 
 DIVISIONS = {
     "floor": lambda x, d: x // d,
@@ -107,7 +107,14 @@ def test_the_integers_of_an_attention_mask_stay_on_the_npu():
 
 def test_repair_does_not_narrow_a_sum_that_may_be_large():
     program = fxmend.repair(module(lambda t: t.sum(1)), (torch.ones(2, 8).long(),), FP16).program
-    assert operators(program) == ["aten.sum.dim_IntList"]
+    large = torch.randint(2**60, (2, 8))
+    assert torch.equal(program.module()(large), large.sum(1))
+
+
+def test_the_cpu_sums_large_integers_exactly():
+    model = module(lambda t: (t.sum(1), t.sum(0, keepdim=True)))
+    lowered = fxmend.lower(model, (torch.ones(2, 8).long(),), "xnnpack", budget=0)
+    assert_same(model, lowered, (torch.randint(2**59, (2, 8)),))
 
 
 STEPS = [
