@@ -72,14 +72,12 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.logical_xor.default: lambda x, other: _truth(x) ^ _truth(other),
     aten.logsumexp.default: _logsumexp,
     aten.one_hot.default: _one_hot,
+    aten.softshrink.default: lambda x, lambd: x - x.clamp(-lambd, lambd),
     aten.sort.default: sort_by_topk,
     aten.sort.stable: lambda x, *, stable, dim, descending: sort_by_topk(x, dim, descending),
     aten.tril.default: functools.partial(triangle, torch.tril),
     aten.triu.default: functools.partial(triangle, torch.triu),
     aten.unfold.default: _windows,
-    aten.var_mean.correction: lambda x, dim, *, correction, keepdim: _spread(
-        x, dim, correction, keepdim
-    ),
 }
 
 # These round, or cancel, where the operator does not. OPS005 gives the bounds.
@@ -88,4 +86,7 @@ NEAR_EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.fmod.Scalar: _fmod,
     aten.fmod.Tensor: _fmod,
     aten.log_sigmoid.default: lambda x: x.clamp(max=0) + x.abs().sigmoid().log(),
+    aten.var_mean.correction: lambda x, dim, *, correction, keepdim: _spread(
+        x, dim, correction, keepdim
+    ),
 }

@@ -125,8 +125,11 @@ def _names(leaves: Iterable[str]) -> str:
     return ", ".join(leaf.removeprefix("aten.").removesuffix(".default") for leaf in leaves)
 
 
+_NEAR = ops("erfc fmod log_sigmoid std std_mean var_mean")
+
+
 def _is_near(call: Call) -> bool:
-    return call.node.target in NEAR_EQUIVALENTS and is_float(call.node) and not call.is_constant
+    return call.op in _NEAR and is_float(call.node) and not call.is_constant
 
 
 class _Respelling(Rule):
@@ -204,11 +207,12 @@ class NearEquivalent(Rule):
 
     `erfc` and `logsigmoid` are within 2e-7 absolutely, so their tails become zero. `fmod` is within
     a rounding of the dividend, or off by the divisor where the quotient rounds to a whole number.
-    It gives NaN for an infinite divisor.
+    It gives NaN for an infinite divisor. `std` and `var_mean` square in their operand's type,
+    where PyTorch squares in float64.
     """
 
     code: str = "OPS005"
-    ops: Ops = ops("erfc fmod log_sigmoid")
+    ops: Ops = _NEAR
     effect: Effect = Effect.CPU_FALLBACK
     remedy: str = (
         "spells it in operators that the backend has, to within a rounding of 1 or of the operand"
@@ -227,7 +231,8 @@ class NearEquivalent(Rule):
     def rewrite(self, call: Call) -> Rewrite:
         if not _is_near(call):
             raise Declined("it has no other spelling")
-        return call.rewritten(NEAR_EQUIVALENTS[call.node.target])
+        spelling = NEAR_EQUIVALENTS.get(call.node.target)
+        return call.rewritten(spelling) if spelling else decomposition(call)
 
 
 class StrandedConstant(_Respelling):

@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cases._model import Model
 from fxmend import Target
+from fxmend.diagnostics.capabilities import BACKENDS
 from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.lowering.stock import stock_outcome
@@ -39,6 +40,15 @@ def db(want, got):
 def on_stock(model, inputs, target):
     with undisturbed():
         return stock_outcome(capture(model, inputs), Target.parse(target))
+
+
+def target_of(rule):
+    backend = (rule.scope.backends or ("qnn",))[0]
+    precision = next(filter(rule.scope.admits, BACKENDS[backend].precisions)).name
+    soc = "SM8650" if backend == "qnn" else None
+    return Target.parse(
+        rule.witness.target or Target(backend=backend, soc=soc, precision=precision)
+    )
 
 
 def operators(program):

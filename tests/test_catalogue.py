@@ -4,24 +4,13 @@ import pytest
 import torch
 
 import fxmend
-from fxmend import Effect, Target
+from fxmend import Effect
 from fxmend._catalogue import all_rules
-from fxmend.diagnostics.capabilities import BACKENDS
-from support import db, on_stock, run
+from support import db, on_stock, run, target_of
 
 RULES = all_rules()
 # Their effect is not one that lowering the witness on its own inputs can show.
 SHOWN_ELSEWHERE = {"PRG002", "QNT004"}
-
-
-def target_of(rule):
-    backend = (rule.scope.backends or ("qnn",))[0]
-    precision = next(filter(rule.scope.admits, BACKENDS[backend].precisions)).name
-    soc = "SM8650" if backend == "qnn" else None
-    return Target.parse(
-        rule.witness.target or Target(backend=backend, soc=soc, precision=precision)
-    )
-
 
 WITNESSED = [rule for rule in RULES if rule.witness and rule.scope.covers(target_of(rule))]
 

@@ -14,7 +14,7 @@ from fxmend.diagnostics import Effect
 from fxmend.layout.demands import LAST_AXIS_OPS, MAX_RANK, SOFTMAXES
 from fxmend.layout.stock.flood import on_device_last
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
 from fxmend.passes.forms.pieces import around_axis, joined, per_channel, take, with_size
 from fxmend.passes.graph.draft import Draft
@@ -230,6 +230,7 @@ class SlopesOnLastAxis(Rule):
     """QNN lays PReLU's slopes along the last axis: the channels only beside an image operator.
 
     XNNPACK takes PReLU only at rank 4. Neither takes slopes that depend on the inputs.
+    On XNNPACK and in quantized graphs the fix is a sum, in which a zero loses its sign.
     """
 
     code: str = "LAY011"
@@ -256,10 +257,13 @@ class SlopesOnLastAxis(Rule):
             )
         return None
 
-    @staticmethod
-    def fix(x: Tensor, weight: Tensor) -> Tensor:
-        slopes = per_channel(weight, x.dim()) if x.dim() > 1 else weight.reshape(x.dim() * [1])
-        return x.relu() + x.clamp(max=0) * slopes
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_sloped, QNN_FLOAT.covers(call.target))
+
+
+def _sloped(chooses: bool, x: Tensor, weight: Tensor) -> Tensor:
+    slopes = per_channel(weight, x.dim()) if x.dim() > 1 else weight.reshape(x.dim() * [1])
+    return torch.where(x > 0, x, x * slopes) if chooses else x.relu() + x.clamp(max=0) * slopes
 
 
 _CUTS = SPLITS | ops("slice narrow") | {operator.getitem}

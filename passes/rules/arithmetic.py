@@ -122,8 +122,8 @@ class Softplus(Rule):
     """QNN has no softplus, and its decomposition compares with a number, which runs on the CPU.
 
     It also takes `exp` of values up to 20, where fp16 ends at `exp(11)`. Mish has it inside.
-    In floats the fix is within 0.0001 of softplus, relatively, down to `exp(-80)`. For mish and in a
-    quantized graph it is shorter, and within `2e-7 * max(1, |x|)`.
+    In floats the fix is within 0.0001 of softplus, relatively, down to `exp(-80)`. For mish and in
+    a quantized graph it is shorter, and within `2e-7 * max(1, |x|)`.
     """
 
     code: str = "ARI003"
@@ -325,7 +325,16 @@ class Interpolation(Rule):
     effect: Effect = Effect.CRASH
     remedy: str = "adds the weighted difference"
     witness = Witness(lambda x, y: torch.lerp(x[:, 1:3], y.t(), 0.75), (4, 7), (2, 4))
-    fix = staticmethod(lambda start, end, weight: start + (end - start) * weight)
+
+    @staticmethod
+    def fix(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+        # From the nearer end, as PyTorch does, so that a weight of 1 gives `end` itself.
+        near = abs(weight) < 0.5
+        if isinstance(near, Tensor):
+            base, share = torch.where(near, start, end), torch.where(near, weight, weight - 1)
+        else:
+            base, share = (start, weight) if near else (end, weight - 1)
+        return base + (end - start) * share
 
     def check(self, call: Call) -> Violation | None:
         encoded = any(o.node.op != "placeholder" or len(o.users) > 1 for o in call.producers)

@@ -21,7 +21,7 @@ from fxmend.passes.graph.bounds import is_integer, proven_bounds
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import SPLITS, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
-from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.quantizer import WRONG_CLIPPING, by_cat, clipped_share
 
 # A one-hot sum compares every index with every place.
@@ -113,7 +113,7 @@ class ScatterWithReduction(Rule):
     ops: Ops = ops("scatter_add scatter_reduce")
     effect: Effect = Effect.CRASH
     scope: Scope = Scope(backend="qnn", since="1.5")
-    remedy: str = "sums over a one-hot comparison of the indices, or accumulates with index_put"
+    remedy: str = "accumulates with index_put, or if quantized sums over a one-hot comparison"
     witness = Witness(
         lambda x, i, v: x.scatter_add(1, i, v), (3, 7), lambda: torch.randint(7, (3, 4)), (3, 4)
     )
@@ -131,10 +131,9 @@ class ScatterWithReduction(Rule):
         if call.get("reduce", "sum") != "sum" or not call.get("include_self", True):
             raise Declined("it does not simply add")
         arguments = call["input"], call.dim % call.input.dim(), call["index"], call["src"]
-        comparisons = call.index.numel() * call.input.shape[call.dim]
-        if comparisons > SMALL_CONSTANT and is_float(call.node) and not call.precision.quantized:
+        if is_float(call.node) and not call.precision.quantized:
             return Rewrite(_accumulated, *arguments)
-        if comparisons > _MOST_COMPARISONS:
+        if call.index.numel() * call.input.shape[call.dim] > _MOST_COMPARISONS:
             raise Declined("there are too many indices to compare one by one")
         return Rewrite(_one_hot_sum, *arguments)
 

@@ -17,6 +17,7 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition
+from fxmend.passes.forms.folding import LARGEST_CONSTANT
 from fxmend.passes.forms.pieces import fenced, raised, with_size
 from fxmend.passes.graph.ops import IDENTITIES, RESHAPES, Ops, aten, call_by_name, family_of, ops
 from fxmend.passes.graph.qdq import Encoding, is_dq, operand_of, quantized
@@ -27,7 +28,6 @@ from fxmend.passes.rules.masks import is_in_the_future
 
 # A product by broadcasting holds every term at once.
 _MOST_TERMS = 2**22
-_LARGEST_STORED_MASK = 256 * 256
 
 
 class VectorOperand(Rule):
@@ -244,13 +244,18 @@ def _apart(target: Any, x: Tensor, other: Tensor) -> Tensor:
 
 
 class CausalAttention(Rule):
-    """`is_causal=True` falls apart into index arithmetic, which builds the mask on the CPU."""
+    """`is_causal=True` falls apart into index arithmetic, which builds the mask on the CPU.
+
+    The fix stores the mask, or beyond 2048 by 2048 compares stored positions on the NPU. As in any
+    added mask, a NaN or infinity among the hidden keys is not hidden.
+    """
 
     code: str = "MAT007"
     ops: Ops = ops("scaled_dot_product_attention")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN_FLOAT
-    remedy: str = "stores the mask, or for a long sequence compares stored positions on the NPU"
+    remedy: str = "adds a mask of its own, which gives the same while the hidden keys are finite"
+    exact: bool = False
     witness = Witness(
         lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (1, 2, 6, 4)
     )
@@ -260,7 +265,7 @@ class CausalAttention(Rule):
 
     def rewrite(self, call: Call) -> Rewrite:
         size = call.query.shape[-2], call.key.shape[-2]
-        if math.prod(size) > _LARGEST_STORED_MASK:
+        if math.prod(size) > LARGEST_CONSTANT:
             return Rewrite(_with_computed_mask, call.node.target, call.arguments)
         mask = torch.full(size, -torch.inf, dtype=call.query.dtype).triu(1)
         return call.again(attn_mask=raised(mask, call.query.dim()), is_causal=False)

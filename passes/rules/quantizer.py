@@ -190,7 +190,7 @@ def _by_slices(x: Tensor, dim: int, shapes: list[list[int]]) -> list[Tensor]:
 
 def _first_extreme(extreme: Any, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     shape = x.argmax(dim, keepdim).shape
-    lines = around_axis(x.reshape(-1) if dim is None else x, dim or 0).to(torch.int32)
+    lines = around_axis(x.reshape(-1) if dim is None else x, dim or 0)
     size = lines.shape[1]
     countdown = torch.arange(size, 0, -1, dtype=torch.int32).reshape(
         1, size, *[1] * (lines.dim() - 2)

@@ -79,9 +79,8 @@ def _read_exactly(draft: Draft, integral: list[Node]) -> set[Node]:
     for node in filter(is_integer, reversed(integral)):
         for user in node.users:
             leaves = user is draft.output or user.target is aten.copy_.default
-            if leaves or (is_integer(user) and family_of(user.target) in _READS_HIGH_BITS):
-                exact.add(node)
-            elif user in exact and node in _values_of(user):
+            divided = is_integer(user) and family_of(user.target) in _READS_HIGH_BITS
+            if leaves or divided or (user in exact and node in _values_of(user)):
                 exact.add(node)
     return exact
 

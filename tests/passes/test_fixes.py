@@ -89,15 +89,15 @@ OPERATORS = {
     "OPS002": [
         "tensor_unfold",
         "triangle",
-        "logsigmoid",
         "logical",
         "logsumexp",
         "softshrink",
-        "std",
     ],
+    "OPS005": ["logsigmoid", "std"],
 }
 # These fixes are right, or can be traced, only where the rule's own check says so.
-ONLY_WHERE_BROKEN = {"CNV008", "POL001", "LAY009", "CAS001", "RED001", "RED002", "OPS002", "MAT001"}
+ONLY_WHERE_BROKEN = {"CNV008", "POL001", "LAY009", "CAS001", "RED001", "RED002", "MAT001"}
+ONLY_WHERE_BROKEN |= {"OPS002", "OPS005"}
 
 
 def on_every_node(rule):

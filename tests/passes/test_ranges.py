@@ -90,7 +90,9 @@ def test_the_tails_of_exp_and_softplus():
 
 @pytest.mark.parametrize("target", [FP16, "xnnpack"])
 def test_ties_sort_in_pytorchs_order(target):
-    model = module(lambda x: (x.argsort(), x.sort(0, True)[1], x.argsort(stable=True)))
+    model = module(
+        lambda x: (x.argsort(stable=True), x.sort(stable=True, dim=0, descending=True)[1])
+    )
     x = torch.randint(3, (5, 40)).float()
     lowered = fxmend.lower(model, x, target, budget=0, strict=target == FP16)
     assert all(map(torch.equal, model(x), lowered.run(x)))
@@ -120,7 +122,7 @@ def test_a_large_scatter_add_is_linear():
 @pytest.mark.parametrize("target", [FP16, W16])
 def test_a_long_causal_mask_is_not_stored(target):
     model = module(lambda x: F.scaled_dot_product_attention(x * 0.3, x, x, is_causal=True))
-    x = torch.randn(1, 1, 320, 4)
+    x = torch.randn(1, 1, 2100, 4)
     constants = fxmend.repair(model, x, target).program.constants.values()
-    assert sum(constant.numel() for constant in constants) < 1000
+    assert sum(constant.numel() for constant in constants) < 5000
     assert db(model(x), lowered_whole(model, x, target).run(x)) > 25

@@ -1,4 +1,4 @@
-"""Put fxmend's LayoutTransform, FoldQDQ and narrowing of integers in the places of the stock ones."""
+"""Put fxmend's LayoutTransform, FoldQDQ and I64toI32 in the places of the stock ones."""
 
 from __future__ import annotations
 
