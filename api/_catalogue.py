@@ -19,6 +19,7 @@ from fxmend.passes.rules.casts import Casts
 from fxmend.passes.rules.constants import FoldConstants
 from fxmend.passes.rules.convolutions import Convolutions
 from fxmend.passes.rules.indexing import Indexing
+from fxmend.passes.rules.integers import Integers
 from fxmend.passes.rules.masks import Masks
 from fxmend.passes.rules.norms import Norms
 from fxmend.passes.rules.padding import Padding
@@ -26,6 +27,7 @@ from fxmend.passes.rules.pooling import Pooling
 from fxmend.passes.rules.products import Products
 from fxmend.passes.rules.program import Program
 from fxmend.passes.rules.quantizer import Annotation, Quantizer
+from fxmend.passes.rules.ranges import Ranges
 from fxmend.passes.rules.rank import Ranks
 from fxmend.passes.rules.reductions import Reductions
 from fxmend.passes.rules.resizing import Resizing
@@ -35,6 +37,7 @@ T = TypeVar("T")
 PASSES: tuple[Pass, ...] = (
     Program(),
     FoldConstants(),
+    Integers(),
     Masks(),
     DecomposeColIm(),
     Convolutions(),
@@ -42,6 +45,7 @@ PASSES: tuple[Pass, ...] = (
     Resizing(),
     Padding(),
     Norms(),
+    Ranges(),
     Arithmetic(),
     Casts(),
     Products(),

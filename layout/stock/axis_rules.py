@@ -14,7 +14,7 @@ from fxmend.diagnostics import Effect
 from fxmend.layout.demands import LAST_AXIS_OPS, MAX_RANK, SOFTMAXES
 from fxmend.layout.stock.flood import on_device_last
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
 from fxmend.passes.forms.pieces import around_axis, joined, per_channel, take, with_size
 from fxmend.passes.graph.draft import Draft
@@ -34,6 +34,7 @@ from fxmend.passes.graph.qdq import is_transparent
 from fxmend.passes.graph.tensors import is_float, rank_of, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules import padding
+from fxmend.passes.rules.sorting import with_ties_in_order
 
 
 def _last_axis(call: Call) -> int:
@@ -166,7 +167,7 @@ class SortedIndices(Rule):
     ops: Ops = ops("topk sort argsort")
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
-    remedy: str = "casts the indices explicitly"
+    remedy: str = "casts the indices explicitly, and puts a sort's ties in PyTorch's order"
     witness = Witness(lambda x: tuple(x.topk(2)), (3, 5))
 
     def check(self, call: Call) -> Violation | None:
@@ -201,7 +202,8 @@ def _topk(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _sort(x: Tensor, dim: int, descending: bool, indices_only: bool) -> Any:
     values, indices = x.sort(dim, descending)
-    return _widened(indices) if indices_only else (values, _widened(indices))
+    indices = with_ties_in_order(values, _widened(indices), dim)
+    return indices if indices_only else (values, indices)
 
 
 class NegativeSliceAxis(Rule):
@@ -228,6 +230,7 @@ class SlopesOnLastAxis(Rule):
     """QNN lays PReLU's slopes along the last axis: the channels only beside an image operator.
 
     XNNPACK takes PReLU only at rank 4. Neither takes slopes that depend on the inputs.
+    On XNNPACK and in quantized graphs the fix is a sum, in which a zero loses its sign.
     """
 
     code: str = "LAY011"
@@ -254,10 +257,13 @@ class SlopesOnLastAxis(Rule):
             )
         return None
 
-    @staticmethod
-    def fix(x: Tensor, weight: Tensor) -> Tensor:
-        slopes = per_channel(weight, x.dim()) if x.dim() > 1 else weight.reshape(x.dim() * [1])
-        return x.relu() + x.clamp(max=0) * slopes
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_sloped, QNN_FLOAT.covers(call.target))
+
+
+def _sloped(chooses: bool, x: Tensor, weight: Tensor) -> Tensor:
+    slopes = per_channel(weight, x.dim()) if x.dim() > 1 else weight.reshape(x.dim() * [1])
+    return torch.where(x > 0, x, x * slopes) if chooses else x.relu() + x.clamp(max=0) * slopes
 
 
 _CUTS = SPLITS | ops("slice narrow") | {operator.getitem}

@@ -21,6 +21,8 @@ from fxmend.passes.graph.evaluate import NoValues
 from fxmend.passes.graph.ops import CONVOLUTIONS, PERMUTES, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rules.integers import goes_to_cpu
+from fxmend.passes.rules.ranges import LEAST_EXPONENT
 
 _FP16_LARGEST_EXPONENT = math.log(torch.finfo(torch.float16).max)
 _FUSE_ACTIVATIONS = CONVOLUTIONS | ops("linear matmul mm bmm addmm")
@@ -47,7 +49,9 @@ class ScaledElu(Rule):
             )
         # CELU has a decomposition of its own, which never reaches the builder.
         # SELU's 5% is within the noise of 8 bits.
-        slight = call.op is aten.celu or (call.op is aten.selu and call.precision.quantized)
+        slight = call.op is aten.celu or (
+            call.op is aten.selu and call.precision.activation_bits == 8
+        )
         return Violation(f"{call.name} scales its elu", quiet=slight)
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -118,13 +122,16 @@ class Softplus(Rule):
     """QNN has no softplus, and its decomposition compares with a number, which runs on the CPU.
 
     It also takes `exp` of values up to 20, where fp16 ends at `exp(11)`. Mish has it inside.
+    In floats the fix is within 0.0001 of softplus, relatively, down to `exp(-80)`. For mish and in
+    a quantized graph it is shorter, and within `2e-7 * max(1, |x|)`.
     """
 
     code: str = "ARI003"
     ops: Ops = ops("softplus mish")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN
-    remedy: str = "uses the stable form, relu(x) - log(sigmoid(|x|))"
+    remedy: str = "uses the stable form, relu(x) - log(sigmoid(|x|)), which is within 0.0001"
+    exact: bool = False
     witness = Witness(F.softplus, (3, 8))
 
     def check(self, call: Call) -> Violation | None:
@@ -138,19 +145,25 @@ class Softplus(Rule):
         return Violation(f"QNN has no builder for {call.name}")
 
     def rewrite(self, call: Call) -> Rewrite:
-        return call.rewritten(_softplus if call.op is aten.softplus else _mish)
+        if call.op is aten.mish:
+            return call.rewritten(_mish)
+        return call.rewritten(_softplus, not call.precision.quantized)
 
 
-def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+def _softplus(with_tail: bool, x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     z = x if beta == 1 else x * beta
     smooth = z.relu() - z.abs().sigmoid().log()
+    if with_tail:
+        # A sigmoid near 1 has few digits left for small results. This is a Padé form of log1p.
+        small = z.clamp(LEAST_EXPONENT, -2).exp()
+        smooth = torch.where(z < -2, small * ((small + 6) / (small * 4 + 6)), smooth)
     # Past 17 the two branches are the same float32.
     smooth = smooth if threshold >= 17 else torch.where(z > threshold, z, smooth)
     return smooth if beta == 1 else smooth * (1 / beta)
 
 
 def _mish(x: Tensor) -> Tensor:
-    return x * _softplus(x).tanh()
+    return x * _softplus(False, x).tanh()
 
 
 class ErrorFunction(Rule):
@@ -216,7 +229,7 @@ class IntegerDivision(Rule):
     ops: Ops = ops("floor_divide")
     effect: Effect = Effect.CRASH
     scope: Scope = Scope(backend="qnn", since="1.1")
-    remedy: str = "divides with rounding_mode='floor', which runs on the CPU"
+    remedy: str = "divides with rounding_mode='floor', which INT002 or INT003 then makes exact"
     witness = Witness(lambda i: i // 2, lambda: torch.randint(9, (3, 5)))
 
     def check(self, call: Call) -> Violation | None:
@@ -245,6 +258,8 @@ class IntegerProduct(Rule):
 
     def check(self, call: Call) -> Violation | None:
         if not isinstance(call.result, Tensor) or is_float(call.node) or call.is_constant:
+            return None
+        if goes_to_cpu(call):
             return None
         return Violation(f"QNN may refuse {call.name} of {call.result.dtype}")
 
@@ -310,7 +325,16 @@ class Interpolation(Rule):
     effect: Effect = Effect.CRASH
     remedy: str = "adds the weighted difference"
     witness = Witness(lambda x, y: torch.lerp(x[:, 1:3], y.t(), 0.75), (4, 7), (2, 4))
-    fix = staticmethod(lambda start, end, weight: start + (end - start) * weight)
+
+    @staticmethod
+    def fix(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+        # From the nearer end, as PyTorch does, so that a weight of 1 gives `end` itself.
+        near = abs(weight) < 0.5
+        if isinstance(near, Tensor):
+            base, share = torch.where(near, start, end), torch.where(near, weight, weight - 1)
+        else:
+            base, share = (start, weight) if near else (end, weight - 1)
+        return base + (end - start) * share
 
     def check(self, call: Call) -> Violation | None:
         encoded = any(o.node.op != "placeholder" or len(o.users) > 1 for o in call.producers)
