@@ -20,11 +20,32 @@ def take(x: Tensor, dim: int, indices: Sequence[int]) -> Tensor:
     return x if count == x.shape[dim] else x.narrow(dim, first, count)
 
 
-def mix(x: Tensor, dim: int, weights: Tensor) -> Tensor:
-    """Each new place of one axis as a weighted sum of the old ones. `weights` is (new, old)."""
-    if dim % x.dim() == x.dim() - 1:
-        return F.linear(x, weights)
-    return F.linear(x.transpose(dim, -1), weights).transpose(dim, -1)
+def take_each(x: Tensor, picks: Sequence[tuple[int, Sequence[int]]]) -> Tensor:
+    """`take` for each pair of an axis and its places."""
+    for dim, places in picks:
+        x = take(x, dim, places)
+    return x
+
+
+def gathered(x: Tensor, dim: int, places: Tensor) -> Tensor:
+    """`take` of places that are a constant tensor, of any shape."""
+    dim %= x.dim()
+    if places.numel() == 1:
+        # HTP cannot prepare a gather of one place.
+        return gathered(x, dim, places.reshape(1).repeat(2)).narrow(dim, 0, 1)
+    return x.index_select(dim, places.reshape(-1).to(torch.int32))
+
+
+def gathered_or_zero(x: Tensor, dim: int, places: Tensor, real: Tensor) -> Tensor:
+    """`gathered`, with zeros where `real` is false. A weight of zero would let a NaN through."""
+    # The zero goes in front: HTP mishandles one at the end.
+    with_zero = F.pad(x, [0, 0] * (x.dim() - 1 - dim % x.dim()) + [1, 0])
+    return gathered(with_zero, dim, torch.where(real, places + 1, 0))
+
+
+def along(values: Tensor, x: Tensor, dim: int) -> Tensor:
+    """One value for each place of an axis, with the rank and type of `x`."""
+    return values.reshape(with_size([1] * x.dim(), dim, -1)).to(x.dtype)
 
 
 def around_axis(x: Tensor, dim: int) -> Tensor:

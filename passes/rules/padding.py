@@ -14,7 +14,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
-from fxmend.passes.forms.pieces import joined, pad_amounts, take, with_size
+from fxmend.passes.forms.pieces import joined, pad_amounts, take, take_each, with_size
 from fxmend.passes.graph.ops import Ops, ops
 from fxmend.passes.graph.qdq import Encoding, is_dq
 from fxmend.passes.graph.tensors import is_float
@@ -77,13 +77,7 @@ def _by_index(call: Call) -> Rewrite:
         )
         for dim, pair in amounts_of(call).items()
     ]
-    return Rewrite(_take_each, call["input"], picks)
-
-
-def _take_each(x: Tensor, picks: list[tuple[int, list[int]]]) -> Tensor:
-    for dim, places in picks:
-        x = take(x, dim, places)
-    return x
+    return Rewrite(take_each, call["input"], picks)
 
 
 class NegativePad(Rule):

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,12 +13,18 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
-from fxmend.passes.forms.pieces import over_windows
+from fxmend.passes.forms.windows import (
+    Adaptive,
+    Sliding,
+    adaptive_averages,
+    gathered_averages,
+    maxima,
+    padded_averages,
+)
 from fxmend.passes.graph.ops import Ops, aten, ops
 from fxmend.passes.graph.tensors import per_axis, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.padding import behind_zero_pad
-from fxmend.passes.rules.resizing import axis_by_axis
 
 MAX_POOLS = ops(
     "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices"
@@ -50,14 +54,19 @@ def _sliding(call: Call) -> list[tuple[int, ...]]:
     return list(zip(*(per_axis(values, _axes(call)) for values in given), strict=True))
 
 
-def _overhangs(call: Call) -> list[int]:
-    """How far the last window reaches past the padding, as it may in ceil mode."""
-    return [
-        max(0, (count - 1) * stride + dilation * (kernel - 1) + 1 - size - 2 * padding)
-        for (size, count), (kernel, stride, padding, dilation) in zip(
-            _sizes(call), _sliding(call), strict=True
-        )
-    ]
+def _windows(call: Call) -> list[Sliding]:
+    return [Sliding(*a, *b) for a, b in zip(_sizes(call), _sliding(call), strict=True)]
+
+
+def _fixed(call: Call) -> Call:
+    """The call, unless the places of its windows depend on a dynamic size."""
+    if not all(isinstance(size, int) for pair in _sizes(call) for size in pair):
+        raise Declined("it would specialize a dynamic dimension")
+    return call
+
+
+def _adaptive(call: Call) -> list[Adaptive]:
+    return [Adaptive(*sizes) for sizes in _sizes(call)]
 
 
 class OmittedStride(Rule):
@@ -149,7 +158,7 @@ class AveragePoolDivisor(Rule):
         if call.get("divisor_override") not in (None, math.prod(k for k, *_ in _sliding(call))):
             effect = None if volume else Effect.CPU_FALLBACK
             return Violation(f"{call.name} has divisor_override={call.divisor_override}", effect)
-        if any(_overhangs(call)):
+        if any(axis.overhang for axis in _windows(call)):
             return Violation(f"the last windows of {call.name} overhang the image (ceil_mode=True)")
         if _drops_a_window(call):
             effect = Effect.CRASH if volume else Effect.CPU_FALLBACK
@@ -166,25 +175,8 @@ class AveragePoolDivisor(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        kernel, stride, padding, _ = zip(*_sliding(call), strict=True)
-        margins = zip(reversed(padding), reversed(_overhangs(call)), strict=True)
-        pad = [amount for before, extra in margins for amount in (before, before + extra)]
-        ones = torch.ones(1, 1, *call.input.shape[-len(kernel) :])
-        true = call.node.target(ones, *call.node.args[1:], **call.node.kwargs)  # type: ignore[operator]
-        factor = true / _floor_average(ones, pad, kernel, stride)
-        factor = factor.reshape(factor.shape[-call.input.dim() :]).to(call.input.dtype)
-        exact = bool(torch.allclose(factor, torch.ones(()).to(factor)))
-        return Rewrite(
-            _floor_average, call["input"], pad, kernel, stride, None if exact else factor
-        )
-
-
-def _floor_average(
-    x: Tensor, pad: list[int], kernel: Any, stride: Any, factor: Tensor | None = None
-) -> Tensor:
-    pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(kernel) - 1]
-    pooled = pool(F.pad(x, pad) if any(pad) else x, kernel, stride)
-    return pooled if factor is None else pooled * factor
+        counting = call.count_include_pad, call.get("divisor_override")
+        return Rewrite(padded_averages, call["input"], _windows(_fixed(call)), *counting)
 
 
 def _drops_a_window(call: Call) -> bool:
@@ -201,22 +193,11 @@ class _MaxOverWindows(Rule):
     scope: Scope = QNN
     remedy: str = "gathers each axis's windows and takes their maximum"
 
-    def windows(self, call: Call) -> list[list[list[int]]]:
-        raise NotImplementedError
-
     def rewrite(self, call: Call) -> Rewrite:
         if call.uses_result(1):
             raise Declined("the indices of the maxima are used")
-        return Rewrite(_max_over, call["input"], self.windows(call))
-
-
-def _max_over(x: Tensor, windows: list[list[list[int]]]) -> Tensor:
-    for dim, of_axis in enumerate(windows, x.dim() - len(windows)):
-        longest = max(map(len, of_axis))
-        # Reading a place twice changes no maximum.
-        even = [[*window, *[window[0]] * (longest - len(window))] for window in of_axis]
-        x = over_windows(x, dim, even, torch.amax)
-    return x
+        windows = _adaptive if call.op in ADAPTIVE_MAX else _windows
+        return Rewrite(maxima, call["input"], windows(_fixed(call)))
 
 
 class MaxPoolWindows(_MaxOverWindows):
@@ -245,24 +226,9 @@ class MaxPoolWindows(_MaxOverWindows):
             return Violation(f"ceil mode leaves out a last window of {call.name}", effect)
         return Violation(f"{call.name} is dilated (dilation={call.dilation})") if dilated else None
 
-    def windows(self, call: Call) -> list[list[list[int]]]:
-        return [
-            [
-                [
-                    p
-                    for tap in range(kernel)
-                    if 0 <= (p := i * stride - padding + tap * dilation) < size
-                ]
-                for i in range(count)
-            ]
-            for (size, count), (kernel, stride, padding, dilation) in zip(
-                _sizes(call), _sliding(call), strict=True
-            )
-        ]
 
-
-def _adaptive_windows(size: int, count: int) -> list[list[int]]:
-    return [list(range(i * size // count, -(-(i + 1) * size // count))) for i in range(count)]
+def _adaptive_windows(size: int, count: int) -> list[range]:
+    return [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
 
 
 class UnevenAdaptiveMax(_MaxOverWindows):
@@ -284,13 +250,10 @@ class UnevenAdaptiveMax(_MaxOverWindows):
             return Violation(f"neither QNN nor the CPU has this {call.name}", Effect.CRASH)
         for size, count in _sizes(call):
             step = size // count
-            fixed = [list(range(i * step, size - (count - 1 - i) * step)) for i in range(count)]
+            fixed = [range(i * step, size - (count - 1 - i) * step) for i in range(count)]
             if fixed != _adaptive_windows(size, count):
                 return Violation(f"{call.name} splits {size} into {count} uneven windows")
         return None
-
-    def windows(self, call: Call) -> list[list[list[int]]]:
-        return list(itertools.starmap(_adaptive_windows, _sizes(call)))
 
 
 class UnevenAdaptiveAverage(Rule):
@@ -303,7 +266,7 @@ class UnevenAdaptiveAverage(Rule):
     ops: Ops = ADAPTIVE_AVG
     effect: Effect = Effect.CRASH
     scope: Scope = QNN
-    remedy: str = "averages by one matrix product for each axis"
+    remedy: str = "gathers each axis's windows and takes their mean"
     witness = Witness(lambda x: F.adaptive_avg_pool2d(x, (3, 4)), (1, 2, 8, 10))
 
     def check(self, call: Call) -> Violation | None:
@@ -313,8 +276,7 @@ class UnevenAdaptiveAverage(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        matrices = [F.adaptive_avg_pool1d(torch.eye(size), count).T for size, count in _sizes(call)]
-        return axis_by_axis(call, matrices)
+        return Rewrite(adaptive_averages, call["input"], _adaptive(_fixed(call)))
 
 
 class PaddedAverage(Rule):
@@ -330,7 +292,7 @@ class PaddedAverage(Rule):
     ops: Ops = ops("avg_pool1d avg_pool2d")
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
-    remedy: str = "averages by one matrix product for each axis"
+    remedy: str = "gathers the image with its margins, and pools without padding"
     witness = Witness(lambda x: F.avg_pool2d(x, 2, 2, 1), (1, 3, 6, 8))
 
     def check(self, call: Call) -> Violation | None:
@@ -354,16 +316,9 @@ class PaddedAverage(Rule):
         return Violation(f"{call.name} has padding, for windows of {kernel}") if wrong else None
 
     def rewrite(self, call: Call) -> Rewrite:
-        if call.get("divisor_override"):
-            raise Declined("it has a divisor of its own")
-        flags = call.ceil_mode, call.count_include_pad
-        matrices = [
-            F.avg_pool1d(torch.eye(size), kernel, stride, padding, *flags).T
-            for (size, _), (kernel, stride, padding, _) in zip(
-                _sizes(call), _sliding(call), strict=True
-            )
-        ]
-        return axis_by_axis(call, matrices)
+        image, margins = behind_zero_pad(call, _axes(call))
+        counting = call.count_include_pad, call.get("divisor_override")
+        return Rewrite(gathered_averages, image, margins, _windows(_fixed(call)), *counting)
 
 
 class Pooling(Pass):

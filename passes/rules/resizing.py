@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,9 +11,10 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
-from fxmend.passes.forms.pieces import mix, take, with_size
+from fxmend.passes.forms.interpolating import Filter, interpolated
+from fxmend.passes.forms.pieces import take_each, with_size
 from fxmend.passes.graph.ops import Ops, aten, ops
-from fxmend.passes.rewriting.rewrite import Rewrite
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 NEAREST = ops(
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d"
@@ -25,23 +23,6 @@ NEAREST = ops(
 _WITHOUT_BUILDER = ops(
     "upsample_linear1d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"
 )
-
-
-def axis_by_axis(call: Call, matrices: Sequence[Tensor]) -> Rewrite:
-    """Apply one (new, old) matrix to each of the last axes. One that only picks is a gather."""
-    steps = [
-        matrix.argmax(1).tolist()
-        if bool(((matrix == 0) | (matrix == 1)).all())
-        else matrix.to(call.input.dtype)
-        for matrix in matrices
-    ]
-    return Rewrite(_axis_by_axis, call["input"], steps)
-
-
-def _axis_by_axis(x: Tensor, steps: list[Any]) -> Tensor:
-    for dim, step in enumerate(steps, x.dim() - len(steps)):
-        x = mix(x, dim, step) if isinstance(step, Tensor) else take(x, dim, step)
-    return x
 
 
 def _along(call: Call, axis: int, lines: Tensor) -> Tensor:
@@ -95,19 +76,27 @@ class NearestPicksOthers(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        picks = [_picked(call, axis) for axis in range(call.input.dim() - 2)]
-        return Rewrite(_axis_by_axis, call["input"], picks)
+        picks = [(2 + axis, _picked(call, axis)) for axis in range(call.input.dim() - 2)]
+        return Rewrite(take_each, call["input"], picks)
 
 
-class _ByMatrices(Rule):
-    remedy: str = "interpolates by one matrix product for each axis"
+def _factors(call: Call) -> list[float | None]:
+    """The scale factor that the call gives for each spatial axis."""
+    each = [value for name, value in call.arguments.items() if name.startswith("scales")]
+    return list(call.get("scale_factors") or each or [None] * (call.input.dim() - 2))
+
+
+class _ByTaps(Rule):
+    remedy: str = "gathers and weighs the neighbours along each axis"
 
     def rewrite(self, call: Call) -> Rewrite:
-        sizes = call.input.shape[2:]
-        return axis_by_axis(call, [_along(call, i, torch.eye(n)).T for i, n in enumerate(sizes)])
+        if not call.input.is_floating_point():
+            raise Declined("it resizes integers")
+        how = Filter("cubic" in call.name, call.name.endswith("_aa"), call.align_corners)
+        return Rewrite(interpolated, call["input"], call.result.shape[2:], _factors(call), how)
 
 
-class FractionalScale(_ByMatrices):
+class FractionalScale(_ByTaps):
     """QNN and XNNPACK take the ratio of the sizes for a resize's scale, and ignore `scale_factor`.
 
     The two differ where the scaled size had to be rounded down.
@@ -120,18 +109,17 @@ class FractionalScale(_ByMatrices):
     witness = Witness(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), (1, 3, 5, 7))
 
     def check(self, call: Call) -> Violation | None:
-        factors = call.get("scale_factors") or (call.get("scales_h"), call.get("scales_w"))
         if call.align_corners or (
             call.op is aten.upsample_bicubic2d and call.target.backend != "qnn"
         ):
             return None
-        for (old, new), factor in zip(_spatial_sizes(call), factors, strict=True):
+        for (old, new), factor in zip(_spatial_sizes(call), _factors(call), strict=True):
             if factor and isinstance(old, int) and old > 1 and abs(new / factor - old) > 1e-3:
                 return Violation(f"scale_factor={factor:g} is not the ratio of {new} to {old}")
         return None
 
 
-class ResizeWithoutBuilder(_ByMatrices):
+class ResizeWithoutBuilder(_ByTaps):
     """QNN has no linear, trilinear or antialiased resize.
 
     The 1-D form becomes index arithmetic that HTP gets wrong, since its casts to integers round.

@@ -1,0 +1,94 @@
+"""Resizes and pools in their linear forms equal eager, on NaN, infinities and signed zeros too."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from fxmend.passes.forms.interpolating import Filter, interpolated
+from fxmend.passes.forms.windows import (
+    Adaptive,
+    Sliding,
+    adaptive_averages,
+    gathered_averages,
+    maxima,
+    padded_averages,
+)
+
+SPECIAL = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, 6e4, -1e30, 1e-40)
+MODES = [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)]
+
+
+def image(data, axes):
+    """Normal values or zeros of both signs, with a few special ones among them."""
+    shape = (1, 2, *(data.draw(st.integers(1, 11)) for _ in range(axes)))
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    x = data.draw(st.sampled_from([x, x * 0, x.abs() * -0.0]))
+    for value in data.draw(st.lists(st.sampled_from(SPECIAL), max_size=3)):
+        x.view(-1)[data.draw(st.integers(0, x.numel() - 1))] = value
+    return x
+
+
+def assert_same(got, want, x, zero_signs=True):
+    scale = float(x.nan_to_num(0, 0, 0).abs().max())
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-5 * scale + 1e-44, equal_nan=True)
+    if zero_signs and not x.any():
+        assert torch.equal(got.signbit(), want.signbit())
+
+
+@settings(max_examples=500)
+@given(st.data(), st.sampled_from(MODES), st.booleans(), st.booleans(), st.booleans())
+def test_a_resize_equals_eager(data, mode_and_axes, antialias, aligned, by_factor):
+    mode, axes = mode_and_axes
+    x, how = image(data, axes), Filter(mode == "bicubic", antialias and axes == 2, aligned)
+    factors = [
+        data.draw(st.sampled_from([0.3, 0.5, 0.77, 1, 1.05, 1.5, 2, 3])) for _ in range(axes)
+    ]
+    sizes = [int(size * factor) for size, factor in zip(x.shape[2:], factors, strict=True)]
+    assume(all(sizes))
+    if any(old == new for old, new in zip(x.shape[2:], sizes, strict=True)):
+        x = x.nan_to_num(1, 1, 1) + 1  # an axis that keeps its size is passed on as it is
+    asked = {"scale_factor": factors} if by_factor else {"size": sizes}
+    want = F.interpolate(x, mode=mode, align_corners=aligned, antialias=how.antialias, **asked)
+    got = interpolated(x, sizes, factors if by_factor else [None] * axes, how)
+    assert_same(got, want, x, zero_signs=mode != "bicubic" and not how.antialias)
+
+
+def test_a_long_resize_rounds_its_places_as_eager_does():
+    x = torch.randn(1, 1, 441_000)
+    got = interpolated(x, [160_000], [None], Filter(False, False, False))
+    assert_same(got, F.interpolate(x, 160_000, mode="linear"), x)
+
+
+@settings(max_examples=300)
+@given(st.data(), st.integers(1, 3))
+def test_adaptive_pools_equal_eager(data, axes):
+    x = image(data, axes)
+    sizes = [data.draw(st.integers(1, 12)) for _ in range(axes)]
+    windows = list(map(Adaptive, x.shape[2:], sizes))
+    assert_same(maxima(x, windows), getattr(F, f"adaptive_max_pool{axes}d")(x, sizes), x)
+    want = getattr(F, f"adaptive_avg_pool{axes}d")(x, sizes)
+    assert_same(adaptive_averages(x, windows), want, x, zero_signs=False)
+
+
+@settings(max_examples=300)
+@given(st.data(), st.integers(1, 3), st.booleans(), st.booleans())
+def test_sliding_pools_equal_eager(data, axes, ceil_mode, count_padding):
+    x = image(data, axes)
+    kernel = [data.draw(st.integers(1, min(5, size))) for size in x.shape[2:]]
+    stride = [data.draw(st.integers(1, 4)) for _ in kernel]
+    padding = [data.draw(st.integers(0, k // 2)) for k in kernel]
+    divisor = data.draw(st.sampled_from([None, 3])) if axes > 1 else None
+    pool, own = getattr(F, f"avg_pool{axes}d"), [divisor] if divisor else []
+    want = pool(x, kernel, stride, padding, ceil_mode, count_padding, *own)
+    windows = list(map(Sliding, x.shape[2:], want.shape[2:], kernel, stride, padding, [1] * axes))
+    assert_same(padded_averages(x, windows, count_padding, divisor), want, x)
+    assert_same(gathered_averages(x, [(0, 0)] * axes, windows, count_padding, divisor), want, x)
+
+    fits = zip(x.shape[2:], kernel, strict=True)
+    dilation = [data.draw(st.integers(1, max(1, size // k))) for size, k in fits]
+    want = getattr(F, f"max_pool{axes}d")(x, kernel, stride, padding, dilation, ceil_mode)
+    windows = list(map(Sliding, x.shape[2:], want.shape[2:], kernel, stride, padding, dilation))
+    assert_same(maxima(x, windows), want, x)
