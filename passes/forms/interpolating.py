@@ -6,11 +6,13 @@ to be within its bound. Each tap is one that PyTorch reads too, so a NaN reaches
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.passes.forms.pieces import along, around_axis, gathered, gathered_or_zero, with_size
@@ -22,12 +24,24 @@ class Filter(NamedTuple):
     cubic: bool
     antialias: bool
     align_corners: bool
+    fused: bool
+    """See `kernels_fuse`."""
+
+
+@functools.cache
+def kernels_fuse() -> bool:
+    """Whether this build of PyTorch rounds a place once, in a fused multiply-add, or twice."""
+    step, ramp = torch.tensor(0.4, dtype=torch.float32), torch.arange(2, dtype=torch.float32)
+    return bool(F.interpolate(ramp[None, None], 5, mode="linear")[0, 0, 1] != step * 1.5 - 0.5)
 
 
 def interpolated(
     x: Tensor, sizes: Sequence[int], factors: Sequence[float | None], how: Filter
 ) -> Tensor:
-    """`x` with its last axes at `sizes`. `factors` are the scale factors that the call gave."""
+    """`x` with its last axes at `sizes`. `factors` are the scale factors that the call gave.
+
+    An axis that stays as it is is passed on, where PyTorch would turn its infinities into NaN.
+    """
     for dim in range(-1, -len(sizes) - 1, -1):
         old, new = int(x.shape[dim]), int(sizes[dim])
         step = _step(old, new, factors[dim], how.align_corners, x.dtype)
@@ -61,7 +75,9 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
 
 def _by_neighbours(x: Tensor, dim: int, new: int, step: float, how: Filter) -> Tensor:
     last, counted = int(x.shape[dim]) - 1, torch.arange(new, dtype=torch.float64)
-    centres = _rounded(counted * step if how.align_corners else (counted + 0.5) * step - 0.5, x)
+    half = 0.0 if how.align_corners else 0.5
+    scaled = (counted + half) * step
+    centres = _rounded((scaled if how.fused else _rounded(scaled, x)) - half, x)
     if not how.cubic:
         centres = centres.clamp(min=0)
     below = centres.floor().clamp(max=last)
@@ -91,6 +107,5 @@ def _antialiased(x: Tensor, dim: int, new: int, step: float, how: Filter) -> Ten
     lines = around_axis(x, dim)
     taps = gathered_or_zero(lines, 1, places, places < end)
     terms = taps * along(weights / weights.sum(0), lines, 1)
-    return (
-        terms.reshape(lines.shape[0], len(places), -1).sum(1).reshape(with_size(x.shape, dim, new))
-    )
+    sums = terms.reshape(lines.shape[0], len(places), -1).sum(1)
+    return sums.reshape(with_size(x.shape, dim, new))

@@ -117,7 +117,7 @@ def padded_averages(x: Tensor, axes: Sequence[Sliding], *counting: Any) -> Tenso
 def gathered_averages(
     x: Tensor, margins: Sequence[tuple[int, int]], axes: Sequence[Sliding], *counting: Any
 ) -> Tensor:
-    """The same for `x` within `margins` of zeros, with no pad that HTP could merge into the pool."""
+    """The same for `x` within `margins` of zeros, with no pad for HTP to merge into the pool."""
     for dim, (axis, (before, after)) in enumerate(zip(axes, margins, strict=True), -len(axes)):
         if axis.padding or axis.overhang or before or after:
             places = torch.arange(axis.reach) - axis.padding - before

@@ -11,7 +11,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
-from fxmend.passes.forms.interpolating import Filter, interpolated
+from fxmend.passes.forms.interpolating import Filter, interpolated, kernels_fuse
 from fxmend.passes.forms.pieces import take_each, with_size
 from fxmend.passes.graph.ops import Ops, aten, ops
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
@@ -92,7 +92,8 @@ class _ByTaps(Rule):
     def rewrite(self, call: Call) -> Rewrite:
         if not call.input.is_floating_point():
             raise Declined("it resizes integers")
-        how = Filter("cubic" in call.name, call.name.endswith("_aa"), call.align_corners)
+        cubic, antialias = "cubic" in call.name, call.name.endswith("_aa")
+        how = Filter(cubic, antialias, call.align_corners, kernels_fuse())
         return Rewrite(interpolated, call["input"], call.result.shape[2:], _factors(call), how)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from fxmend.passes.forms.interpolating import Filter, interpolated
+from fxmend.passes.forms.interpolating import Filter, interpolated, kernels_fuse
 from fxmend.passes.forms.windows import (
     Adaptive,
     Sliding,
@@ -18,6 +18,7 @@ from fxmend.passes.forms.windows import (
 )
 
 SPECIAL = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, 6e4, -1e30, 1e-40)
+FACTORS = st.sampled_from([0.3, 0.5, 0.77, 1, 1.05, 1.5, 2, 3])
 MODES = [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)]
 
 
@@ -42,12 +43,11 @@ def assert_same(got, want, x, zero_signs=True):
 @given(st.data(), st.sampled_from(MODES), st.booleans(), st.booleans(), st.booleans())
 def test_a_resize_equals_eager(data, mode_and_axes, antialias, aligned, by_factor):
     mode, axes = mode_and_axes
-    x, how = image(data, axes), Filter(mode == "bicubic", antialias and axes == 2, aligned)
-    factors = [
-        data.draw(st.sampled_from([0.3, 0.5, 0.77, 1, 1.05, 1.5, 2, 3])) for _ in range(axes)
-    ]
+    how = Filter(mode == "bicubic", antialias and axes == 2, aligned, kernels_fuse())
+    x, factors = image(data, axes), [data.draw(FACTORS) for _ in range(axes)]
     sizes = [int(size * factor) for size, factor in zip(x.shape[2:], factors, strict=True)]
-    assume(all(sizes))
+    # PyTorch's own antialiased kernel misreads an image that is one pixel wide.
+    assume(all(sizes) and not (how.antialias and sizes[-1] == 1))
     if any(old == new for old, new in zip(x.shape[2:], sizes, strict=True)):
         x = x.nan_to_num(1, 1, 1) + 1  # an axis that keeps its size is passed on as it is
     asked = {"scale_factor": factors} if by_factor else {"size": sizes}
@@ -58,7 +58,7 @@ def test_a_resize_equals_eager(data, mode_and_axes, antialias, aligned, by_facto
 
 def test_a_long_resize_rounds_its_places_as_eager_does():
     x = torch.randn(1, 1, 441_000)
-    got = interpolated(x, [160_000], [None], Filter(False, False, False))
+    got = interpolated(x, [160_000], [None], Filter(False, False, False, kernels_fuse()))
     assert_same(got, F.interpolate(x, 160_000, mode="linear"), x)
 
 
