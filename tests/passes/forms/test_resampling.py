@@ -52,7 +52,10 @@ def test_a_resize_equals_eager(data, mode_and_axes, antialias, aligned, by_facto
         x = x.nan_to_num(1, 1, 1) + 1  # an axis that keeps its size is passed on as it is
     asked = {"scale_factor": factors} if by_factor else {"size": sizes}
     want = F.interpolate(x, mode=mode, align_corners=aligned, antialias=how.antialias, **asked)
-    got = interpolated(x, sizes, factors if by_factor else [None] * axes, how)
+    factors = factors if by_factor else [None] * axes
+    got, other = (interpolated(x, sizes, factors, how._replace(fused=f)) for f in (False, True))
+    # PyTorch's kernels differ in whether a weight rounds to 0, and so makes NaN of an infinity.
+    assume(torch.equal(got.isnan(), other.isnan()))
     assert_same(got, want, x, zero_signs=mode != "bicubic" and not how.antialias)
 
 
