@@ -94,7 +94,8 @@ class _ByTaps(Rule):
             raise Declined("it resizes integers")
         cubic, antialias = "cubic" in call.name, call.name.endswith("_aa")
         how = Filter(cubic, antialias, call.align_corners, kernels_fuse())
-        return Rewrite(interpolated, call["input"], call.result.shape[2:], _factors(call), how)
+        sizes, coarse = call.result.shape[2:], call.precision.activation_bits == 8
+        return Rewrite(interpolated, call["input"], sizes, _factors(call), how, coarse)
 
 
 class FractionalScale(_ByTaps):

@@ -57,6 +57,7 @@ def test_a_resize_equals_eager(data, mode_and_axes, antialias, aligned, by_facto
     # PyTorch's kernels differ in whether a weight rounds to 0, and so makes NaN of an infinity.
     assume(torch.equal(got.isnan(), other.isnan()))
     assert_same(got, want, x, zero_signs=mode != "bicubic" and not how.antialias)
+    assert_same(interpolated(x, sizes, factors, how, coarse=True), want, x, zero_signs=False)
 
 
 def test_a_long_resize_rounds_its_places_as_eager_does():
