@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.export import default_decompositions
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fxmend.passes.checking.call import Call
-from fxmend.passes.graph.ops import aten, ops, overload_of
+from fxmend.passes.graph.ops import ops, overload_of
 from fxmend.passes.graph.tensors import tensors_of
 from fxmend.passes.rewriting.rewrite import Rewrite
-from fxmend.passes.rewriting.tracing import trace
+from fxmend.passes.rewriting.tracing import core_table, trace
 
 # Core ATen keeps these whole, and torch can spell them out all the same.
 _SPELT_OUT = ops(
@@ -24,16 +23,6 @@ _SPELT_OUT = ops(
     " _adaptive_avg_pool2d replication_pad2d replication_pad3d reflection_pad1d reflection_pad2d"
     " reflection_pad3d upsample_nearest2d upsample_bilinear2d addmm"
 )
-
-
-@functools.cache
-def core_table() -> dict[Any, Any]:
-    """The decompositions that ExecuTorch applies, besides those that composite operators bring."""
-    # Export runs these in Python in autograd's place, which tracing below autograd would skip.
-    in_autograd = (aten.native_batch_norm.default, aten.upsample_bicubic2d.default)
-    return dict(default_decompositions().decomp_table) | {
-        op: op.py_kernels[torch.DispatchKey.Autograd] for op in in_autograd
-    }
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from fxmend.passes.graph.ops import BROADCASTS, FILLS, FILLS_LIKE
 from fxmend.passes.graph.qdq import is_dq, is_q, operand_of
 from fxmend.passes.graph.tensors import tensors_of
 from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
+from fxmend.passes.rewriting.sharing import bits_of
 
 # Folding may not add more elements than this to the program, unless their sources have as many.
 LARGEST_CONSTANT = 2**22
@@ -51,7 +52,8 @@ def fold(call: Call) -> Rewrite:
 
 def _without_repeats(value: Tensor) -> Tensor:
     for dim, size in enumerate(value.shape):
-        if size > 1 and bool((value == value.narrow(dim, 0, 1)).all()):
+        bits = bits_of(value)
+        if size > 1 and torch.equal(bits, bits.narrow(dim, 0, 1).expand_as(bits)):
             value = value.narrow(dim, 0, 1)
     return value
 
@@ -64,12 +66,17 @@ def _elements_read(call: Call, node: Node) -> int:
     return sum(t.numel() for n in seen if n in call.draft.stored for t in tensors_of(n))
 
 
-def with_own_constants(call: Call) -> Rewrite:
-    """The same call, with a stored copy of each constant operand."""
+def with_stored_constants(call: Call) -> Rewrite:
+    """The same call, with each constant operand stored."""
     constant = [call.at(operand).is_constant for operand in call.node.all_input_nodes]
     if not any(constant):
         raise Declined("it has no constant operand")
     return with_operands(call, torch.clone, constant)
+
+
+def with_own_constants(call: Call) -> Rewrite:
+    """The same call, with a stored copy of each constant operand that nothing else reads."""
+    return with_stored_constants(call).unshared()
 
 
 def with_operands(call: Call, change: Callable[[Tensor], Tensor], chosen: list[bool]) -> Rewrite:

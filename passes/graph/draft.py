@@ -29,6 +29,7 @@ from fxmend.passes.graph.ops import arguments_of, aten, family_of, overload_of
 from fxmend.passes.graph.tensors import values_of
 
 T = TypeVar("T")
+_ADDED = "mended_"
 _INHERITED = ("stack_trace", "nn_module_stack", "custom")
 
 
@@ -54,6 +55,10 @@ class Draft:
         self.unencoded: list[Node] = []
         """New tensors of a quantized graph that still lack quantization parameters."""
         self.templates: dict[Any, Any] = {}
+        self.alike: dict[Any, list[Node]] = {}
+        """Constants that may be shared, by a glimpse of their values."""
+        self.private: set[Node] = set()
+        """Constants that were copied so as not to be shared."""
         self._analyses: dict[Callable[..., Any], Any] = {}
         self._taken = {name.partition(".")[0] for name in tensors}
         self._first_input = next(iter(self.inputs), None)
@@ -79,6 +84,11 @@ class Draft:
     @property
     def inputs(self) -> list[Node]:
         return [node for node, spec in self.specs.items() if spec.kind is InputKind.USER_INPUT]
+
+    @property
+    def added_constants(self) -> list[Node]:
+        """The stored tensors that the user's program did not have."""
+        return [n for n in self.stored if str(self.specs[n].target).startswith(_ADDED)]
 
     @property
     def output(self) -> Node:
@@ -112,7 +122,7 @@ class Draft:
 
     def store(self, value: Tensor) -> Node:
         """A new constant of the program."""
-        while (name := f"mended_{len(self._taken)}") in self._taken:
+        while (name := f"{_ADDED}{len(self._taken)}") in self._taken:
             self._taken.add(f"{name}'")
         self._taken.add(name)
         value = value.detach().clone(memory_format=torch.contiguous_format)
@@ -177,6 +187,8 @@ class Draft:
         """A copy to try things on, with the same node names."""
         fork = Draft(dataclasses.replace(self.model, program=self.finish()))
         fork.edits = self.edits
+        private = {node.name for node in self.private}
+        fork.private = {node for node in fork.stored if node.name in private}
         return fork
 
     def attribute(self, node: Node) -> Any:

@@ -29,6 +29,7 @@ class Rewrite:
         self.function, self.arguments = function, (args, kwargs)
         self.node: Node | None = None
         self.decompositions: dict[Any, Callable[..., Any]] | None = None
+        self.shares = True
 
     @property
     def operands(self) -> list[Node | Tensor]:
@@ -39,6 +40,11 @@ class Rewrite:
     def at(self, node: Node) -> Rewrite:
         """Replace `node`, not the node that was checked."""
         self.node = node
+        return self
+
+    def unshared(self) -> Rewrite:
+        """Keep the new constants apart from equal ones."""
+        self.shares = False
         return self
 
     def decomposed(self, table: dict[Any, Callable[..., Any]]) -> Rewrite:

@@ -25,19 +25,22 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import BROADCASTS, FILLS, MOVES, aten, family_of
 from fxmend.passes.graph.qdq import is_dq, is_q, is_qdq, is_quantized
 from fxmend.passes.graph.tensors import describe, is_static, tensors_in
+from fxmend.passes.rewriting.bound import check_cost
 from fxmend.passes.rewriting.encodings import encode_new_tensors
 from fxmend.passes.rewriting.equivalence import check_types, check_values
 from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
+from fxmend.passes.rewriting.sharing import share
 from fxmend.passes.rewriting.tracing import fake_of, results_of, trace
 
 
 @contextlib.contextmanager
 def editing(draft: Draft) -> Iterator[None]:
-    """Around some rewrites. At its end their new tensors are encoded, and analyses dropped."""
+    """Around some rewrites. At its end their new tensors are encoded and shared."""
     before = draft.edits
     yield
     if draft.edits != before:
         encode_new_tensors(draft)
+        share(draft, draft.added_constants)
         draft.forget()
 
 
@@ -56,7 +59,13 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
         if not is_static([fake_of(draft, operand) for operand in [node, *operands]]):
             raise Declined("it would specialize a dynamic dimension") from error
         raise Declined(f"it cannot be traced ({summarize(error)})") from error
-    return _splice(draft, node, template, operands, folded)
+    added = _splice(draft, node, template, operands, folded)
+    if not rewrite.shares:
+        draft.private.update(added)
+    elif not draft.unencoded:
+        # Not only at the end, so that the copies are never all in memory.
+        share(draft, added)
+    return [new for new in added if not new._erased]
 
 
 def _checked_template(
@@ -76,30 +85,41 @@ def _checked_template(
     if key not in draft.templates:
         template = trace(draft, rewrite)
         check_types(draft, node, template)
+        check_cost(draft, node, rewrite, template, _constant_part(draft, template, operands)[0])
         if exact and node not in operands and not is_random(node):
             check_values(draft, node, template, operands)
         draft.templates[key] = template
     return draft.templates[key]
 
 
-def _fold(draft: Draft, template: GraphModule, operands: list[Node | Tensor]) -> dict[Node, Any]:
-    """The values of the template's nodes that depend on constants alone."""
-    given = dict(zip(template.graph.find_nodes(op="placeholder"), operands, strict=True))
-    known = {place: operand for place, operand in given.items() if isinstance(operand, Tensor)}
-    known |= {n: getattr(template, n.target) for n in template.graph.find_nodes(op="get_attr")}
-    # An operand that is passed on as it came stays the node that it is.
-    passed_on = {place for place, operand in given.items() if operand in draft.analysis(constants)}
-    folded = {*known, *passed_on}
-
-    def step(traced: Node, values: Mapping[Node, Any]) -> Any:
-        operand: Any = given.get(traced)
-        return constant_value(draft, operand) if traced in passed_on else compute(traced, values)
-
+def _constant_part(
+    draft: Draft, template: GraphModule, operands: list[Node | Tensor]
+) -> tuple[set[Node], dict[Node, Node | Tensor]]:
+    """The template's nodes that become new constants, and what its constant leaves stand for."""
+    constant = draft.analysis(constants)
+    given = zip(template.graph.find_nodes(op="placeholder"), operands, strict=True)
+    leaves = {place: o for place, o in given if isinstance(o, Tensor) or o in constant}
+    leaves |= {n: getattr(template, n.target) for n in template.graph.find_nodes(op="get_attr")}
+    folded = set(leaves)
     for traced in template.graph.nodes:
         if traced.op == "call_function" and _is_foldable(traced, folded):
-            value_of(traced, known, step, lambda node: node.all_input_nodes)
             folded.add(traced)
-    return {traced: known[traced] for traced in folded - passed_on}
+    # An operand that is passed on as it came stays the node that it is.
+    return {traced for traced in folded if not isinstance(leaves.get(traced), Node)}, leaves
+
+
+def _fold(draft: Draft, template: GraphModule, operands: list[Node | Tensor]) -> dict[Node, Any]:
+    """The values of the template's nodes that depend on constants alone."""
+    folded, leaves = _constant_part(draft, template, operands)
+    known: dict[Node, Any] = {}
+
+    def step(traced: Node, values: Mapping[Node, Any]) -> Any:
+        leaf = leaves.get(traced)
+        if isinstance(leaf, Node):
+            return constant_value(draft, leaf)
+        return compute(traced, values) if leaf is None else leaf
+
+    return {n: value_of(n, known, step, lambda node: node.all_input_nodes) for n in folded}
 
 
 def _is_foldable(traced: Node, folded: set[Node]) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import default_decompositions
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
@@ -18,6 +20,16 @@ from fxmend.passes.graph.ops import aten, overload_of
 from fxmend.passes.graph.qdq import operand_of
 from fxmend.passes.graph.tensors import is_static
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+
+
+@functools.cache
+def core_table() -> dict[Any, Any]:
+    """The decompositions that ExecuTorch applies, besides those that composite operators bring."""
+    # Export runs these in Python in autograd's place, which tracing below autograd would skip.
+    in_autograd = (aten.native_batch_norm.default, aten.upsample_bicubic2d.default)
+    return dict(default_decompositions().decomp_table) | {
+        op: op.py_kernels[torch.DispatchKey.Autograd] for op in in_autograd
+    }
 
 
 def trace(draft: Draft, rewrite: Rewrite) -> GraphModule:

@@ -14,7 +14,7 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness
 from fxmend.passes.forms.convolving import is_transposed
-from fxmend.passes.forms.folding import fold, is_compact, with_own_constants
+from fxmend.passes.forms.folding import fold, is_compact, with_own_constants, with_stored_constants
 from fxmend.passes.graph.draft import ASSERT_METADATA
 from fxmend.passes.graph.ops import (
     CASTS,
@@ -70,7 +70,7 @@ class ComputedWeight(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        return with_own_constants(call)
+        return with_stored_constants(call)
 
 
 def _is_annotated_upstream(call: Call) -> bool:
