@@ -212,7 +212,15 @@ class _FoldRule(Rule):
     ops: Ops = ops("col2im")
     scope: Scope = QNN
     remedy: str = "lets each pixel gather and sum the window elements that land on it"
-    fix = staticmethod(col2im)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        overlaps = any(len(set(axis.places)) < len(axis.places) for axis in _sliding(call))
+        return call.rewritten(col2im if overlaps else _added_to_zeros)
+
+
+def _added_to_zeros(*arguments: Any) -> Tensor:
+    """Fold adds its windows to zeros, which makes a negative zero positive."""
+    return col2im(*arguments) + 0.0
 
 
 class FoldNeedsTiles(_FoldRule):

@@ -13,6 +13,9 @@ from fxmend.passes.forms.pieces import raised
 from fxmend.passes.graph.tensors import per_axis
 from fxmend.passes.rewriting.rewrite import Rewrite
 
+# A form that ignores the stride computes more than it keeps. Past this factor another is taken.
+MOST_WASTE = 8
+
 
 def spatial(call: Call, name: str) -> tuple[int, ...]:
     return per_axis(call.get(name, 0), call.weight.dim() - 2)

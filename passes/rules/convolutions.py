@@ -15,7 +15,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
-from fxmend.passes.col_im import col2im, im2col
+from fxmend.passes.col_im import im2col
 from fxmend.passes.forms.convolving import (
     Geometry,
     biased,
@@ -39,7 +39,7 @@ from fxmend.passes.rules.depthwise import (
     StridedChannelMultiplier,
 )
 from fxmend.passes.rules.padding import behind_zero_pad
-from fxmend.passes.rules.transposed import GroupedTransposed, WideOutputPadding
+from fxmend.passes.rules.transposed import GroupedTransposed, WideOutputPadding, overlap_added
 
 
 class UnevenSamePadding(Rule):
@@ -112,14 +112,8 @@ def _by_matmul(
         columns = filters.transpose(2, 3) @ images.reshape(
             images.shape[0], groups, filters.shape[2], -1
         )
-        wanted = [1, *shape[-axes:]][-2:]
-        spans = zip(images.shape[2:], stride, dilation, kernel, strict=True)
-        full = [(size - 1) * s + d * (k - 1) + 1 for size, s, d, k in spans]
-        result = col2im(columns.flatten(1, 2), full, kernel, dilation, [0, 0], stride)
-        crops = zip(margins, wanted, full, strict=True)
-        result = padded(
-            result, [(-before, size + before - had) for (before, _), size, had in crops]
-        )
+        flat, wanted = Geometry(stride, margins, dilation, groups), [1, *shape[-axes:]][-2:]
+        result = overlap_added(columns.flatten(1, 2), images.shape[2:], kernel, flat, wanted)
     else:
         columns = im2col(padded(images, margins), kernel, dilation, [0, 0], stride)
         result = filters @ columns.reshape(images.shape[0], groups, filters.shape[3], -1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,13 +14,15 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness
 from fxmend.passes.forms.convolving import (
+    MOST_WASTE,
     Geometry,
     by_geometry,
     convolved,
     is_depthwise,
+    padded,
     spatial,
 )
-from fxmend.passes.forms.pieces import joined, take
+from fxmend.passes.forms.pieces import gathered, take
 from fxmend.passes.graph.ops import Ops, ops
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
@@ -34,7 +37,7 @@ class DilatedDepthwise(Rule):
     ops: Ops = ops("conv1d conv2d convolution")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN
-    remedy: str = "writes the dilation into the kernel as zeros"
+    remedy: str = "applies the stride, or copies the channels, in a step of its own"
     witness = Witness(
         lambda x, w: F.conv2d(x, w, stride=2, dilation=2, groups=3), IMAGE, w=(3, 1, 2, 2)
     )
@@ -50,15 +53,24 @@ class DilatedDepthwise(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        return by_geometry(_undilated, call)
+        waste = math.prod(spatial(call, "stride"))
+        if waste > 1:
+            form = _strided_afterwards if waste <= MOST_WASTE else _windows_first
+            return by_geometry(form, call)
+        if call.weight.shape[1] != 1:
+            raise Declined("it is not depthwise")
+        return by_geometry(_one_filter_each, call)
 
 
-def _undilated(x: Tensor, weight: Tensor, bias: Any, geometry: Geometry) -> Tensor:
-    for dim, step in enumerate(geometry.dilation, 2):
-        taps = range(step * (weight.shape[dim] - 1) + 1)
-        with_zero = joined([torch.zeros_like(weight.narrow(dim, 0, 1)), weight], dim)
-        weight = take(with_zero, dim, [0 if tap % step else tap // step + 1 for tap in taps])
-    return convolved(x, weight, bias, geometry._replace(dilation=[1] * len(geometry.dilation)))
+def _windows_first(x: Tensor, weight: Tensor, bias: Any, geometry: Geometry) -> Tensor:
+    """Gather the windows side by side, so that they tile the image."""
+    stride, margins, dilation, groups = geometry
+    x, kernel, axes = padded(x, margins), weight.shape[2:], len(stride)
+    for dim in range(-axes, 0):
+        taps = torch.arange(kernel[dim]) * dilation[dim]
+        room = int(x.shape[dim]) - dilation[dim] * (kernel[dim] - 1)
+        x = gathered(x, dim, torch.arange(0, room, stride[dim])[:, None] + taps)
+    return convolved(x, weight, bias, Geometry(kernel, [(0, 0)] * axes, [1] * axes, groups))
 
 
 class StridedChannelMultiplier(Rule):

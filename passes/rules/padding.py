@@ -181,7 +181,8 @@ class PadValueOutOfRange(Rule):
         else:
             return None
         if clipped := call.value - min(max(call.value, min(low, 0)), max(high, 0)):
-            slight = abs(clipped) < 0.2 * abs(call.value)
+            # Less than this is lost to rounding in any form.
+            slight = abs(clipped) <= (high - low) / 2 ** (call.precision.activation_bits or 8)
             return Violation(
                 f"the pad value {call.value:g} is outside [{low:.3g}, {high:.3g}]", quiet=slight
             )

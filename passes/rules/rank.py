@@ -162,9 +162,9 @@ class LeakyAfterRankFive(Rule):
     ops: Ops = ops("leaky_relu")
     effect: Effect = Effect.CRASH
     scope: Scope = QNN_QUANTIZED
-    remedy: str = "adds the positive part to the scaled negative part"
+    remedy: str = "chooses between the tensor and its scaled copy"
     witness = Witness(lambda x: F.leaky_relu(x.flatten(3)), (2, 3, 4, 2, 3))
-    fix = staticmethod(lambda x, slope: x.relu() + x.clamp(max=0) * slope)
+    fix = staticmethod(lambda x, slope: torch.where(x > 0, x, x * slope))
 
     def check(self, call: Call) -> Violation | None:
         source = call.producer()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,16 +14,20 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.col_im import col2im
 from fxmend.passes.forms.convolving import (
+    MOST_WASTE,
     Geometry,
     biased,
     by_geometry,
+    convolved,
     padded,
     spatial,
 )
-from fxmend.passes.forms.folding import LARGEST_CONSTANT
-from fxmend.passes.graph.ops import Ops, call_by_name, ops
-from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.forms.pieces import gathered_or_zero, raised
+from fxmend.passes.graph.ops import Ops, ops
+from fxmend.passes.graph.qdq import Encoding, is_dq
+from fxmend.passes.rewriting.rewrite import Rewrite
 
 
 class WideOutputPadding(Rule):
@@ -80,7 +86,7 @@ class GroupedTransposed(Rule):
     ops: Ops = ops("conv_transpose2d conv_transpose3d")
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
-    remedy: str = "uses one group, with zeros in the filter between the old groups"
+    remedy: str = "computes it by an ordinary convolution with the same groups"
     witness = Witness(
         lambda x, w: F.conv_transpose3d(x, w, groups=2), (1, 4, 3, 4, 3), w=(4, 2, 3, 3, 3)
     )
@@ -94,18 +100,66 @@ class GroupedTransposed(Rule):
             return Violation(message)
         if call.weight.shape[1] < call.groups:
             return Violation(message, Effect.CRASH)
-        scales = call.at(call["weight"]).constant().abs().amax((0, 2, 3))
-        meant, taken = scales.repeat(call.groups), scales.repeat_interleave(call.groups)
-        return Violation(message, quiet=bool((taken - meant).norm() < 0.18 * meant.norm()))
+        return Violation(message, quiet=_has_one_scale(call))
 
     def rewrite(self, call: Call) -> Rewrite:
-        if call.weight.numel() * call.groups > LARGEST_CONSTANT:
-            raise Declined("a filter without groups would be too large")
-        return Rewrite(_ungrouped, call.node.target, **call.arguments)
+        few_zeros = math.prod(spatial(call, "stride")) <= MOST_WASTE or call.weight.dim() == 5
+        form = _spread_out if few_zeros else _pointwise_first
+        return by_geometry(form, call, list(call.result.shape))
 
 
-def _ungrouped(target: Any, weight: Tensor, groups: int, **others: Any) -> Tensor:
-    blocks = weight.reshape(groups, weight.shape[0] // groups, 1, -1)
-    dense = blocks * torch.eye(groups, dtype=weight.dtype).reshape(groups, 1, groups, 1)
-    dense = dense.reshape(weight.shape[0], -1, *weight.shape[2:])
-    return call_by_name(target, {**others, "weight": dense, "groups": 1})
+def _has_one_scale(call: Call) -> bool:
+    """Whether the filter's scales agree to within its rounding, so that their order is no loss."""
+    if is_dq(call["weight"]) and Encoding.of(call["weight"]).is_plain:
+        return True
+    scales = call.at(call["weight"]).constant().abs().amax((0, 2, 3))
+    return bool(scales.max() - scales.min() <= scales.max() / 254)
+
+
+def _by_output(weight: Tensor, groups: int) -> Tensor:
+    """A transposed filter as (groups, outputs of a group, inputs of a group, taps)."""
+    return weight.reshape(groups, weight.shape[0] // groups, weight.shape[1], -1).transpose(1, 2)
+
+
+def _spread_out(
+    x: Tensor, weight: Tensor, bias: Any, geometry: Geometry, shape: list[int]
+) -> Tensor:
+    """An ordinary convolution of the image with zeros between its pixels."""
+    stride, margins, dilation, groups = geometry
+    axes = len(stride)
+    for dim in range(-axes, 0):
+        reach = dilation[dim] * (weight.shape[dim] - 1)
+        spread = torch.arange(int(shape[dim]) + reach) - reach + margins[dim][0]
+        places = spread // stride[dim]
+        real = (spread % stride[dim] == 0) & (places >= 0) & (places < int(x.shape[dim]))
+        x = gathered_or_zero(x, dim, places, real)
+    filters = _by_output(weight, groups).flip(3)
+    filters = filters.reshape(-1, filters.shape[2], *weight.shape[2:])
+    return convolved(x, filters, bias, Geometry([1] * axes, [(0, 0)] * axes, dilation, groups))
+
+
+def _pointwise_first(
+    x: Tensor, weight: Tensor, bias: Any, geometry: Geometry, shape: list[int]
+) -> Tensor:
+    """Each pixel makes its window as channels, and the windows are then added up."""
+    filters = _by_output(weight, geometry.groups).transpose(2, 3)
+    filters = filters.reshape(-1, filters.shape[3], 1, 1)
+    windows = F.conv2d(raised(x, 4), filters, groups=geometry.groups).flatten(2)
+    image = overlap_added(windows, x.shape[-2:], weight.shape[2:], geometry, shape[-2:])
+    return biased(image.reshape(shape), bias, 2)
+
+
+def overlap_added(
+    windows: Tensor,
+    counts: Sequence[int],
+    kernel: Sequence[int],
+    geometry: Geometry,
+    wanted: Sequence[int],
+) -> Tensor:
+    """What a 2-D transposed convolution makes of its windows, given as fold takes them."""
+    stride, margins, dilation, _ = geometry
+    spans = zip(counts, stride, dilation, kernel, strict=True)
+    full = [(count - 1) * s + d * (k - 1) + 1 for count, s, d, k in spans]
+    crops = zip(margins, wanted, full, strict=True)
+    image = col2im(windows, full, kernel, dilation, [0, 0], stride)
+    return padded(image, [(-before, size + before - had) for (before, _), size, had in crops])
