@@ -49,11 +49,18 @@ def _picked(call: Call, axis: int) -> list[int]:
     return _along(call, axis, places)[0].long().tolist()
 
 
+def _picked_in_fp16(call: Call) -> list[float]:
+    ((old, new),), (factor,) = _spatial_sizes(call), _factors(call)
+    step = torch.tensor(1 / factor if factor else old / new, dtype=torch.float16)
+    return (torch.arange(new).half() * step).floor().tolist()
+
+
 class NearestPicksOthers(Rule):
     """QNN's nearest resize always uses half-pixel centres, and PyTorch's does not.
 
     They agree only for whole upscaling factors. The exact and 3-D forms have no builder, and become
-    index arithmetic on the CPU.
+    index arithmetic on the CPU. The 1-D form computes its places in fp16, where they round to a
+    neighbour or past the end.
     """
 
     code: str = "RSZ001"
@@ -66,13 +73,14 @@ class NearestPicksOthers(Rule):
     def check(self, call: Call) -> Violation | None:
         if call.op not in ops("upsample_nearest1d upsample_nearest2d"):
             return Violation(f"QNN has no builder for {call.name}", Effect.CPU_FALLBACK)
+        flat = call.op is aten.upsample_nearest1d
         for axis, (old, new) in enumerate(_spatial_sizes(call)):
-            if _picked(call, axis) != [(2 * i + 1) * old // (2 * new) for i in range(new)]:
-                # In 1-D the places are computed in the graph, and may happen to be right.
-                flat = call.op is aten.upsample_nearest1d
-                return Violation(
-                    f"QNN picks other pixels in a nearest resize from {old} to {new}", quiet=flat
-                )
+            picked = _picked(call, axis)
+            message = f"QNN picks other pixels in a nearest resize from {old} to {new}"
+            if flat and (rounded := _picked_in_fp16(call)) != picked:
+                return Violation(message, Effect.CRASH if rounded[-1] >= old else None)
+            if picked != [(2 * i + 1) * old // (2 * new) for i in range(new)]:
+                return Violation(message, quiet=flat)
         return None
 
     def rewrite(self, call: Call) -> Rewrite:

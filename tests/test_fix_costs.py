@@ -1,0 +1,97 @@
+"""Every fix, at a hundred times its witness's size and under a cap on memory."""
+
+import contextlib
+import copy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
+
+import fxmend
+from fxmend._catalogue import all_rules
+from fxmend.passes.checking.witness import Witness
+from support import db, run
+from test_catalogue import target_of
+
+# An odd factor keeps what a size leaves over when divided by 2, 4 or 5.
+TIMES = 101
+HEADROOM = 512 * 2**20
+FIXED = [r for r in all_rules() if r.witness and r.has_fix and not r.stops_lowering]
+# These witnesses spell their sizes out, so that stretching an axis breaks or barely tries them.
+LARGE = {
+    "COL006": Witness(lambda x: F.fold(x, (5, 707), 3, padding=1), (1, 18, 3535)),
+    "COL007": Witness(lambda x: F.fold(x, (9, 1111), 2, stride=2), (1, 12, 2220)),
+    "CST005": Witness(lambda x: x * torch.arange(808).view(1, -1, 1).float().sin(), (1, 808, 4)),
+    "POL005": Witness(lambda x: F.adaptive_max_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
+    "POL006": Witness(lambda x: F.adaptive_avg_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
+    "RNK001": Witness(
+        lambda x: x.view(1, 20, 4, 20, 4, 8).transpose(2, 3).reshape(400, 16, 8).relu(),
+        (1, 80, 80, 8),
+    ),
+    "RNK002": Witness(
+        lambda x: x.view(1, 3, 40, 2, 40, 2).permute(0, 3, 5, 1, 2, 4).reshape(1, 12, 40, 40),
+        (1, 3, 80, 80),
+    ),
+}
+
+
+@contextlib.contextmanager
+def memory_cap():
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    cap = min(limit for limit in (used + HEADROOM, *before) if limit != resource.RLIM_INFINITY)
+    resource.setrlimit(resource.RLIMIT_AS, (cap, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def stretched(tensor, size):
+    """The tensor with its axes of this size repeated."""
+    return tensor.repeat([TIMES if each == size else 1 for each in tensor.shape] or ())
+
+
+def larger(rule):
+    """The witness with the axes of one size stretched, for each size, the last axis first."""
+    if rule.code in LARGE:
+        yield LARGE[rule.code].build()
+        return
+    model, inputs = rule.witness.build()
+    for size in dict.fromkeys(reversed(inputs[0].shape)):
+        longer = tuple(stretched(tensor, size) for tensor in inputs)
+        yield model, longer
+        wider = copy.deepcopy(model)
+        for name, buffer in model.named_buffers(recurse=False):
+            setattr(wider, name, stretched(buffer, size))
+        yield wider, longer
+
+
+def size_of(tensors):
+    return sum(t.nbytes for t in tree_leaves(tensors) if isinstance(t, torch.Tensor))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is set through /proc")
+@pytest.mark.parametrize("rule", FIXED, ids=lambda rule: rule.code)
+def test_a_fix_costs_what_its_operator_costs(rule):
+    for model, inputs in larger(rule):
+        try:
+            want = run(model, inputs)
+        except (RuntimeError, IndexError, ValueError):
+            continue
+        with memory_cap():
+            repaired = fxmend.repair(model, inputs, target=target_of(rule), select=[rule.code])
+            got = run(repaired.program.module(), inputs)
+        if findings := [f for f in repaired.report.findings if f.code == rule.code]:
+            break
+    else:
+        pytest.fail("no stretched witness breaks the rule: give it an entry in LARGE")
+    assert [finding.help for finding in findings if finding.stands] == []
+    assert db(want, got) >= (60 if rule.exact else 30)
+    stored = size_of([dict(repaired.program.state_dict), repaired.program.constants])
+    assert stored <= 4 * size_of([inputs, want, dict(model.state_dict())])
