@@ -13,7 +13,7 @@ from fxmend.diagnostics.errors import only_own_errors
 from fxmend.diagnostics.report import joined
 from fxmend.passes.checking.pipeline import Pass, Pipeline, Repaired
 from fxmend.passes.checking.rule import Rule
-from fxmend.passes.graph.capture import capture, capture_methods, capture_on_samples
+from fxmend.passes.graph.capture import Model, capture, capture_methods, capture_on_samples
 from fxmend.passes.graph.isolation import undisturbed
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def diagnose(
     if not deep:
         with undisturbed():
             models = capture_methods(model, inputs, kwargs, dynamic_shapes, calibration)
-            return joined({name: pipeline.diagnose(m, target) for name, m in models.items()})
+            return joined({name: _diagnose(m, pipeline, target) for name, m in models.items()})
     try:
         report = _lower(
             (model, inputs, kwargs, dynamic_shapes, calibration),
@@ -106,6 +106,8 @@ def lower(
     validation: Any = None,
     metric: Metric | None = None,
     mixed_precision: bool = True,
+    recipe: Any = None,
+    quantized_io: bool = False,
     select: Iterable[str] | None = None,
     ignore: Iterable[str] = (),
     rules: Iterable[Rule] = (),
@@ -133,6 +135,8 @@ def lower(
         metric: A function of the model's outputs and the program's, and the least mean over the
             samples that passes. It decides in place of the signal-to-noise ratio.
         mixed_precision: Give tensors more bits where the answers need them.
+        recipe: An earlier `lowered.recipe`, or the path of one, to replay with no search.
+        quantized_io: Let the program take and give integer codes in place of floats.
         verify: Execute and compare. Without it, the report says that this was not done.
         strict: Raise where an operator would run on the CPU.
         tolerance: The least signal-to-noise ratio of each output, in dB.
@@ -156,6 +160,8 @@ def lower(
         pipeline=pipeline_for(target, select, ignore, rules, passes),
         metric=metric,
         mixed_precision=mixed_precision,
+        recipe=recipe,
+        quantized_io=quantized_io,
         verify=verify,
         strict=strict,
         tolerance=tolerance,
@@ -240,6 +246,15 @@ def reduce(
     with undisturbed():
         captured = capture(model, inputs, kwargs, dynamic_shapes, calibration)
         return reduce_model(captured, target, chosen, budget, progress)
+
+
+def _diagnose(model: Model, pipeline: Pipeline, target: Target) -> Report:
+    report = pipeline.diagnose(model, target)
+    if not (target.quantized and model.calibration):
+        return report
+    from fxmend.lowering.quantization.forecast import with_forecast
+
+    return with_forecast(report, model, target)
 
 
 def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:

@@ -15,6 +15,7 @@ from fxmend.passes.checking.pipeline import Pass, Pipeline
 from fxmend.passes.checking.planning import Planner
 from fxmend.passes.checking.rule import Rule
 from fxmend.passes.rules.arithmetic import Arithmetic
+from fxmend.passes.rules.blocks import Blocks
 from fxmend.passes.rules.casts import Casts
 from fxmend.passes.rules.constants import FoldConstants
 from fxmend.passes.rules.convolutions import Convolutions
@@ -52,6 +53,7 @@ PASSES: tuple[Pass, ...] = (
     Reductions(),
     Indexing(),
     Quantizer(),
+    Blocks(),
     LayoutTransform(),
     Ranks(),
     Delegation(),

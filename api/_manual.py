@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from fxmend._catalogue import all_rules, own_preconditions, unknown_code
 from fxmend.diagnostics import Effect, Target
+from fxmend.lowering.quantization.forecast import FORESEEN_LOSS
 from fxmend.lowering.recovery.findings import MET
 from fxmend.passes.checking.pipeline import DECLINED_TRANSFORM
 from fxmend.passes.checking.rule import Rule, Scope
@@ -47,8 +48,8 @@ def entries(target: Target | None = None) -> list[Entry]:
 
 
 def met_entries() -> list[Entry]:
-    """The codes of faults that are met and not foreseen."""
-    described = {**MET, "declined": DECLINED_TRANSFORM}
+    """The codes that name no rule."""
+    described = {**MET, "declined": DECLINED_TRANSFORM, "foreseen loss": FORESEEN_LOSS}
     return [
         Entry(code=code, name=kind, effect=effect, documentation=text, scope="every target")
         for kind, (code, effect, text) in described.items()

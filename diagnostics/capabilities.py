@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 BackendName = Literal["qnn", "xnnpack", "vulkan", "portable"]
-PrecisionName = Literal["fp32", "fp16", "8a8w", "16a8w", "int8"]
+PrecisionName = Literal["fp32", "fp16", "8a8w", "16a8w", "16a4w", "int8", "8da8w", "8da4w"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Precision:
     weight_bits: int | None = None
     floor_db: float | None = None
     """The least ratio against the float model, where fxmend does the quantizing."""
+    block: int | None = None
+    """How many weights share a scale, where the layer and the chip allow it."""
+    dynamic: bool = False
+    """Activations get their ranges as the program runs, and are float between operators."""
 
     @property
     def quantized(self) -> bool:
@@ -34,6 +38,9 @@ FP16 = Precision("fp16", 40, 30, float_bits=16)
 A8W8 = Precision("8a8w", 25, 15, activation_bits=8, weight_bits=8, floor_db=20)
 A16W8 = Precision("16a8w", 25, 15, activation_bits=16, weight_bits=8, floor_db=20)
 INT8 = Precision("int8", 25, 15, activation_bits=8, weight_bits=8, floor_db=20)
+A16W4 = Precision("16a4w", 25, 15, activation_bits=16, weight_bits=4, floor_db=12, block=32)
+DA8W8 = replace(INT8, name="8da8w", dynamic=True)
+DA8W4 = replace(DA8W8, name="8da4w", weight_bits=4, floor_db=12, block=32)
 
 
 @dataclass(frozen=True)
@@ -57,9 +64,12 @@ class Capabilities:
 
 BACKENDS = {
     "qnn": Capabilities(
-        (FP16, A8W8, A16W8), takes_soc=True, explains_refusals=True, takes_channels_last=False
+        (FP16, A8W8, A16W8, A16W4),
+        takes_soc=True,
+        explains_refusals=True,
+        takes_channels_last=False,
     ),
-    "xnnpack": Capabilities((FP32, INT8), takes_channels_last=False),
+    "xnnpack": Capabilities((FP32, INT8, DA8W8, DA8W4), takes_channels_last=False),
     "vulkan": Capabilities((FP32,)),
     "portable": Capabilities((FP32,), delegates=False),
 }

@@ -16,6 +16,7 @@ class Effect(str, Enum):
     CPU_FALLBACK = "cpu-fallback"
     DEVICE_RISK = "device-risk"
     STAYS_FLOAT = "stays-float"
+    PRECISION_RISK = "precision-risk"
 
     @property
     def is_alarm(self) -> bool:

@@ -131,6 +131,17 @@ class Lifted(BaseModel, frozen=True):
     method: str = "forward"
 
 
+class Coded(BaseModel, frozen=True):
+    """An input or output of the program in integer codes: value = (code - zero_point) * scale."""
+
+    role: str
+    index: int
+    dtype: str
+    scale: float
+    zero_point: int
+    method: str = "forward"
+
+
 class Verification(BaseModel, frozen=True):
     """Whether and where the program was executed, and how it compared."""
 
@@ -205,6 +216,7 @@ class Report(BaseModel, frozen=True):
     passes: tuple[PassRecord, ...] = ()
     assumptions: tuple[Assumption, ...] = ()
     lifted: tuple[Lifted, ...] = ()
+    quantized_io: tuple[Coded, ...] = ()
 
     @property
     def ok(self) -> bool:

@@ -22,7 +22,10 @@ from fxmend.diagnostics.capabilities import (
 )
 from fxmend.diagnostics.errors import InputError
 
-_FORMS = "qnn:<SoC>:fp16|8a8w|16a8w, xnnpack, xnnpack:int8, vulkan or portable"
+FORMS = "qnn:<SoC>:fp16|8a8w|16a8w|16a4w, xnnpack, xnnpack:int8|8da8w|8da4w, vulkan or portable"
+_WITHOUT_FP16 = frozenset(
+    "QCM6490 SAR2230P SM7675 SM8635 SSG2115P SSG2125P SW6100 SXR1230P".split()  # noqa: SIM905
+)
 
 
 class Soc(BaseModel, frozen=True):
@@ -60,14 +63,14 @@ class Target(BaseModel, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, fields: dict[str, str | None]) -> dict[str, str | None]:
-        backend = _choose("backend", fields.get("backend"), BACKENDS, f"Targets are {_FORMS}.")
+        backend = _choose("backend", fields.get("backend"), BACKENDS, f"Targets are {FORMS}.")
         offered = [each.name for each in BACKENDS[backend].precisions]
         precision = _choose(f"{backend} precision", fields.get("precision") or offered[0], offered)
         soc = fields.get("soc")
         if BACKENDS[backend].takes_soc:
             soc = _choose("SoC", soc, socs())
         elif soc is not None:
-            raise InputError(f"{backend} takes no SoC. Targets are {_FORMS}.")
+            raise InputError(f"{backend} takes no SoC. Targets are {FORMS}.")
         version = fields.get("executorch", installed_executorch())
         try:
             version = None if version is None else str(Version(version))
@@ -81,14 +84,14 @@ class Target(BaseModel, frozen=True):
         if isinstance(target, Target):
             return target
         if not isinstance(target, str):
-            raise InputError(f"The target is a {type(target).__name__}. Targets are {_FORMS}.")
+            raise InputError(f"The target is a {type(target).__name__}. Targets are {FORMS}.")
         name, at, version = target.partition("@")
         parts = [part.strip() for part in name.split(":")]
         known = BACKENDS.get(parts[0].lower())
         with_soc = (known and known.takes_soc) or len(parts) > 2
         keys = ("backend", "soc", "precision") if with_soc else ("backend", "precision")
         if len(parts) > len(keys):
-            raise InputError(f"Cannot read the target {target!r}. Targets are {_FORMS}.")
+            raise InputError(f"Cannot read the target {target!r}. Targets are {FORMS}.")
         fields = dict(zip(keys, parts, strict=False))
         return cls.model_validate({**fields, "executorch": version} if at else fields)
 
@@ -108,6 +111,11 @@ class Target(BaseModel, frozen=True):
     @property
     def chip(self) -> Soc | None:
         return socs()[self.soc] if self.soc else None
+
+    @property
+    def has_floats(self) -> bool:
+        """Whether the backend takes float operators for this chip."""
+        return self.soc not in _WITHOUT_FP16
 
     @property
     def name(self) -> str:

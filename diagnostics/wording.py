@@ -220,6 +220,15 @@ def lifted_rows(report: Report) -> list[tuple[str, ...]]:
     ]
 
 
+def coded_rows(report: Report) -> list[tuple[str, ...]]:
+    """A table of the inputs and outputs that are integer codes, its heading first."""
+    heading: tuple[str, ...] = ("quantized", "type", "scale", "zero point")
+    return [heading] + [
+        (_of_method(f"{c.role} {c.index}", c.method), c.dtype, f"{c.scale:.9g}", str(c.zero_point))
+        for c in report.quantized_io
+    ]
+
+
 def pass_rows(report: Report) -> list[tuple[str, ...]]:
     """A table of the passes that did or found something, its heading first."""
 

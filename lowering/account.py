@@ -10,6 +10,7 @@ from fxmend.diagnostics import Finding, Report, Status
 from fxmend.diagnostics.finding import Effect, grouped
 from fxmend.diagnostics.report import GraphNode, PassRecord, Placement, Verification, joined
 from fxmend.lowering.method import MethodLowering
+from fxmend.lowering.quantization.ends import Ends
 from fxmend.lowering.verification.summary import combined, verification_of
 from fxmend.passes.graph.draft import written_placeholders
 from fxmend.passes.graph.marks import Mark, origin_of
@@ -39,10 +40,14 @@ def report_of(methods: Methods) -> Report:
     return report.model_copy(update={"findings": grouped(report.findings), "notes": notes})
 
 
-def with_program(report: Report, buffer: bytes, methods: Methods) -> Report:
+def with_program(
+    report: Report, buffer: bytes, methods: Methods, ends: Mapping[str, Ends]
+) -> Report:
     """`report`, with where the program's work runs and how it compared."""
     update = {
         "placement": _placement(buffer, methods),
+        "quantized_io": tuple(coded for name, each in ends.items() for coded in each.coded(name)),
+        "notes": (*report.notes, *(note for each in ends.values() for note in each.notes)),
         "verification": combined({name: _verification(m) for name, m in methods.items()}),
     }
     return report.model_copy(update=update)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +13,9 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, Compiled, Quantize
+from fxmend.lowering.quantization.blocks import torchao_operators
 from fxmend.lowering.quantization.pt2e import quantize
+from fxmend.lowering.quantization.ranges import Ranges
 from fxmend.lowering.quantization.sensitivity import without_rounding
 from fxmend.lowering.verification.comparison import Comparison
 from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
@@ -24,6 +28,12 @@ from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute
 from fxmend.passes.graph.functional import as_given, open_draft
 from fxmend.passes.graph.tensors import bytes_of
+from fxmend.runtime.codes import FloatSession
+from fxmend.runtime.pte.reader import read_pte
+from fxmend.runtime.session import Session
+
+# Weights of 4 bits may lose nearly all, and are then given more.
+_UNRELATED_4_BIT_DB = -3.0
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,8 @@ class Attempt:
     quantizer: Any = None
     timeout: float | None = None
     method: str = "forward"
+    ranges: Ranges = field(default_factory=dict)
+    """Those that a recipe sets."""
 
     def lower(self, draft: Draft, samples: Samples, takes_loss: bool = False) -> Result:
         """Compile the draft, execute it on `samples` where that can be done, and compare."""
@@ -63,22 +75,38 @@ class Attempt:
         return Result(packed, compiled, compiled.surveys[self.method], given, verdict)
 
     def execute(self, buffer: bytes, draft: Draft, samples: Samples) -> Answers:
-        executor, seconds = backend_of(self.target).executor, self.seconds(draft)
-        return retried(lambda: answers(executor.open(buffer, seconds), samples, self.method))
+        return retried(lambda: answers(self.open(buffer, draft), samples, self.method))
 
-    def quantize(self, draft: Draft) -> Draft:
-        """The draft's q/dq graph, calibrated on its model's samples."""
-        packed, samples = self._pack(draft, "quantize"), draft.model.samples
-        if self.quantizer is None:
-            job = Quantize(packed, self.target, samples, self.options.stock)
-            program = wire.unpack(submit(job, self.seconds(draft) * len(samples)))
+    def open(self, buffer: bytes, draft: Draft) -> Session:
+        session = backend_of(self.target).executor.open(buffer, self.seconds(draft))
+        return FloatSession(session, read_pte(buffer))
+
+    def quantize(self, draft: Draft, other_ranges: bool = False) -> Draft:
+        """The draft's q/dq graph, calibrated on its model's samples.
+
+        With `other_ranges`, outliers are left out if the backend's way keeps them, and else kept.
+        """
+        backend, samples, stock = backend_of(self.target), draft.model.samples, self.options.stock
+        if self.target.numbers.block:
+            torchao_operators()
+        if self.quantizer is not None:
+            program = wire.unpack(self._pack(draft, "quantize"))
+            # The user's quantizer may not pickle, and its imports are already made here.
+            with _as_failure():
+                program, ranges = quantize(program, self.quantizer, samples, self.ranges)
+        elif stock or backend.needs_pt2e(draft, self.target):
+            packed, clips = self._pack(draft, "quantize"), backend.clips != other_ranges
+            job = Quantize(packed, self.target, samples, stock, clips, self.ranges)
+            packed, ranges = submit(job, self.seconds(draft) * len(samples))
+            program = wire.unpack(packed)
         else:
-            try:
-                # The user's quantizer may not pickle, and its imports are already made here.
-                program = quantize(wire.unpack(packed), self.quantizer, samples)
-            except Exception as error:
-                raise Failure("quantize", "exception", summarize(error)) from error
-        return open_draft(dataclasses.replace(draft.model, program=program, from_module=False))
+            program, ranges = draft.finish(), {}
+        model = dataclasses.replace(draft.model, program=program, from_module=False, ranges=ranges)
+        quantized = open_draft(model)
+        if self.quantizer is None and not stock:
+            with _as_failure():
+                backend.quantize_further(quantized, self.target)
+        return quantized
 
     def quantize_faithfully(self, draft: Draft, samples: Samples, rounds: bool = True) -> Draft:
         """`quantize`, failing where the q/dq graph is far from the float one.
@@ -86,13 +114,13 @@ class Attempt:
         Without `rounds` the activations are left exact, so what fails is no matter of their bits.
         """
         quantized = self.quantize(draft)
-        comparison = Comparison(draft, samples, Limits.of(draft, self.target))
-        try:
-            given = answers(
-                GraphSession(quantized, step=compute if rounds else without_rounding), samples
-            )
-        except Exception as error:
-            raise Failure("quantize", "exception", summarize(error)) from error
+        limits = Limits.of(draft, self.target)
+        if self.target.numbers.weight_bits == 4:
+            limits = Limits(limits.good, _UNRELATED_4_BIT_DB)
+        comparison = Comparison(draft, samples, limits)
+        with _as_failure():
+            step = compute if rounds else without_rounding
+            given = answers(GraphSession(quantized, step=step), samples)
         if failure := comparison.judge(given, "quantize").failure:
             raise failure
         return quantized
@@ -113,3 +141,11 @@ class Attempt:
             return wire.dump(as_given(draft)) if untouched else wire.pack(draft)
         except Exception as error:
             raise Failure(stage, "exception", f"cannot be saved: {summarize(error)}") from error
+
+
+@contextlib.contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Failure("quantize", "exception", summarize(error)) from error

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fxmend.diagnostics import Finding
+from fxmend.diagnostics.recipe import Cure
 from fxmend.lowering.attempt import Attempt, Result
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery import findings
@@ -38,6 +39,7 @@ class Build:
     loss: Finding | None = None
     """Where rounding loses too much of the draft. It stands only if the model's check fails."""
     notes: list[str] = field(default_factory=list)
+    cures: list[Cure] = field(default_factory=list)
 
     @property
     def on_cpu(self) -> int:
@@ -51,6 +53,8 @@ class Builder:
     clock: Clock
     least_operators: int
     """Of a partition."""
+    cures: Sequence[Cure] = ()
+    """Those that a recipe names."""
 
     def build(self, draft: Draft, samples: Samples, takes_loss: bool = False) -> Build:
         """With `takes_loss`, only a miscompile is searched for."""
@@ -59,10 +63,11 @@ class Builder:
         search = Search(
             draft, samples, attempt, self._left, Mark.CPU, target, self.rules, self.clock
         )
+        search.adopt(self.cures)
         try:
             draft, result = search.run(functools.partial(self.check_toolchain, bool(samples)))
         except GaveUp as ending:
-            made = Build(draft, samples, met=findings.fixed(search.recoveries))
+            made = Build(draft, samples, met=findings.fixed(search.recoveries), cures=search.cures)
             finding = findings.unfixed(ending, search.units)
             if ending.failure.kind == "precision":
                 with contextlib.suppress(Failure):
@@ -75,7 +80,7 @@ class Builder:
         refused = {op.node: op.reason for op in left if op.node not in pinned}
         if refused and target.capabilities.explains_refusals:
             draft, result = search.win_back(draft, result, refused)
-        made = Build(draft, samples, result, findings.fixed(search.recoveries))
+        made = Build(draft, samples, result, findings.fixed(search.recoveries), cures=search.cures)
         self._pin_small_partitions(made, result)
         return made
 

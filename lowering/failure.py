@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
-Stage = Literal["quantize", "lower", "execute"]
-Kind = Literal["exception", "abort", "hang", "mismatch", "precision", "fallback"]
+from fxmend.diagnostics.recipe import Kind, Stage
 
 
 @dataclass(eq=False)

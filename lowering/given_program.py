@@ -23,6 +23,7 @@ from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.evaluate import is_random
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.qdq import is_quantized
+from fxmend.runtime.codes import to_codes
 from fxmend.runtime.pte.reader import Method, ProgramFile
 
 _WAY_OUT = (
@@ -76,7 +77,7 @@ def _verify(
             "The model draws random numbers. Call model.eval(), or pass them as inputs."
         )
     for inputs in draft.model.validation:
-        check_fit(inputs, method)
+        check_fit(to_codes(inputs, method), method)
     draft.model = dataclasses.replace(draft.model, padded=padded_inputs(draft))
     is_lossy = target.quantized and not draft.analysis(is_quantized)
     limits = (
@@ -88,7 +89,7 @@ def _verify(
     samples = [sample for sample in verifier.samples if not sample.probes]
     assumptions = []
     try:
-        session = executor.open(buffer, attempt.seconds(draft))
+        session = attempt.open(buffer, draft)
         verdict = verifier.verdict(
             verifier.read(samples, each_answer(session, samples, method.name))
         )

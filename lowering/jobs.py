@@ -21,6 +21,7 @@ from fxmend.lowering.backends.backend import LoweringOptions, Trace, backend_of,
 from fxmend.lowering.backends.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
 from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.quantization.pt2e import quantize
+from fxmend.lowering.quantization.ranges import Ranges
 from fxmend.lowering.toolchain.find import is_tested_executorch
 from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
@@ -36,10 +37,13 @@ class Quantize:
     target: Target
     samples: Sequence[Sequence[Any]]
     stock: bool = False
+    clips: bool = False
+    ranges: Ranges = field(default_factory=dict)
 
-    def run(self) -> bytes:
-        quantizer = backend_of(self.target).quantizer(self.target, self.stock)
-        return wire.dump(quantize(wire.unpack(self.program), quantizer, self.samples))
+    def run(self) -> tuple[bytes, Ranges]:
+        quantizer = backend_of(self.target).quantizer(self.target, self.stock, self.clips)
+        program, ranges = quantize(wire.unpack(self.program), quantizer, self.samples, self.ranges)
+        return wire.dump(program), ranges
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,8 @@ class Compile:
                 edges[name], passes[name] = edge, trace.passes
                 graph_module = edge.exported_program(name).graph_module
                 surveys[name] = survey(graph_module, trace.bytes_permuted)
-            return Compiled(to_bytes(edges, self.options), surveys, passes)
+            last = backend_of(self.target).last_passes(self.options)
+            return Compiled(to_bytes(edges, self.options, last), surveys, passes)
 
     def lower(self) -> dict[str, tuple[Any, Trace]]:
         backend = backend_of(self.target)

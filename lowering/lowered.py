@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import json
 import operator
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +22,7 @@ from fxmend.diagnostics import FxmendError, InputError, Report
 from fxmend.diagnostics.errors import only_own_errors
 from fxmend.diagnostics.files import write_whole
 from fxmend.diagnostics.logs import explain_log
+from fxmend.diagnostics.recipe import Recipe
 from fxmend.diagnostics.wording import counted
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, LowerToEdge
@@ -30,6 +33,7 @@ from fxmend.passes.graph.capture import flat_inputs
 from fxmend.passes.graph.draft import Draft, without_strings, written_placeholders
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.passes.graph.tensors import dense_like
+from fxmend.runtime.codes import from_codes, to_codes
 from fxmend.runtime.pte.reader import Method, read_pte
 
 _RUN_SECONDS = 3600
@@ -43,6 +47,17 @@ class Lowered:
     report: Report = field(repr=False)
     _drafts: Mapping[str, Draft] = field(repr=False)
     _compilation: Compile = field(repr=False)
+    _recipe: Recipe = field(repr=False)
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """Every decision, as a JSON document that `lower(recipe=)` replays."""
+        return self._recipe.model_dump(mode="json")
+
+    def save_recipe(self, path: str | os.PathLike[str]) -> None:
+        text = json.dumps(self.recipe, indent=2)
+        # One line for each range, so that a change to one is a change to one line.
+        write_whole(path, re.sub(r"\[\s+([-\d.e+]+),\s+([-\d.e+]+)\s+\]", r"[\1, \2]", text) + "\n")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_whole(path, self.buffer)
@@ -58,7 +73,8 @@ class Lowered:
         draft = self._drafts[method]
         program = draft.model.program
         inputs = without_strings(flat_inputs(program, args, kwargs))
-        outputs = run_program(self.buffer, inputs, method)
+        in_file = next(each for each in read_pte(self.buffer).methods if each.name == method)
+        outputs = from_codes(run_program(self.buffer, to_codes(inputs, in_file), method), in_file)
         keywords = reorder_kwargs(kwargs, program.call_spec.in_spec)
         given = zip(draft.inputs, without_strings(tree_leaves((args, keywords))), strict=True)
         # A program returns what it wrote to its inputs first.

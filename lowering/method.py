@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any
 
 from fxmend.diagnostics import Finding
+from fxmend.diagnostics.recipe import Cure, MethodRecipe
 from fxmend.diagnostics.report import Assumption, Lifted, OutputError
 from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.build import Build, Builder
-from fxmend.lowering.quantization.lifting import Lifter, Mix
+from fxmend.lowering.quantization.lifting import Lifter, Mix, mark_precisions, precisions_of
 from fxmend.lowering.quantization.losses import ratios_along
+from fxmend.lowering.quantization.ranges import tensor_of
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.search import Search
 from fxmend.lowering.repairing import faithful, repaired
+from fxmend.lowering.replay import fingerprint, require_known
 from fxmend.lowering.settings import Settings
 from fxmend.lowering.verification.made_up import made_up_samples
 from fxmend.lowering.verification.ranges import range_assumptions
@@ -40,7 +44,12 @@ class MethodLowering:
         self.target, self.backend = settings.target, backend_of(settings.target)
         self.quantizes = self.target.quantized and not draft.analysis(is_quantized)
         self.not_executed = self._why_not_execute()
+        self.given = settings.recipe.methods[attempt.method] if settings.recipe else None
         self.built = Build(draft)
+        self.precisions: dict[str, Any] = dict(self.given.precisions) if self.given else {}
+        self._cures: list[Cure] = []
+        if self.given:
+            self.attempt = dataclasses.replace(attempt, ranges=self.given.ranges)
         self.verifier: Verifier | None = None
         self.simulated: Readings = {}
         """The draft that was lowered, against the model."""
@@ -82,6 +91,16 @@ class MethodLowering:
             for output in self.verdict.outputs
         ]
 
+    @property
+    def recipe(self) -> MethodRecipe:
+        return MethodRecipe(
+            graph=fingerprint(self.original),
+            withheld=tuple(self.context.engine.withheld),
+            precisions=self.precisions,
+            ranges=dict(self.built.draft.model.ranges),
+            cures=(*self._cures, *self.built.cures),
+        )
+
     def run(self) -> None:
         if not self._repair():
             return
@@ -117,21 +136,31 @@ class MethodLowering:
         )
         if compares:
             original.model = dataclasses.replace(original.model, padded=padded_inputs(original))
-        repair = repaired(original, pipeline, self.target)
+        withheld = self.given.withheld if self.given else ()
+        repair = repaired(original, pipeline, self.target, withheld, "the recipe withholds it")
         fatal = {rule.code for rule in pipeline.rules if rule.stops_lowering}
         goes_on = not any(f.stands and f.code in fatal for f in repair.report.findings)
         if compares and goes_on:
             self.verifier = Verifier(original, self._limits(repair.draft), self.quantizes)
             self._notes += self.verifier.notes
-            repair, self.simulated = faithful(repair, pipeline, self.verifier)
+            if self.given:
+                self.simulated = self.verifier.simulate(repair.draft)
+            else:
+                repair, self.simulated = faithful(repair, pipeline, self.verifier)
             if self.verifier.verdict(self.simulated).failure:
                 self._why_lost = "the exported graph already differs from the model in eager mode"
         self.built, self.context, self.report = Build(repair.draft), repair.context, repair.report
         rules = [rule for rule in pipeline.rules if rule.code not in self.context.engine.withheld]
-        self.builder = Builder(
-            self.attempt, rules, self.clock, self.settings.min_partition_operators
-        )
+        least, cures = self.settings.min_partition_operators, self._given_cures(of_quantizer=False)
+        self.builder = Builder(self.attempt, rules, self.clock, least, cures)
+        if self.given:
+            require_known(self.precisions, (node.name for node in self.report.graph), "a precision")
+            mark_precisions(repair.draft, self.precisions)
         return goes_on
+
+    def _given_cures(self, of_quantizer: bool) -> list[Cure]:
+        cures = self.given.cures if self.given else ()
+        return [cure for cure in cures if (cure.stage == "quantize") == of_quantizer]
 
     def _limits(self, draft: Draft) -> Limits:
         settings = self.settings
@@ -150,13 +179,15 @@ class MethodLowering:
             self._lower(quantized)
             return
         is_own = self.settings.quantizer is None
-        marks = (Mark.WIDE,) * (is_own and self.backend.widens) + (Mark.FLOAT,)
+        marks = (Mark.WIDE,) * (is_own and self.backend.widens(self.target)) + (Mark.FLOAT,)
         is_curable = not self.verifier.verdict(self.simulated).failure
-        marks *= self.settings.mixed_precision and is_curable
+        marks *= self.settings.mixed_precision and is_curable and not self.given
         lifter = Lifter(
             floats, self.attempt.quantize, self.verifier, self.target, self.clock, marks
         )
-        mix = lifter.improve(lifter.mix((), quantized), aims=is_own and not self.settings.metric)
+        mix = lifter.mix((), quantized)
+        mix = lifter.with_best_ranges(mix) if is_own and quantized.model.ranges else mix
+        mix = lifter.improve(mix, aims=is_own and not self.settings.metric)
         self._lower_mix(mix, is_curable)
         if any(not lift.is_needed for lift in mix.lifts) and (
             self.built.on_cpu or not self._is_right
@@ -173,13 +204,14 @@ class MethodLowering:
     def _quantize(self) -> tuple[Draft, Draft] | None:
         """The draft as the quantizer took it, and its q/dq graph."""
         draft, builder = self.built.draft, self.builder
-        if not draft.model.calibration:
+        if not (draft.model.calibration or self.given or self.target.numbers.dynamic):
             self._notes.append("Calibrated on the example inputs alone. Give calibration data.")
         samples = [Sample(draft.model.samples[0])]
         attempt = functools.partial(self.attempt.quantize_faithfully, rounds=False)
         search = Search(
             draft, samples, attempt, lambda _: 0, Mark.FLOAT, self.target, builder.rules, self.clock
         )
+        search.adopt(self._given_cures(of_quantizer=True))
         try:
             made = search.run(functools.partial(builder.check_toolchain, False))
         except GaveUp as ending:
@@ -191,13 +223,29 @@ class MethodLowering:
                 return None
             made = (whole := search.whole()), self.attempt.quantize(whole)
         self._met += findings.fixed(search.recoveries)
+        self._cures = search.cures
+        known = [
+            *map(tensor_of, made[1].model.ranges),
+            *(node.name for node in made[1].graph.nodes),
+        ]
+        require_known(map(tensor_of, self.attempt.ranges), known, "a range")
         return made
 
     def _lower_mix(self, mix: Mix, is_curable: bool = True) -> None:
         if mix.verdict.failure and is_curable:
             self._why_lost = f"quantizing loses it, and {mix.why_not_better}"
-        self.simulated, self.lifted = mix.readings, mix.lifted
+        self.simulated, self.lifted = mix.readings, mix.lifted or self._given_lifts()
+        if not self.given:
+            self.precisions = precisions_of(mix.lifts, self.target)
         self._lower(mix.draft)
+
+    def _given_lifts(self) -> list[Lifted]:
+        given = self.given.precisions if self.given else {}
+        return [
+            Lifted(node=node.name, tensor="tensors", precision=given[node.name], source=node.source)
+            for node in self.report.graph
+            if node.name in given
+        ]
 
     def _is_better(self, mix: Mix) -> bool:
         """Lower `mix`, and keep it if it is right where the last was not, or more delegated."""

@@ -6,16 +6,20 @@ import dataclasses
 from collections.abc import Mapping
 
 from fxmend.diagnostics import FxmendError, InputError, Report
+from fxmend.diagnostics.recipe import Recipe, RecipeOptions
 from fxmend.diagnostics.wording import counted
 from fxmend.lowering.account import report_of, with_program
-from fxmend.lowering.attempt import Attempt
+from fxmend.lowering.attempt import Attempt, Result
 from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile
 from fxmend.lowering.lowered import Lowered
 from fxmend.lowering.method import MethodLowering
+from fxmend.lowering.quantization.ends import Ends
 from fxmend.lowering.recovery.clock import Clock
+from fxmend.lowering.replay import check_fit
 from fxmend.lowering.settings import Settings
+from fxmend.lowering.worker import wire
 from fxmend.lowering.worker.client import submit
 from fxmend.partition.pins import mark_modules
 from fxmend.passes.graph.capture import Model
@@ -37,11 +41,13 @@ def lower_models(models: Mapping[str, Model], settings: Settings) -> Lowered:
     for draft in drafts.values():
         _check_input(draft, settings)
         draft.drop_string_inputs()
+    if settings.recipe:
+        check_fit(settings.recipe, drafts, target)
     mark_modules(drafts.values(), settings.keep_float, Mark.FLOAT, _BY_REQUEST)
     mark_modules(drafts.values(), settings.keep_on_cpu, Mark.CPU, _BY_REQUEST)
     options = LoweringOptions(False, settings.xnnpack_fallback, settings.compiler_specs)
     attempt = Attempt(target, options, settings.tolerance, settings.quantizer, settings.timeout)
-    clock = Clock(settings.budget, settings.progress)
+    clock = Clock(settings.budget, settings.progress, replays=bool(settings.recipe))
     methods = {
         name: MethodLowering(draft, dataclasses.replace(attempt, method=name), settings, clock)
         for name, draft in drafts.items()
@@ -52,13 +58,20 @@ def lower_models(models: Mapping[str, Model], settings: Settings) -> Lowered:
     results = {name: m.built.result for name, m in methods.items() if m.built.result}
     if len(results) < len(methods):
         raise _refusal(report)
-    compilation = Compile(
-        {name: result.packed for name, result in results.items()}, target, options
-    )
+    packed = {name: result.packed for name, result in results.items()}
+    if settings.quantized_io:
+        ends = {name: _ends_of(methods[name], result) for name, result in results.items()}
+        options = dataclasses.replace(options, ends=ends)
+        coded = {
+            name: m.backend.with_codes(m.built.draft, ends[name]) for name, m in methods.items()
+        }
+        packed = {name: wire.pack(draft) for name, draft in coded.items()}
+    compilation = Compile(packed, target, options)
     buffer = next(iter(results.values())).compiled.buffer
-    if len(methods) > 1:
+    if len(methods) > 1 or options.ends:
+        clock.say("lowering and executing the whole program")
         buffer = _joined(compilation, methods, report)
-    report = with_program(report_of(methods), buffer, methods)
+    report = with_program(report_of(methods), buffer, methods, options.ends)
     if settings.tolerance is not None and any(f.stands for m in methods.values() for f in m.met):
         raise _refusal(report)
     on_cpu = report.placement.cpu_operators if report.placement else ()
@@ -67,7 +80,18 @@ def lower_models(models: Mapping[str, Model], settings: Settings) -> Lowered:
         count = counted(len(left), "CPU operator")
         first = f"{left[0].op} at {left[0].source} ({left[0].reason})"
         raise FxmendError(f"Strict mode refuses {count}, first {first}.", report)
-    return Lowered(buffer, report, {name: m.original for name, m in methods.items()}, compilation)
+    recipe = Recipe(
+        target=target.name,
+        options=RecipeOptions(
+            **{key: getattr(settings, key) for key in RecipeOptions.model_fields}
+        ),
+        methods={name: method.recipe for name, method in methods.items()},
+    )
+    return Lowered(buffer, report, drafts, compilation, recipe)
+
+
+def _ends_of(method: MethodLowering, result: Result) -> Ends:
+    return Ends.of(method.built.draft, {op.node for op in result.survey.cpu_operators})
 
 
 def _refusal(report: Report) -> FxmendError:
@@ -98,6 +122,8 @@ def _joined(compilation: Compile, methods: Mapping[str, MethodLowering], report:
             if samples := method.built.samples:
                 method.judge(method.attempt.execute(buffer, method.built.draft, samples))
     except Failure as failure:
+        if compilation.options.ends:
+            raise FxmendError(f"The program fails with quantized_io: {failure}.", report) from None
         way_out = "Lower each into a program of its own."
         raise FxmendError(f"The methods fail together: {failure}. {way_out}", report) from None
     return buffer

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, InstanceOf, ValidationError
 
 from fxmend.diagnostics import InputError, Target
+from fxmend.diagnostics.recipe import Recipe
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.passes.checking.pipeline import Pipeline
 
@@ -23,6 +24,8 @@ class Settings(BaseModel, frozen=True):
     tolerance: float | None = Field(default=None, allow_inf_nan=False)
     metric: tuple[Callable[[Any, Any], Any], FiniteFloat] | None = None
     mixed_precision: bool = True
+    recipe: Recipe | None = None
+    quantized_io: bool = False
     keep_float: _Paths = ()
     keep_on_cpu: _Paths = ()
     xnnpack_fallback: bool = False
@@ -35,6 +38,9 @@ class Settings(BaseModel, frozen=True):
 
     @classmethod
     def checked(cls, **given: Any) -> Settings:
+        if given.get("recipe") is not None:
+            recipe = given["recipe"] = Recipe.read(given["recipe"])
+            given |= {key: value for key, value in recipe.options if not given.get(key)}
         try:
             settings = cls(**given)
         except ValidationError as error:
@@ -54,6 +60,8 @@ class Settings(BaseModel, frozen=True):
         for option in ("quantizer", "keep_float"):
             if getattr(self, option) and not self.target.quantized:
                 return f"{option} is for quantized targets, and {name} is a float target."
+        if self.quantized_io and (self.target.numbers.dynamic or not self.target.quantized):
+            return f"quantized_io needs activations with fixed ranges, and {name} has none."
         for option in ("compiler_specs", "xnnpack_fallback"):
             if getattr(self, option) and option not in backend_of(self.target).options:
                 return f"{option} is for QNN targets, and the target is {name}."

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from test_catalogue import target_of
 from torch.utils._pytree import tree_leaves
 
 import fxmend
 from fxmend._catalogue import all_rules
 from fxmend.passes.checking.witness import Witness
 from support import db, run
-from test_catalogue import target_of
 
 # An odd factor keeps what a size leaves over when divided by 2, 4 or 5.
 TIMES = 101

@@ -13,6 +13,7 @@ from fxmend.cli.reporter import Reporter
 from fxmend.cli.settings import Settings
 from fxmend.cli.terminal import tell, working
 from fxmend.diagnostics import Target
+from fxmend.diagnostics.recipe import Recipe
 
 
 def lower(
@@ -32,6 +33,15 @@ def lower(
     mixed_precision: Annotated[
         bool, Option(help="Give tensors more bits where the answers need them.")
     ] = True,
+    recipe: Annotated[
+        Path | None, Option(metavar="FILE", help="Replay this recipe, with no search.")
+    ] = None,
+    save_recipe: Annotated[
+        Path | None, Option(metavar="FILE", help="Write every decision here, as JSON.")
+    ] = None,
+    quantized_io: Annotated[
+        bool, Option("--quantized-io", help="Take and give integer codes in place of floats.")
+    ] = False,
     keep_float: Annotated[
         list[str] | None, Option(metavar="MODULES", help="Do not quantize these modules.")
     ] = None,
@@ -54,7 +64,8 @@ def lower(
     parsed = Target.parse(target)
     settings = Settings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration, validation, metric, floor)
-    check_outputs(output, report, reads=files.paths)
+    replayed = Recipe.read(recipe).model_dump() if recipe else None
+    check_outputs(output, report, save_recipe, reads=files.paths)
     reporter = Reporter(format, report)
     with reporter.publishing_failures(), working(verbose) as progress:
         lowered = fxmend.lower(
@@ -66,6 +77,8 @@ def lower(
             strict=strict,
             tolerance=tolerance,
             mixed_precision=mixed_precision,
+            recipe=replayed,
+            quantized_io=quantized_io,
             keep_float=options.split(keep_float or []),
             keep_on_cpu=options.split(keep_on_cpu or []),
             xnnpack_fallback=xnnpack_fallback,
@@ -74,6 +87,9 @@ def lower(
             progress=progress,
         )
         lowered.save(output)
+        if save_recipe:
+            lowered.save_recipe(save_recipe)
     reporter.publish(lowered.report)
-    tell("wrote", str(output))
+    for path in filter(None, (output, save_recipe)):
+        tell("wrote", str(path))
     settings.enforce(lowered.report)

@@ -8,8 +8,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fxmend.diagnostics.report import Format
+from fxmend.diagnostics.target import FORMS
 
-TARGET_HELP = "qnn:<SoC>:fp16|8a8w|16a8w, xnnpack, xnnpack:int8, vulkan or portable."
+TARGET_HELP = f"{FORMS}."
 
 Model = Annotated[
     str,

@@ -34,6 +34,7 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
         yield list(_finding(finding))
     yield _table(wording.pass_rows(report), indent="")
     yield _table(wording.lifted_rows(report), indent="")
+    yield _table(wording.coded_rows(report), indent="")
     if report.placement is not None:
         yield list(_placement(report.placement))
     if (verification := report.verification) is not None:

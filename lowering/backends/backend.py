@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch.export import ExportedProgram
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import PassRecord
 from fxmend.lowering.backends.pinning import honouring_pins
+from fxmend.lowering.quantization.ends import Ends
 from fxmend.lowering.toolchain.find import require_executorch
 from fxmend.lowering.worker.host import Host
 from fxmend.passes.graph.draft import Draft
+from fxmend.runtime.pte.reader import encoding_methods
 from fxmend.runtime.session import Executor
 
 
@@ -23,6 +26,8 @@ class LoweringOptions:
     """Unmodified ExecuTorch: the baseline of tests, benchmarks and campaigns."""
     xnnpack_fallback: bool = False
     compiler_specs: Any = None
+    ends: Mapping[str, Ends] = field(default_factory=dict)
+    """For each method, the inputs and outputs that are integer codes."""
 
 
 @dataclass
@@ -40,12 +45,12 @@ class Backend:
     """
 
     executor: Executor = Host()
+    clips = False
+    """Whether its ranges leave outliers out, unless it is told otherwise."""
     options: tuple[str, ...] = ()
     """Those arguments of `fxmend.lower` that are for this backend alone."""
     schema: str | None = None
     """What its compiler hands to flatc, as a path within ExecuTorch."""
-    widens = False
-    """Whether its quantizer gives 16 bits to the nodes that have `Mark.WIDE`."""
     extra = "executorch"
     """The extra of fxmend that installs it."""
 
@@ -59,11 +64,30 @@ class Backend:
     def prepare(self, draft: Draft) -> None:
         """Mark the repaired and quantized draft as `lower` needs it."""
 
+    def widens(self, target: Target) -> bool:
+        """Whether its quantizer gives more bits to the nodes that have `Mark.WIDE`."""
+        return False
+
+    def needs_pt2e(self, draft: Draft, target: Target) -> bool:
+        return True
+
+    def quantize_further(self, draft: Draft, target: Target) -> None:
+        """Quantize what its PT2E quantizer leaves."""
+
+    def with_codes(self, draft: Draft, ends: Ends) -> Draft:
+        """The draft that `lower` needs for a program that takes and gives codes."""
+        return ends.without_conversions(draft)
+
     def partitioners(self) -> list[Any]:
         return []
 
-    def quantizer(self, target: Target, stock: bool) -> Any:
+    def quantizer(self, target: Target, stock: bool, clips: bool = False) -> Any:
+        """`clips` says whether ranges may leave outliers out."""
         raise NotImplementedError
+
+    def last_passes(self, options: LoweringOptions) -> list[Any]:
+        """Those that run just before the program is serialized."""
+        return []
 
     def lower(
         self, name: str, program: ExportedProgram, target: Target, options: LoweringOptions
@@ -84,20 +108,24 @@ def backend_of(target: Target) -> Backend:
     return importlib.import_module(f"{__package__}.{target.backend}").BACKEND
 
 
-def merged(edges: dict[str, Any]) -> Any:
+def merged(edges: dict[str, Any], constants: dict[str, Any] | None = None) -> Any:
     """One `EdgeProgramManager` of several. QNN cannot lower unlike methods together."""
     from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 
-    if len(edges) == 1:
+    if len(edges) == 1 and not constants:
         return next(iter(edges.values()))
     programs = {name: edge.exported_program(name) for name, edge in edges.items()}
-    return EdgeProgramManager(programs, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+    return EdgeProgramManager(programs, constants, EdgeCompileConfig(_check_ir_validity=False))
 
 
-def to_bytes(edges: dict[str, Any], options: LoweringOptions) -> bytes:
+def to_bytes(edges: dict[str, Any], options: LoweringOptions, passes: list[Any]) -> bytes:
     from executorch.exir import ExecutorchBackendConfig
 
-    edge = merged(edges)
+    constants: dict[str, Any] = {}
+    for coded in (each for name, ends in options.ends.items() for each in ends.coded(name)):
+        scale, zero_point = encoding_methods(coded.method, coded.role, coded.index)
+        constants |= {scale: coded.scale, zero_point: coded.zero_point}
+    edge = merged(edges, constants or None)
     for name in () if options.stock else edges:
         program = edge.exported_program(name)
         signature = program.graph_signature
@@ -106,4 +134,4 @@ def to_bytes(edges: dict[str, Any], options: LoweringOptions) -> bytes:
             if signature.inputs_to_buffers.get(node.name) in mutated:
                 # Without this, only the buffer's shape is stored.
                 node.meta["et_init_buffer"] = True
-    return bytes(edge.to_executorch(ExecutorchBackendConfig()).buffer)
+    return bytes(edge.to_executorch(ExecutorchBackendConfig(passes=passes)).buffer)

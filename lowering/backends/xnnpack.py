@@ -1,24 +1,59 @@
 """XNNPACK, for a phone's CPU."""
 
+import dataclasses
 from typing import Any
 
 from fxmend.diagnostics import Target
 from fxmend.lowering.backends.backend import Backend
+from fxmend.lowering.quantization import blocks
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.ops import CONVOLUTIONS, aten, family_of
 
 
 class Xnnpack(Backend):
     schema = "backends/xnnpack/serialization/schema.fbs"
+    clips = True
+
+    def prepare(self, draft: Draft) -> None:
+        blocks.gather_before_scaling(draft)
+
+    def widens(self, target: Target) -> bool:
+        return target.numbers.weight_bits == 4
+
+    def needs_pt2e(self, draft: Draft, target: Target) -> bool:
+        return not target.numbers.dynamic or any(map(_is_convolution, draft.operations))
+
+    def quantize_further(self, draft: Draft, target: Target) -> None:
+        if target.numbers.dynamic:
+            blocks.quantize_products(draft, target.numbers)
+        blocks.quantize_tables(draft)
 
     def partitioners(self) -> list[Any]:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
         return [XnnpackPartitioner()]
 
-    def quantizer(self, target: Target, stock: bool) -> Any:
+    def quantizer(self, target: Target, stock: bool, clips: bool = True) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
-        config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
-        return xnnpack.XNNPACKQuantizer().set_global(config)
+        from fxmend.lowering.quantization.observers import RangeWithHeadroom
+
+        numbers, made = target.numbers, xnnpack.XNNPACKQuantizer()
+        most = 7 if stock and numbers.weight_bits == 4 else 127
+        config = xnnpack.get_symmetric_quantization_config(
+            True, is_dynamic=numbers.dynamic, weight_qmin=-most - (most == 7), weight_qmax=most
+        )
+        if numbers.dynamic and not stock:
+            made.set_filter_function(lambda node: family_of(node.target) is not aten.linear)
+        elif not (stock or clips):
+            observer = RangeWithHeadroom.with_args(eps=2**-16)
+            spec = dataclasses.replace(config.input_activation, observer_or_fake_quant_ctr=observer)
+            config = dataclasses.replace(config, input_activation=spec, output_activation=spec)
+        return made.set_global(config)
+
+
+def _is_convolution(node: Any) -> bool:
+    return family_of(node.target) in CONVOLUTIONS
 
 
 BACKEND = Xnnpack()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch.fx import Node
 
@@ -14,7 +16,13 @@ from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import Lifted
 from fxmend.diagnostics.wording import counted, place
 from fxmend.lowering.failure import Failure
-from fxmend.lowering.quantization.sensitivity import Costs, costs_of
+from fxmend.lowering.quantization.sensitivity import (
+    Costs,
+    costs_of,
+    dequantizes,
+    readers_behind,
+    shown_at,
+)
 from fxmend.lowering.recovery.clock import Clock
 from fxmend.lowering.verification.samples import scenarios
 from fxmend.lowering.verification.verdict import Readings, Verdict
@@ -22,8 +30,8 @@ from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import constants
 from fxmend.passes.graph.marks import Mark, origin_of
-from fxmend.passes.graph.ops import CONVOLUTIONS, MOVES, family_of, ops
-from fxmend.passes.graph.qdq import Encoding, behind_qdq, is_dq, is_q, operand_of, readers_of
+from fxmend.passes.graph.ops import CONVOLUTIONS, MOVES, arguments_of, family_of, ops
+from fxmend.passes.graph.qdq import Encoding, behind_qdq, is_dq, is_q, operand_of
 from fxmend.passes.graph.source import source_of
 from fxmend.passes.graph.tensors import bytes_of
 
@@ -82,30 +90,43 @@ class Lifter:
     """`marks` are the steps that the quantizer can take, cheapest first."""
 
     floats: Draft
-    quantize: Callable[[Draft], Draft]
+    quantize: Callable[[Draft, bool], Draft]
     verifier: Verifier
     target: Target
     clock: Clock
     marks: tuple[Mark, ...]
+    other_ranges: bool = False
     refused: set[tuple[frozenset[str], Mark]] = field(default_factory=set)
 
     def mix(self, lifts: tuple[Lift, ...], quantized: Draft | None = None) -> Mix:
         if quantized is None:
             draft = self.floats.fork()
-            for node in draft.operations:
-                for lift in lifts:
-                    if Mark.ORIGIN.of(node) in lift.origins:
-                        lift.mark.set(node, lift.mark.of(node) or _WHY)
-            quantized = self.quantize(draft)
+            mark_precisions(draft, precisions_of(lifts, self.target))
+            quantized = self.quantize(draft, self.other_ranges)
         readings = self.verifier.simulate(quantized)
         verdict = self.verifier.verdict(readings, "quantize", probes=True)
         return Mix(quantized, readings, verdict, lifts)
+
+    def with_best_ranges(self, mix: Mix) -> Mix:
+        """Outliers are the signal in some models, and in others they only waste the codes."""
+        if not mix.verdict.failure or self.target.numbers.activation_bits != 8 or not self.marks:
+            return mix
+        self.clock.say("quantizing with other ranges")
+        self.other_ranges = True
+        with contextlib.suppress(Failure), self.clock.running():
+            # Clipped values stay clipped, whatever bits they get later.
+            if not self.clock.is_over and not (other := self.mix(())).verdict.failure:
+                return other
+        self.other_ranges = False
+        return mix
 
     def improve(self, mix: Mix, spare_db: float = 0.0, aims: bool = True) -> Mix:
         """Lift until `mix` passes with `spare_db` left. With `aims`, also what is cheap to lift."""
         best, why = mix, f"{_ROUNDS} rounds of giving tensors more bits did not reach the floor"
         if not self.marks:
-            return replace(mix, why_not_better="mixed precision is switched off")
+            return replace(
+                mix, why_not_better="mixed precision is switched off, or a recipe decides"
+            )
         goal = mix.level + spare_db if spare_db else -math.inf
         with self.clock.running():
             for _ in range(_ROUNDS):
@@ -122,6 +143,10 @@ class Lifter:
                 best = max(mix, best, key=lambda each: (not each.verdict.failure, each.level))
         return replace(best, why_not_better=why) if best.verdict.failure else best
 
+    @property
+    def _aim(self) -> float:
+        return min(_AIM_DB, self.verifier.limits.least / 2)
+
     def _shortfall(self, mix: Mix) -> float:
         """In dB. A metric or a wrong integer does not say how far, so the noise is halved."""
         if not mix.verdict.failure:
@@ -131,17 +156,17 @@ class Lifter:
 
     def _may_gain(self, mix: Mix) -> bool:
         is_tied = any((output.agreement or 1) < 1 for output in mix.verdict.outputs)
-        return is_tied or mix.verdict.margin < _AIM_DB + self.verifier.limits.leeway
+        return is_tied or mix.verdict.margin < self._aim + self.verifier.limits.leeway
 
     def _why_not(self, lifts: list[Lift], costs: Costs, short: float) -> str:
         if short > 0 and costs.clipping.total() > costs.rounding.total():
-            where = place(source_of(_shown(costs.clipping.most_common(1)[0][0])))
+            where = place(source_of(shown_at(costs.clipping.most_common(1)[0][0])[0]))
             return f"the validation samples leave the calibrated range at {where or 'an input'}"
         if self.clock.is_over:
-            return f"the search used up its budget of {self.clock.budget:g} s"
+            return self.clock.why_over
         if lifts:
             return ""
-        most = (place(source_of(_shown(node))) for node, _ in costs.rounding.most_common(3))
+        most = (place(source_of(shown_at(node)[0])) for node, _ in costs.rounding.most_common(3))
         return "no tensor can get more bits. Most is lost at " + "; ".join(dict.fromkeys(most))
 
     def _with(self, mix: Mix, lifts: list[Lift], is_needed: bool) -> Mix:
@@ -183,7 +208,7 @@ class Lifter:
         steps = list(self._steps(mix, costs.rounding))
         left = sum(step.cost for step in steps)
         allowed = left * 10 ** (-(short + 1) / 10) if short > 0 else math.inf
-        aim = 10 ** (-(self.verifier.limits.least + _AIM_DB) / 10) if aims else math.inf
+        aim = 10 ** (-(self.verifier.limits.least + self._aim) / 10) if aims else math.inf
         weights = sum(map(bytes_of, self.floats.stored)) / 4
         room = max(_FREE_BYTES, _GROWTH * weights) - sum(lift.added_bytes for lift in mix.lifts)
         # Where one tensor drowns the rest, what they cost shows only once it is lifted.
@@ -203,36 +228,64 @@ class Lifter:
         for node in costs:
             groups.setdefault(_first_of_its_encoding(node), []).append(node)
         for first, group in groups.items():
-            nodes = {reader for node in group for reader in readers_of(node)}
+            nodes = {reader for node in group for reader in readers_behind(node)}
             nodes |= {behind_qdq(first)} if is_q(first) and not is_dq(operand_of(first)) else set()
             origins = frozenset(filter(None, map(Mark.ORIGIN.of, nodes)))
-            is_weight = is_dq(first) and any(family_of(node.target) in _WEIGHTED for node in nodes)
             for mark in self.marks:
-                is_futile = mark is Mark.WIDE and (is_weight or Encoding.of(first).is_wide)
                 is_new = any((origin, mark) not in done for origin in origins)
-                if is_new and not is_futile and (origins, mark) not in self.refused:
-                    added = self._added_bytes(mix.draft, nodes) if mark is Mark.FLOAT else 0
+                helps = mark is Mark.FLOAT or self._widens(first, nodes)
+                if is_new and helps and (origins, mark) not in self.refused:
                     cost = max(costs[node] for node in group)
-                    yield Lift(self._record(first, mark, added), origins, mark, cost)
+                    yield Lift(self._record(mix.draft, first, nodes, mark), origins, mark, cost)
                     break
 
-    def _record(self, tensor: Node, mark: Mark, added_bytes: int) -> Lifted:
-        node = _shown(tensor)
-        kind = "weight" if is_dq(tensor) else "output" if node is behind_qdq(tensor) else "input"
+    def _widens(self, tensor: Node, readers: set[Node]) -> bool:
+        if dequantizes(tensor) and any(family_of(node.target) in _WEIGHTED for node in readers):
+            return _bits(tensor) < 8
+        return _bits(tensor) < 16 and not self.target.numbers.dynamic
+
+    def _record(self, draft: Draft, tensor: Node, nodes: set[Node], mark: Mark) -> Lifted:
+        node, kind = shown_at(tensor)
+        floats = self.target.capabilities.floats
+        if mark is Mark.WIDE:
+            bits, name = 8, "8 bits" if _bits(tensor) < 8 else "16 bits"
+        elif self.target.has_floats:
+            bits, name = floats.float_bits or 32, floats.name
+        else:
+            bits, name = 32, "fp32 on the CPU"
+        operands = {a for each in nodes for a in each.all_input_nodes if dequantizes(a)}
+        weights = [dq for dq in operands if operand_of(dq) in draft.analysis(constants)]
+        added = sum(dq.meta["val"].numel() * max(0, bits - _bits(dq)) // 8 for dq in weights)
         return Lifted(
             node=origin_of(node),
             tensor=kind,
-            precision="16 bits" if mark is Mark.WIDE else self.target.capabilities.floats.name,
+            precision=name,
             source=source_of(node),
-            added_bytes=added_bytes,
+            added_bytes=added,
         )
 
-    def _added_bytes(self, draft: Draft, nodes: set[Node]) -> int:
-        """What the weights of `nodes` grow by in float."""
-        width = (self.target.capabilities.floats.float_bits or 32) // 8
-        weights = {a for node in nodes for a in node.all_input_nodes if is_dq(a)}
-        codes = (operand_of(dq) for dq in weights & draft.analysis(constants))
-        return sum(max(0, c.meta["val"].numel() * width - bytes_of(c)) for c in codes)
+
+def precisions_of(lifts: Iterable[Lift], target: Target) -> dict[str, Any]:
+    """As a recipe has them."""
+    names = {Mark.WIDE: "wide", Mark.FLOAT: "float" if target.has_floats else "cpu"}
+    ordered = sorted(lifts, key=lambda lift: lift.mark is Mark.FLOAT)
+    return {origin: names[lift.mark] for lift in ordered for origin in sorted(lift.origins)}
+
+
+def mark_precisions(draft: Draft, precisions: Mapping[str, str]) -> None:
+    marks = {"wide": [Mark.WIDE], "float": [Mark.FLOAT], "cpu": [Mark.FLOAT, Mark.CPU]}
+    for node in draft.operations:
+        for mark in marks.get(precisions.get(Mark.ORIGIN.of(node), ""), ()):
+            mark.set(node, mark.of(node) or _WHY)
+    draft.forget()
+
+
+def _bits(node: Node) -> int:
+    """Of the codes of a q or dq node."""
+    given = arguments_of(node)
+    return (
+        8 if given["quant_max"] is None else (given["quant_max"] - given["quant_min"]).bit_length()
+    )
 
 
 def _first_of_its_encoding(node: Node) -> Node:
@@ -247,9 +300,3 @@ def _first_of_its_encoding(node: Node) -> Node:
             break
         node = operand_of(before[0])
     return node
-
-
-def _shown(tensor: Node) -> Node:
-    """The node that writes an activation, or the first that reads an input or a weight."""
-    writer = behind_qdq(tensor)
-    return writer if Mark.ORIGIN.of(writer) else next(iter(readers_of(tensor)), writer)

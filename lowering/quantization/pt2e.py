@@ -13,15 +13,16 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
+from fxmend.lowering.quantization.ranges import Ranges, settle_ranges
 from fxmend.lowering.worker.wire import dynamic_shapes_of, inherit_marks, input_values
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.tensors import dense_like, example_shape, is_static
 
 
 def quantize(
-    program: ExportedProgram, quantizer: Any, samples: Sequence[Sequence[Any]]
-) -> ExportedProgram:
-    """Nodes with `Mark.FLOAT` are kept out of annotation."""
+    program: ExportedProgram, quantizer: Any, samples: Sequence[Sequence[Any]], given: Ranges
+) -> tuple[ExportedProgram, Ranges]:
+    """Nodes with `Mark.FLOAT` are kept out of annotation. `given` ranges are taken as they are."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     quantizer = _copied(quantizer)
@@ -43,10 +44,13 @@ def quantize(
             prepared(*tree_map_only(Tensor, torch.clone, sample))
         for name, value in state.items():
             prepared.get_buffer(name).copy_(value)
+    ranges = settle_ranges(prepared, given)
     converted = convert_pt2e(prepared)
     # Tracing takes a dynamic dimension of size 1 for a fixed one.
     example = tuple(map(_at_example_size, samples[0], input_values(program)))
-    return torch.export.export(converted, example, dynamic_shapes=dynamic_shapes_of(program))
+    return torch.export.export(
+        converted, example, dynamic_shapes=dynamic_shapes_of(program)
+    ), ranges
 
 
 def _at_example_size(value: Any, fake: Any) -> Any:
@@ -70,7 +74,7 @@ def _exclude(quantizer: Any, names: set[str]) -> None:
     if hasattr(quantizer, "quantizers"):
         for part in quantizer.quantizers:
             _exclude(part, names)
-    elif hasattr(quantizer, "add_discard_nodes"):
+    elif hasattr(quantizer, "add_discard_nodes") and not getattr(quantizer, "recipe", None):
         quantizer.add_discard_nodes(names | quantizer.discard_nodes)
     elif hasattr(quantizer, "set_filter_function"):
         accepts = quantizer.filter_fn or (lambda _: True)
@@ -80,7 +84,7 @@ def _exclude(quantizer: Any, names: set[str]) -> None:
 
 
 def _annotate_but(annotate: Any, names: set[str], module: GraphModule) -> GraphModule:
-    """For a quantizer that has no filter of its own."""
+    """For a quantizer that has no filter of its own, or whose `QuantRecipe` overrules it."""
     module = annotate(module) or module
     for node in module.graph.nodes:
         if node.name in names:

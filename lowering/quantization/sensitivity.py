@@ -18,8 +18,16 @@ from fxmend.lowering.verification.ties import decisions_of
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft
 from fxmend.passes.graph.evaluate import Runner, compute, constant_value, constants
 from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.ops import aten
-from fxmend.passes.graph.qdq import Encoding, is_dq, is_q, operand_of, readers_of
+from fxmend.passes.graph.ops import aten, op_name
+from fxmend.passes.graph.qdq import (
+    Encoding,
+    behind_qdq,
+    is_blockwise,
+    is_dq,
+    is_q,
+    operand_of,
+    readers_of,
+)
 from fxmend.passes.graph.tensors import is_float, is_float_tensor
 from fxmend.runtime.compare import spread_of
 
@@ -58,10 +66,32 @@ def costs_of(floats: Draft, quantized: Draft, scenario: Samples, gauges: list[Ga
     return costs
 
 
+def shown_at(tensor: Node) -> tuple[Node, str]:
+    """The model's node that a q or dq node belongs to, and which of its tensors that is."""
+    writer, is_weight = behind_qdq(tensor), dequantizes(tensor)
+    if Mark.ORIGIN.of(writer) and not is_weight and not is_blockwise(tensor):
+        return writer, "output"
+    return next(iter(readers_behind(tensor)), writer), "weight" if is_weight else "input"
+
+
+def readers_behind(tensor: Node) -> list[Node]:
+    """The nodes that read what a q or dq node stands for."""
+    near = readers_of(tensor)
+    return [r for node in near for r in (readers_of(node) if dequantizes(node) else [node])]
+
+
+def dequantizes(node: Node) -> bool:
+    return is_dq(node) or op_name(node) == "dequantize_affine"
+
+
+def _quantizes(node: Node) -> bool:
+    return is_q(node) or op_name(node) == "quantize_affine"
+
+
 def _is_of_pair(node: Node) -> bool:
-    if is_dq(node):
-        return is_q(operand_of(node))
-    return is_q(node) and all(map(is_dq, node.users))
+    if dequantizes(node):
+        return _quantizes(operand_of(node))
+    return _quantizes(node) and all(map(dequantizes, node.users))
 
 
 def _cost(slope: Tensor | None, error: Tensor) -> float:
@@ -99,9 +129,11 @@ class _Tape:
             elif node.target is ASSERT_METADATA:
                 value = None
             elif _is_of_pair(node):
-                value = args[0] if is_dq(node) else self._activation(node, values)
-            elif is_dq(node) and node in self.draft.analysis(constants):
-                value = self._weight(node, compute(node, values))
+                value = args[0] if dequantizes(node) else self._activation(node, values)
+            elif op_name(node).startswith("choose_qparams"):
+                value = compute(node, values)
+            elif dequantizes(node) and operand_of(node) in self.draft.analysis(constants):
+                value = self._weight(node, compute(node, values), values)
             else:
                 target: Any = (
                     aten.reshape.default if node.target is aten.view.default else node.target
@@ -142,31 +174,27 @@ class _Tape:
             yield value, _by_spread(value.detach(), generator)
 
     def _activation(self, q: Node, values: Mapping[Node, Any]) -> Tensor:
-        exact, encoding = values[operand_of(q)], Encoding.of(q)
-        if not encoding.is_plain:
-            return exact
-        dq = next(iter(q.users))
-        rounded = compute(dq, {q: compute(q, {operand_of(q): exact.detach()})})
-        within = exact.detach().clamp(*encoding.range)
+        exact, dq = values[operand_of(q)], next(iter(q.users))
+        rounded = compute(
+            dq, {a: values.get(a) for a in dq.all_input_nodes} | {q: compute(q, values)}
+        )
+        is_fixed = is_q(q) and Encoding.of(q).is_plain
+        within = exact.detach().clamp(*Encoding.of(q).range) if is_fixed else exact.detach()
         return self._tap(q, exact, rounded - within, within - exact.detach())
 
-    def _weight(self, dq: Node, rounded: Tensor) -> Tensor:
-        if Encoding.of(dq).dtype is torch.int32 and Encoding.of(dq).quant_min < 0:
+    def _weight(self, dq: Node, rounded: Tensor, values: Mapping[Node, Any]) -> Tensor:
+        codes = values[operand_of(dq)]
+        if codes.dtype is torch.int32 and is_dq(dq) and Encoding.of(dq).quant_min < -(2**15):
             return rounded  # a bias
-        step = self._step_of(dq, rounded)
+        operands = {a: values[a] for a in dq.all_input_nodes}
+        ones, zeros = (operands | {operand_of(dq): torch.full_like(codes, n)} for n in (1, 0))
+        step = (compute(dq, ones) - compute(dq, zeros)).abs()
         for exact in self._float_weights(dq, rounded.shape):
             if ((rounded - exact).abs() <= step).all():
                 return self._tap(dq, exact, rounded - exact, torch.zeros(()))
         # The quantizer changed the weight, as by folding a batch norm into it.
         noise = torch.rand(rounded.shape, generator=torch.Generator().manual_seed(0)) - 0.5
         return self._tap(dq, rounded, noise * step, torch.zeros(()))
-
-    def _step_of(self, dq: Node, weight: Tensor) -> Any:
-        encoding = Encoding.of(dq)
-        if encoding.is_plain:
-            return encoding.scale
-        scales = constant_value(self.draft, encoding.scale).float()
-        return scales.view([-1 if a == encoding.axis else 1 for a in range(weight.dim())])
 
     def _float_weights(self, dq: Node, shape: torch.Size) -> Iterator[Tensor]:
         origins = filter(None, map(Mark.ORIGIN.of, readers_of(dq)))

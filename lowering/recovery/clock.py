@@ -22,8 +22,13 @@ class GaveUp(Exception):
 class Clock:
     """It runs only during a search, so that the ordinary work on each method costs no budget."""
 
-    def __init__(self, budget: float, progress: Callable[[str], None] | None) -> None:
-        self.budget, self.say = budget, progress or (lambda _: None)
+    def __init__(
+        self, budget: float, progress: Callable[[str], None] | None, replays: bool = False
+    ) -> None:
+        used_up = f"the search used up its budget of {budget:g} s"
+        self.why_over = "a recipe is replayed with no search" if replays else used_up
+        budget = 0 if replays else budget
+        self.say = progress or (lambda _: None)
         self.left, self.deadline, self.probes = budget, 0.0, 0
 
     @contextlib.contextmanager
@@ -40,6 +45,6 @@ class Clock:
 
     def start_probe(self, what: str, failure: Failure) -> None:
         if self.is_over:
-            raise GaveUp(f"the search used up its budget of {self.budget:g} s", failure)
+            raise GaveUp(self.why_over, failure)
         self.probes += 1
         self.say(f"probe {self.probes}: {what}")

@@ -11,12 +11,14 @@ from typing import Any, Generic, TypeVar
 from torch.fx import Node
 
 from fxmend.diagnostics import Target
+from fxmend.diagnostics.recipe import Cure
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.cut import Cutter, is_unit
 from fxmend.lowering.recovery.fixes import Fix, forms, last_resorts
 from fxmend.lowering.recovery.locate import around, near_suspect, shrink
 from fxmend.lowering.recovery.minimize import minimize
+from fxmend.lowering.replay import misfit, require_known
 from fxmend.lowering.verification.samples import Sample, Samples
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.engine import Engine
@@ -66,6 +68,30 @@ class Search(Generic[T]):
         self.failure = Failure("lower", "fallback", "")
         for node in draft.operations:
             Mark.NODE.set(node, node.name)
+
+    @property
+    def cures(self) -> list[Cure]:
+        return [
+            Cure(
+                node=node.name,
+                fix=r.fix.description,
+                stage=r.failure.stage,
+                kind=r.failure.kind,
+                reason=r.failure.message,
+            )
+            for node, r in self.recoveries.items()
+        ]
+
+    def adopt(self, cures: Sequence[Cure]) -> None:
+        """Take the fixes that a recipe names, untried."""
+        by_name = {unit.name: unit for unit in self.units}
+        require_known((cure.node for cure in cures), by_name, "a cure")
+        for cure in cures:
+            call = Call(node := by_name[cure.node], self.draft, self.target)
+            fixes = (*forms(call, self.engine.rules), *last_resorts(self.resort))
+            if not (fix := next((f for f in fixes if f.description == cure.fix), None)):
+                raise misfit(f"no fix of {cure.node} {cure.fix}")
+            self.recoveries[node] = Recovery(fix, Failure(cure.stage, cure.kind, cure.reason))
 
     def run(self, on_first_failure: Callable[[Failure], None]) -> tuple[Draft, T]:
         """The fixed draft and its result."""

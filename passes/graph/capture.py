@@ -46,6 +46,8 @@ class Model:
     validation: tuple[tuple[Any, ...], ...] = ()
     padded: tuple[tuple[Any, ...], ...] = ()
     """Samples whose masks mask something, where the user's do not."""
+    ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    """Those of the activations, where fxmend did the quantizing."""
 
     @property
     def samples(self) -> tuple[tuple[Any, ...], ...]:

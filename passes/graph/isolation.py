@@ -15,6 +15,7 @@ import torch
 _TRACING = threading.Lock()
 # These print the errors of a trace, which fxmend catches and reports in its own words.
 _LOUD = (
+    "torch.utils._pytree",
     "torch._subclasses.fake_tensor",
     "torch.fx.experimental.recording",
     "torch.fx.experimental.symbolic_shapes",

@@ -18,7 +18,7 @@ class Mark(Enum):
     FLOAT = "fxmend_float"
     """Why the node is kept out of quantization."""
     WIDE = "fxmend_wide"
-    """Why the node's activations get 16 bits."""
+    """Why the node gets 16 bits for its activations, and at least 8 for its weights."""
 
     def of(self, node: Node) -> Any:
         return node.meta.get("custom", {}).get(self.value)

@@ -262,11 +262,6 @@ class OutputTwice(Rule):
         return Rewrite(torch.mul, call["input"], 1.0)
 
 
-_WITHOUT_FP16 = frozenset(
-    "QCM6490 SAR2230P SM7675 SM8635 SSG2115P SSG2125P SW6100 SXR1230P".split()  # noqa: SIM905
-)
-
-
 class ChipWithoutFp16(Rule):
     """Some chips' NPUs have no float arithmetic, and QNN refuses every float operator for them.
 
@@ -282,7 +277,7 @@ class ChipWithoutFp16(Rule):
     witness = Witness(torch.relu, (2, 4), target="qnn:QCM6490:fp16")
 
     def check(self, call: Call) -> Violation | None:
-        if call.target.soc not in _WITHOUT_FP16 or call.is_quantized:
+        if call.target.has_floats or call.is_quantized:
             return None
         if call.node is not call.analysis(_first_float):
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import re
@@ -12,8 +13,15 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from flatbuffers.number_types import Int32Flags, Int64Flags, Uint8Flags, Uint32Flags, Uint64Flags
-from pydantic import BaseModel
+from flatbuffers.number_types import (
+    Float64Flags,
+    Int32Flags,
+    Int64Flags,
+    Uint8Flags,
+    Uint32Flags,
+    Uint64Flags,
+)
+from pydantic import BaseModel, Field
 
 from fxmend.diagnostics.errors import InputError
 from fxmend.diagnostics.target import socs
@@ -28,6 +36,10 @@ class Value(BaseModel, frozen=True):
     shape: tuple[int, ...] | None = None
     dynamic: bool = False
     """Whether `shape` is only an upper bound."""
+    scale: float | None = None
+    """For integer codes: value = (code - zero_point) * scale."""
+    zero_point: int | None = None
+    number: float | None = Field(default=None, exclude=True)
 
 
 class Delegate(BaseModel, frozen=True):
@@ -187,7 +199,35 @@ def _read_program(data: Bytes) -> ProgramFile:
     methods = tuple(_read_method(each, blob_sizes) for each in program.tables(_Program.METHODS))
     if not methods:
         raise Malformed("it has no methods")
-    return ProgramFile(size=size, methods=methods)
+    return ProgramFile(size=size, methods=_with_encodings(methods))
+
+
+def encoding_methods(method: str, role: str, index: int) -> tuple[str, str]:
+    """The constant methods that give a scale and a zero point, by ExecuTorch's names for them."""
+    stem = f"{role}{index}" if method == "forward" else f"{method}_{role}{index}"
+    return f"{stem}_scale", f"{stem}_zp"
+
+
+def _with_encodings(methods: tuple[Method, ...]) -> tuple[Method, ...]:
+    """Those constant methods become part of the values that they describe."""
+    numbers = {m.name: m.outputs[0].number for m in methods if m.outputs and not m.inputs}
+    used: set[str] = set()
+
+    def described(method: str, role: str, index: int, value: Value) -> Value:
+        scale, zero_point = map(numbers.get, names := encoding_methods(method, role, index))
+        if not scale or zero_point is None or not math.isfinite(zero_point):
+            return value
+        used.update(names)
+        return value.model_copy(update={"scale": scale, "zero_point": int(zero_point)})
+
+    def whole(method: Method) -> Method:
+        update = {
+            f"{role}s": tuple(described(method.name, role, *each) for each in enumerate(values))
+            for role, values in (("input", method.inputs), ("output", method.outputs))
+        }
+        return method.model_copy(update=update)
+
+    return tuple(method for method in list(map(whole, methods)) if method.name not in used)
 
 
 def _require_size(needed: int, size: int) -> None:
@@ -239,6 +279,9 @@ def _count_calls(method: CheckedTable, callees: dict[int, list[str]]) -> dict[in
 
 def _read_value(value: CheckedTable) -> Value:
     kind = item_at(_KINDS, value.number(_Union.TAG, Uint8Flags) - 1, "value type")
+    if kind in ("int", "float") and value.has(_Union.BODY):
+        flags = Int64Flags if kind == "int" else Float64Flags
+        return Value(kind=kind, number=value.table(_Union.BODY, "a number").number(0, flags))
     if kind != "tensor":
         return Value(kind=kind)
     tensor = value.table(_Union.BODY, "a tensor")

@@ -35,7 +35,10 @@ def _rows(method: Method) -> Iterator[tuple[str, str]]:
 def _value(value: Value) -> str:
     if value.shape is None:
         return value.kind
-    return f"{value.dtype}{list(value.shape)}{' at most (dynamic)' if value.dynamic else ''}"
+    text = f"{value.dtype}{list(value.shape)}{' at most (dynamic)' if value.dynamic else ''}"
+    return text + (
+        f", scale {value.scale:.9g}, zero point {value.zero_point}" if value.scale else ""
+    )
 
 
 def _delegate(delegate: Delegate) -> str:

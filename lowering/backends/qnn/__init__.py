@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from fxmend.diagnostics import Target
 from fxmend.diagnostics.target import installed_executorch
-from fxmend.lowering.backends.backend import Backend
+from fxmend.lowering.backends.backend import Backend, LoweringOptions
+from fxmend.lowering.quantization.ends import Ends
 from fxmend.lowering.toolchain import find
 from fxmend.lowering.worker.host import Host
 from fxmend.passes.fold_qdq.rules import float_regions
@@ -16,7 +18,6 @@ class Qnn(Backend):
     executor = Host("the x86 HTP emulator")
     options = ("compiler_specs", "xnnpack_fallback")
     schema = "backends/qualcomm/serialization/qc_compiler_spec.fbs"
-    widens = True
     extra = "qnn"
 
     def require_toolchain(self) -> None:
@@ -34,8 +35,19 @@ class Qnn(Backend):
         for node in draft.analysis(float_regions) if draft.analysis(is_quantized) else ():
             Mark.FLOAT.set(node, Mark.FLOAT.of(node) or "it was not quantized")
 
+    def widens(self, target: Target) -> bool:
+        return True
+
+    def with_codes(self, draft: Draft, ends: Ends) -> Draft:
+        return draft  # its pipeline tags them
+
+    def last_passes(self, options: LoweringOptions) -> list[Any]:
+        from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo
+
+        return [BuildQuantIo()] if options.ends else []
+
     def quantizer(self, *arguments: Any) -> Any:
-        from fxmend.lowering.backends.qnn.pipeline import quantizer
+        from fxmend.lowering.backends.qnn.quantizer import quantizer
 
         return quantizer(*arguments)
 

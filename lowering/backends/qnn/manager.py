@@ -9,7 +9,9 @@ from unittest import mock
 from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm._passes import qnn_pass_manager
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANTIZED_IO
 from torch.export import ExportedProgram
+from torch.fx import Graph
 from torch.fx.passes.infra.pass_base import PassResult
 
 from fxmend.lowering.backends.backend import Trace
@@ -18,6 +20,7 @@ from fxmend.lowering.backends.qnn.fold import FoldAdapter
 from fxmend.lowering.backends.qnn.integers import NarrowOffTheCpu
 from fxmend.lowering.backends.qnn.layout import BYTES_PERMUTED, LayoutAdapter
 from fxmend.lowering.backends.qnn.outputs import order_by_outputs
+from fxmend.lowering.quantization.ends import Ends, dtype_of
 from fxmend.lowering.worker import blame
 from fxmend.lowering.worker.wire import inherit_marks
 from fxmend.partition.survey import partition_key
@@ -25,7 +28,7 @@ from fxmend.partition.survey import partition_key
 _HTP = QnnExecuTorchBackendType.kHtpBackend
 
 
-def own_passes(trace: Trace) -> Any:
+def own_passes(trace: Trace, ends: Ends | None = None) -> Any:
     """While open, QNN lowers with fxmend's passes, and `trace` is filled in."""
     managers = qnn_pass_manager._get_backend_pass_manager_map()
     base: Any = managers[_HTP]
@@ -65,7 +68,8 @@ def own_passes(trace: Trace) -> Any:
             passes = super().get_to_edge_transform_passes(*args, **kwargs)
             # I64toI32 narrows all integers, and must know these to give them int64 indices back.
             disguise = functools.partial(disguise_pinned, but=stock.I64toI32.I64_IN_OPS)
-            return [_on_graph(disguise), *passes, _on_graph(unmask)]
+            tags = [_on_graph(functools.partial(_tag_codes, ends))] if ends else []
+            return [_on_graph(disguise), *passes, _on_graph(unmask), *tags]
 
         def transform_for_preprocess_pipeline(self, program: ExportedProgram, **kwargs: Any) -> Any:
             key = partition_key(program.graph_module)
@@ -76,6 +80,17 @@ def own_passes(trace: Trace) -> Any:
             return module
 
     return mock.patch.dict(managers, {_HTP: Manager})
+
+
+def _tag_codes(ends: Ends, graph: Graph) -> None:
+    """The delegate then converts nothing at these inputs and outputs."""
+    placeholders, outputs = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+    for nodes, encodings in (
+        (placeholders[-ends.arguments :], ends.inputs),
+        (outputs, ends.outputs),
+    ):
+        for place, encoding in encodings.items():
+            nodes[place].meta[QCOM_QUANTIZED_IO] = dtype_of(encoding)  # type: ignore[index]
 
 
 def _on_graph(change: Any) -> Any:

@@ -7,72 +7,24 @@ from typing import Any
 from unittest import mock
 
 import torch
-from executorch.backends.qualcomm import _passes
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
-from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils as qnn
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from torch.export import ExportedProgram
-from torch.fx import Node
-from torch.fx.passes.infra.pass_base import PassResult
 
 from fxmend.diagnostics import Target
 from fxmend.lowering.backends.backend import LoweringOptions, Trace
 from fxmend.lowering.backends.pinning import honouring_pins
 from fxmend.lowering.backends.qnn.refusals import recording_refusals
 from fxmend.lowering.backends.shortcuts import fewer_traces
-from fxmend.lowering.quantization.observers import RangeWithHeadroom
 from fxmend.lowering.toolchain.find import is_tested_executorch
-from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.ops import family_of, ops
-
-_WIDE_PRODUCTS_SINCE = 73
 
 if is_tested_executorch():
     from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
 
     # This asks a subprocess for the processor's maker, once. The server pays, and no worker does.
     disable_mkldnn_on_amd()
-
-
-class _Quantizer(QnnQuantizer):
-    def transform_for_annotation(self, model: Any) -> Any:
-        # RecomposeHadamard adds a custom operator, which the caller could neither load nor run.
-        # Any positive 1x1 weight is a Hadamard matrix to it.
-        recompose = getattr(_passes, "RecomposeHadamard", None)
-        with contextlib.ExitStack() as stack:
-            if recompose:
-                stack.enter_context(mock.patch.object(recompose, "call", _unchanged))
-            return super().transform_for_annotation(model)
-
-
-def _unchanged(_pass: Any, module: Any) -> PassResult:
-    return PassResult(module, False)
-
-
-def quantizer(target: Target, stock: bool) -> Any:
-    made = _Quantizer(soc_model=QcomChipset[target.soc])
-    dtype = QuantDtype[f"use_{target.precision}"]
-    if stock:
-        made.set_default_quant_config(dtype, is_conv_per_channel=True)
-        return made
-    options = {
-        "is_conv_per_channel": True,
-        "is_linear_per_channel": True,
-        "act_observer": RangeWithHeadroom,
-    }
-    made.set_default_quant_config(dtype, **options)
-    wide = [(Mark.WIDE.of, ModuleQConfig(QuantDtype.use_16a8w, **options))]
-    if target.chip and target.chip.htp >= _WIDE_PRODUCTS_SINCE:
-        wide.insert(0, (_is_wide_product, ModuleQConfig(QuantDtype.use_16a16w, **options)))
-    made.set_submodule_qconfig_list(wide)
-    return made
-
-
-def _is_wide_product(node: Node) -> bool:
-    """With 8-bit weights, the second operand of a matmul has 8 bits too."""
-    return bool(Mark.WIDE.of(node)) and family_of(node.target) in ops("matmul bmm")
 
 
 def lower(
@@ -90,7 +42,7 @@ def lower(
         if is_tested_executorch():
             from fxmend.lowering.backends.qnn.manager import own_passes
 
-            stack.enter_context(own_passes(trace))
+            stack.enter_context(own_passes(trace, options.ends.get(method)))
             stack.enter_context(fewer_traces())
         # Inside the delegate a mutated buffer has no initial value, so it stays outside.
         edge = _to_qnn(method, program, specs, skip_mutable_buffer=True)

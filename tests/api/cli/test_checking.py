@@ -50,3 +50,12 @@ def test_verify_takes_any_program(cli, files):
 )
 def test_a_bad_option_names_its_cause(refused, files, options, cause):
     assert cause in refused(f"lower nets.py:dilated -t xnnpack -o m.pte {options}")
+
+
+def test_a_recipe_is_saved_and_replayed_and_inspect_shows_the_scales(cli, files):
+    line = "lower nets.py:dilated -t xnnpack:int8 -o m.pte"
+    first = cli(f"{line} --calibration images.npy --quantized-io --save-recipe recipe.json")
+    assert first.exit_code == 0
+    before = cli("inspect m.pte").stdout
+    assert cli(f"{line} --recipe recipe.json --validation images.npy").exit_code == 0
+    assert "int8[1, 3, 6, 10], scale" in before and cli("inspect m.pte").stdout == before

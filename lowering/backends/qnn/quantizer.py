@@ -1,0 +1,85 @@
+"""QNN's own quantizer, with fxmend's choice of bits, scales and ranges."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+from unittest import mock
+
+from executorch.backends.qualcomm import _passes
+from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+from torchao.quantization.pt2e import HistogramObserver
+
+import fxmend.lowering.backends.qnn.pipeline  # noqa: F401  (sets QNN up)
+from fxmend.diagnostics import Target
+from fxmend.lowering.quantization.observers import RangeWithHeadroom
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import aten, family_of, ops
+
+_BLOCKS_SINCE, _WIDE_PRODUCTS_SINCE = 69, 73
+
+
+class _Quantizer(QnnQuantizer):
+    block: int | None = None
+
+    def transform_for_annotation(self, model: Any) -> Any:
+        # RecomposeHadamard adds a custom operator, which the caller could neither load nor run.
+        # Any positive 1x1 weight is a Hadamard matrix to it.
+        recompose = getattr(_passes, "RecomposeHadamard", None)
+        with contextlib.ExitStack() as stack:
+            if recompose:
+                stack.enter_context(mock.patch.object(recompose, "call", _unchanged))
+            return super().transform_for_annotation(model)
+
+    def annotate(self, model: GraphModule) -> Any:
+        if block := self.block:
+            fitting = (node for node in model.graph.nodes if _takes_blocks(node, block))
+            self.set_block_size_map({node.name: (1, block) for node in fitting})
+        return super().annotate(model)
+
+
+def quantizer(target: Target, stock: bool, clips: bool = False) -> Any:
+    made, numbers = _Quantizer(soc_model=QcomChipset[target.soc]), target.numbers
+    if stock:
+        made.set_default_quant_config(QuantDtype[f"use_{numbers.name}"], is_conv_per_channel=True)
+        return made
+    options = {"is_conv_per_channel": True, "is_linear_per_channel": True}
+
+    def config(name: str) -> Any:
+        return ModuleQConfig(QuantDtype[f"use_{name}"], act_observer=RangeWithHeadroom, **options)
+
+    observer = HistogramObserver if clips else RangeWithHeadroom
+    usual = QuantDtype[f"use_{numbers.activation_bits}a8w"]
+    made.set_default_quant_config(usual, act_observer=observer, **options)
+    htp = target.chip.htp if target.chip else 0
+    exceptions = [(_is_wide_product, config("16a16w"))] if htp >= _WIDE_PRODUCTS_SINCE else []
+    exceptions.append((Mark.WIDE.of, config("16a8w")))
+    if numbers.weight_bits == 4:
+        exceptions.append((_has_narrow_weight, config("16a4w_block")))
+        made.block = numbers.block if htp >= _BLOCKS_SINCE else None
+    made.set_submodule_qconfig_list(exceptions)
+    return made
+
+
+def _is_wide_product(node: Node) -> bool:
+    """With 8-bit weights, the second operand of a matmul has 8 bits too."""
+    return bool(Mark.WIDE.of(node)) and family_of(node.target) in ops("matmul bmm")
+
+
+def _has_narrow_weight(node: Node) -> bool:
+    return family_of(node.target) in ops("linear conv1d conv2d") and not Mark.WIDE.of(node)
+
+
+def _takes_blocks(node: Node, block: int) -> bool:
+    if node.target is not aten.linear.default or not _has_narrow_weight(node):
+        return False
+    weight = node.all_input_nodes[1]
+    features = weight.meta["val"].shape[-1]
+    return weight.op == "get_attr" and features > block and features % block == 0
+
+
+def _unchanged(_pass: Any, module: Any) -> PassResult:
+    return PassResult(module, False)

@@ -1,0 +1,153 @@
+"""Weights with a scale for each row or block, in the operators that torchao's `quantize_` gives."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxmend.diagnostics.capabilities import Precision
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.evaluate import constant_value, constants
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import arguments_of, aten, family_of, op_name, ops
+from fxmend.passes.graph.qdq import is_blockwise
+from fxmend.passes.graph.tensors import is_static
+
+# A smaller table saves too little for the operators that it adds.
+_LEAST_TABLE = 2**14
+_INT8 = (torch.int8, -128, 127)
+
+
+def torchao_operators() -> Any:
+    import torchao.quantization  # noqa: F401
+
+    return torch.ops.torchao
+
+
+def quantize_products(draft: Draft, numbers: Precision) -> None:
+    """Give each product its weight in codes, and its input quantized row by row as it runs."""
+    made: dict[tuple[Node, int, bool], tuple[Any, ...]] = {}
+    for node in draft.operations:
+        if not (parts := _as_linear(draft, node)):
+            continue
+        x, weight, bias, transposed = parts
+        bits = 8 if Mark.WIDE.of(node) else numbers.weight_bits or 8
+        if (key := (weight, bits, transposed)) not in made:
+            value = constant_value(draft, weight)
+            value = value.t() if transposed else value
+            fits = bits < 8 and numbers.block and value.shape[1] % numbers.block == 0
+            # XNNPACK packs two codes of four bits into a byte.
+            bits = bits if value.shape[1] % 2 == 0 else 8
+            made[key] = _stored(draft, value, bits, numbers.block if fits else None)
+        with draft.graph.inserting_before(node):
+            restored = draft.add(node, torchao_operators().dequantize_affine.default, *made[key])
+            linear = draft.add(node, aten.linear.default, _by_rows(draft, node, x), restored, bias)
+        node.replace_all_uses_with(linear)
+        draft.sweep([node])
+    draft.forget()
+
+
+def quantize_tables(draft: Draft) -> None:
+    """Give large embedding tables 8 bits, with a scale for each row."""
+    made: dict[Node, tuple[Any, ...]] = {}
+    for node in draft.operations:
+        table: Any = node.args[0] if family_of(node.target) is aten.embedding else None
+        if table and _is_open(draft, node, table) and table.meta["val"].numel() >= _LEAST_TABLE:
+            if table not in made:
+                made[table] = _stored(draft, constant_value(draft, table), 8, None)
+            with draft.graph.inserting_before(node):
+                dequantize = torchao_operators().dequantize_affine.default
+                node.update_arg(0, draft.add(node, dequantize, *made[table]))
+            draft.sweep([table])
+    draft.forget()
+
+
+def gather_before_scaling(draft: Draft) -> None:
+    """Look up the codes of a quantized table and their scales, in place of restoring all of it."""
+    for node in draft.operations:
+        table: Any = node.args[0] if family_of(node.target) is aten.embedding else None
+        if not table or op_name(table) != "dequantize_affine":
+            continue
+        codes, block, scales, zeros = table.args[:4]
+        if block[0] != 1 or not all(a in draft.stored for a in table.all_input_nodes):
+            continue
+        rows, dtype = codes.meta["val"].shape[0], node.meta["val"].dtype
+
+        def add(target: Any, *args: Any, like: Node = node) -> Node:
+            return draft.add(like, target, *args)
+
+        def for_each_block(stored: Node, at: Any = node.args[1], shape: Any = (rows, -1)) -> Node:
+            values = draft.store(draft.stored[stored].reshape(shape).float())
+            return add(aten.unsqueeze.default, add(aten.embedding.default, values, at), -1)
+
+        with draft.graph.inserting_before(node):
+            found = add(
+                aten.to.dtype, add(aten.embedding.default, codes, node.args[1]), torch.float32
+            )
+            found = add(aten.unflatten.int, found, -1, [-1, block[1]])
+            if zeros is not None and draft.stored[zeros].any():
+                found = add(aten.sub.Tensor, found, for_each_block(zeros))
+            found = add(
+                aten.flatten.using_ints, add(aten.mul.Tensor, found, for_each_block(scales)), -2
+            )
+            node.replace_all_uses_with(
+                found if dtype is torch.float32 else add(aten.to.dtype, found, dtype)
+            )
+        draft.sweep([node])
+        draft.edits += 1
+        draft.forget()
+
+
+def _is_open(draft: Draft, node: Node, weight: Any) -> bool:
+    """Whether the node has a float matrix for a weight, and may be quantized."""
+    if Mark.FLOAT.of(node) or Mark.CPU.of(node) or weight not in draft.analysis(constants):
+        return False
+    value = weight.meta["val"]
+    return value.dim() == 2 and value.dtype is torch.float32 and not is_blockwise(weight)
+
+
+def _as_linear(draft: Draft, node: Node) -> tuple[Node, Node, Node | None, bool] | None:
+    """Its input, weight and bias, and whether the weight is transposed."""
+    op, given = family_of(node.target), arguments_of(node)
+    if op is aten.linear:
+        parts = given["input"], given["weight"], given["bias"], False
+    elif op in ops("mm matmul"):
+        parts = node.args[0], node.args[1], None, True
+    elif (
+        op is aten.addmm and given["alpha"] == given["beta"] == 1 and given["input"] in draft.stored
+    ):
+        parts = given["mat1"], given["mat2"], given["input"], True
+    else:
+        return None
+    x, weight, bias, _ = parts
+    is_plain = bias is None or bias.meta["val"].shape == node.meta["val"].shape[-1:]
+    is_rows = x.meta["val"].dim() > 1 and is_static(weight.meta["val"])
+    return parts if is_plain and is_rows and _is_open(draft, node, weight) else None
+
+
+def _stored(draft: Draft, weight: Tensor, bits: int, block: int | None) -> tuple[Any, ...]:
+    """The arguments of `dequantize_affine` that give the weight back."""
+    ao, size = torchao_operators(), [1, block or weight.shape[1]]
+    limits = torch.int8, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    scales, zeros = ao.choose_qparams_affine(
+        weight, "SYMMETRIC_NO_CLIPPING_ERR", size, *limits, None, torch.float32, torch.int8
+    )
+    # XNNPACK keeps the scales of blocks in bfloat16.
+    scales = scales.bfloat16().float() if block else scales
+    codes = ao.quantize_affine(weight, size, scales, zeros, *limits)
+    scales, zeros = (draft.store(each.reshape(len(weight), -1)) for each in (scales, zeros))
+    return draft.store(codes), size, scales, zeros, *limits
+
+
+def _by_rows(draft: Draft, like: Node, x: Node) -> Node:
+    ao, shape = torchao_operators(), x.meta["val"].shape
+    size = [1] * (len(shape) - 1) + [shape[-1]]
+    choose = ao.choose_qparams_affine.default
+    chosen = draft.add(like, choose, x, "ASYMMETRIC", size, *_INT8, None, None, torch.int8)
+    encoding = [draft.add(like, operator.getitem, chosen, place) for place in (0, 1)]
+    codes = draft.add(like, ao.quantize_affine.default, x, size, *encoding, *_INT8)
+    return draft.add(like, ao.dequantize_affine.default, codes, size, *encoding, *_INT8)

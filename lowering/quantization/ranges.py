@@ -1,0 +1,52 @@
+"""Read the ranges that calibration chose, or put others in their place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+Ranges = Mapping[str, tuple[float, float]]
+"""By a tensor's name and bits, as in `linear_2@8`."""
+
+
+def settle_ranges(prepared: GraphModule, given: Ranges) -> Ranges:
+    """The range of each calibrated activation. Those that are `given` replace the observers'."""
+    ranges = {}
+    for name, observer in _observers(prepared):
+        scale, zero_point = observer.calculate_qparams()
+        least, most = observer.quant_min, observer.quant_max
+        if name in given:
+            low, high = given[name]
+            scale = torch.full_like(scale, step := (high - low) / (most - least))
+            if observer.qscheme is torch.per_tensor_affine:
+                zero_point = torch.full_like(zero_point, least - round(low / step))
+        observer.calculate_qparams = functools.partial(tuple, (scale, zero_point))
+        # Nine digits give the same float32 scale again.
+        low, high = (float(f"{(c - int(zero_point)) * float(scale):.9g}") for c in (least, most))
+        ranges[name] = low, high
+    return ranges
+
+
+def tensor_of(name: str) -> str:
+    return name.partition("@")[0]
+
+
+def _observers(prepared: GraphModule) -> Iterator[tuple[str, Any]]:
+    seen, names = set(), set()
+    for node in prepared.graph.find_nodes(op="call_module"):
+        observer: Any = prepared.get_submodule(str(node.target))
+        tensor = node
+        while tensor.op == "call_module" and tensor.all_input_nodes:
+            tensor = tensor.all_input_nodes[0]
+        is_calibrated = hasattr(observer, "min_val") and not hasattr(observer, "ch_axis")
+        if is_calibrated and tensor.op != "get_attr" and observer not in seen:
+            name = f"{tensor.name}@{(observer.quant_max - observer.quant_min).bit_length()}"
+            while name in names:
+                name += "'"
+            seen.add(observer)
+            names.add(name)
+            yield name, observer
