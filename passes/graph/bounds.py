@@ -132,7 +132,7 @@ class Intervals:
         if op is aten.one_hot:
             return Bounds(0, 1)
         if op in ops("bucketize searchsorted"):
-            edges = arguments.get("boundaries", arguments.get("sorted_sequence"))
+            edges: Any = arguments.get("boundaries", arguments.get("sorted_sequence"))
             return Bounds(0, edges.meta["val"].shape[-1]) if is_static(edges.meta["val"]) else None
         x = self.of(node.args[0]) if node.args else None
         if x is None:

@@ -350,7 +350,7 @@ def _filled_from_start(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor
 def _put_from_start(doubtful: list[bool], x: Tensor, indices: list[Any], *rest: Any) -> Tensor:
     axes = zip(indices, x.shape, doubtful, strict=False)
     indices = [_from_start(index, size) if wrap else index for index, size, wrap in axes]
-    return aten.index_put.default(x, indices, *rest)  # type: ignore[no-any-return]
+    return aten.index_put.default(x, indices, *rest)
 
 
 class Indexing(Pass):

@@ -72,7 +72,7 @@ class ExactOnCpu(Rule):
 def _kind_of(call: Call) -> str | None:
     """One of floor, trunc, remainder and fmod."""
     if call.op is aten.div:
-        return call.get("rounding_mode")  # type: ignore[no-any-return]
+        return call.get("rounding_mode")
     return "floor" if call.op is aten.floor_divide else call.name
 
 

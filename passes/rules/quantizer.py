@@ -131,7 +131,7 @@ class SharedObserver(Rule):
         if clipped < 0.01:
             return None
         return Violation(
-            f"{call.name} clips its operands to the range of the first",
+            f"{call.name} clips its operands to the range of the first, an error of {clipped:.0%}",
             quiet=clipped < WRONG_CLIPPING,
         )
 

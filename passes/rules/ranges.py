@@ -219,7 +219,7 @@ class ExpOfLargeNegative(Rule):
 
 
 def _of_clamped(target: Any, x: Tensor) -> Tensor:
-    return target(x.clamp(min=LEAST_EXPONENT))  # type: ignore[no-any-return]
+    return target(x.clamp(min=LEAST_EXPONENT))
 
 
 class Ranges(Pass):

@@ -21,8 +21,8 @@ def with_ties_in_order(values: Tensor, places: Tensor, dim: int) -> Tensor:
     before, after = joined([rows[:, :1], rows[:, :-1]], 1), rows
     # NaN sorts as one value.
     starts = torch.logical_and(before != after, (before == before) | (after == after))
-    steps = torch.where(starts, *(torch.tensor([[step]], dtype=dtype) for step in (size, 0)))
-    runs = steps.cumsum(1, dtype=dtype)
+    step, stay = (torch.tensor([[amount]], dtype=dtype) for amount in (size, 0))
+    runs = torch.where(starts, step, stay).cumsum(1, dtype=dtype)
     ordered = (runs + places).topk(size, 1, False).values - runs
     return ordered.reshape(values.movedim(dim, -1).shape).movedim(-1, dim).to(torch.int64)
 

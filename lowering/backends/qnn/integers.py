@@ -25,7 +25,7 @@ def _is_pinned(node: Node) -> bool:
     return node.op == "call_function" and bool(Mark.CPU.of(node))
 
 
-class NarrowOffTheCpu(I64toI32):  # type: ignore[misc]
+class NarrowOffTheCpu(I64toI32):
     """The stock pass narrows each input for all its readers, and nothing that the CPU makes."""
 
     def _cast_constant_to_int32(self, graph_module: GraphModule) -> None:
