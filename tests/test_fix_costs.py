@@ -2,24 +2,33 @@
 
 import contextlib
 import copy
+import itertools
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from test_catalogue import target_of
 from torch.utils._pytree import tree_leaves
 
 import fxmend
 from fxmend._catalogue import all_rules
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.graph.qdq import quantized
 from support import db, run
-from test_catalogue import target_of
 
 # An odd factor keeps what a size leaves over when divided by 2, 4 or 5.
 TIMES = 101
 HEADROOM = 512 * 2**20
 FIXED = [r for r in all_rules() if r.witness and r.has_fix and not r.stops_lowering]
+
+
+def pair(x, scale):
+    encoding = scale, 128, 0, 255, torch.uint8
+    return quantized.dequantize_per_tensor(quantized.quantize_per_tensor(x, *encoding), *encoding)
+
+
 # These witnesses spell their sizes out, so that stretching an axis breaks or barely tries them.
 LARGE = {
     "COL006": Witness(lambda x: F.fold(x, (5, 707), 3, padding=1), (1, 18, 3535)),
@@ -27,6 +36,9 @@ LARGE = {
     "CST005": Witness(lambda x: x * torch.arange(808).view(1, -1, 1).float().sin(), (1, 808, 4)),
     "POL005": Witness(lambda x: F.adaptive_max_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
     "POL006": Witness(lambda x: F.adaptive_avg_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
+    "QDQ005": Witness(
+        lambda x: pair(pair(pair(x, 0.03).abs(), 0.1).view(-1, 4), 0.03), (4, 8 * TIMES)
+    ),
     "RNK001": Witness(
         lambda x: x.view(1, 20, 4, 20, 4, 8).transpose(2, 3).reshape(400, 16, 8).relu(),
         (1, 80, 80, 8),
@@ -52,24 +64,35 @@ def memory_cap():
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
-def stretched(tensor, size):
-    """The tensor with its axes of this size repeated."""
-    return tensor.repeat([TIMES if each == size else 1 for each in tensor.shape] or ())
+def stretched(tensor, size, most):
+    """The tensor with its last axes of this size repeated, up to `most` of them."""
+    axes = [dim for dim, each in enumerate(tensor.shape) if each == size][-most:]
+    return tensor.repeat([TIMES if dim in axes else 1 for dim in range(tensor.dim())])
 
 
 def larger(rule):
-    """The witness with the axes of one size stretched, for each size, the last axis first."""
+    """Ways to stretch the witness, with its weights or without, the last axis first."""
     if rule.code in LARGE:
         yield LARGE[rule.code].build()
         return
     model, inputs = rule.witness.build()
-    for size in dict.fromkeys(reversed(inputs[0].shape)):
-        longer = tuple(stretched(tensor, size) for tensor in inputs)
+    if not inputs[0].dim():
+        pytest.skip("a scalar has one size")
+    for most, size in itertools.product((1, 2), dict.fromkeys(reversed(inputs[0].shape))):
+        longer = tuple(stretched(tensor, size, most) for tensor in inputs)
         yield model, longer
         wider = copy.deepcopy(model)
         for name, buffer in model.named_buffers(recurse=False):
-            setattr(wider, name, stretched(buffer, size))
+            setattr(wider, name, stretched(buffer, size, most))
         yield wider, longer
+
+
+def in_scope(rule):
+    """The witness's target, at a release that has the fault."""
+    target = target_of(rule)
+    return (
+        target if rule.scope.covers(target) else target.model_copy(update={"executorch": "1.0.0"})
+    )
 
 
 def size_of(tensors):
@@ -85,7 +108,7 @@ def test_a_fix_costs_what_its_operator_costs(rule):
         except (RuntimeError, IndexError, ValueError):
             continue
         with memory_cap():
-            repaired = fxmend.repair(model, inputs, target=target_of(rule), select=[rule.code])
+            repaired = fxmend.repair(model, inputs, target=in_scope(rule), select=[rule.code])
             got = run(repaired.program.module(), inputs)
         if findings := [f for f in repaired.report.findings if f.code == rule.code]:
             break

@@ -11,14 +11,19 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from fxmend.passes.checking.call import Call
+from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.ops import BROADCASTS, FILLS, FILLS_LIKE
-from fxmend.passes.graph.qdq import is_dq, is_q, operand_of
-from fxmend.passes.graph.tensors import tensors_of
+from fxmend.passes.graph.qdq import is_dq, is_q, operand_of, readers_of
+from fxmend.passes.graph.tensors import bytes_of, tensors_in, tensors_of
 from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
 from fxmend.passes.rewriting.sharing import bits_of
 
-# Folding may not add more elements than this to the program, unless their sources have as many.
-LARGEST_CONSTANT = 2**22
+# The bytes that one folded constant may have, unless its sources have as many elements.
+LARGEST_CONSTANT = 2**24
+# The bytes by which folding that merely tidies may make the whole program larger.
+MOST_GROWTH = 2**25
+# A constant this many times too large is not even computed to look for repeats in it.
+_WORTH_A_LOOK = 16
 
 
 def is_compact(call: Call) -> bool:
@@ -32,22 +37,50 @@ def is_compact(call: Call) -> bool:
     return is_large and spreads
 
 
-def fold(call: Call) -> Rewrite:
-    """Store a constant node's value, and a large one without its repeats."""
-    node = call.node
+def fold(call: Call, thrifty: bool = False) -> Rewrite:
+    """Store a constant node's value, and a large one without its repeats.
+
+    `thrifty` is for a node that could stay as it is.
+    """
     if not isinstance(call.result, Tensor):
         return call.again()
     if is_compact(call):
         raise Declined("the constant is as small as it can be")
-    if is_dq(node):
-        node = operand_of(node)
+    node = operand_of(call.node) if is_dq(call.node) else _smallest_ahead(call)
+    read = _elements_read(call, node)
+    _check_size(node.meta["val"], read, _WORTH_A_LOOK * LARGEST_CONSTANT)
     value = call.at(node).constant()
     compact = value if is_q(node) or value.numel() <= SMALL_CONSTANT else _without_repeats(value)
-    if compact.numel() > max(LARGEST_CONSTANT, _elements_read(call, node)):
-        raise Declined(f"the constant would have {compact.numel():,} elements")
+    _check_size(compact, read, LARGEST_CONSTANT)
+    if thrifty and compact.numel() > max(read, SMALL_CONSTANT):
+        _check_growth(call.draft, compact)
     if compact is value:
         return Rewrite(torch.clone, node).at(node)
     return Rewrite(Tensor.expand, compact, list(value.shape)).at(node)
+
+
+def _smallest_ahead(call: Call) -> Node:
+    """The node, or if it is too large a constant that is made of it alone, as a mask is of ones."""
+    node = call.node
+    while bytes_of(node) > LARGEST_CONSTANT and len(readers := readers_of(node)) == 1:
+        if not call.at(readers[0]).is_constant or not isinstance(readers[0].meta["val"], Tensor):
+            break
+        node = readers[0]
+    return min(call.node, node, key=bytes_of)
+
+
+def _check_size(value: Tensor, read: int, most_bytes: int) -> None:
+    if value.numel() > max(read, most_bytes // value.element_size()):
+        raise Declined(f"the constant would have {value.numel():,} elements")
+
+
+def _check_growth(draft: Draft, value: Tensor) -> None:
+    stored, program = tensors_in(list(draft.stored.values())), draft.model.program
+    given = tensors_in([dict(program.state_dict), dict(program.constants)])
+    growth = sum(t.nbytes for t in (*stored, value)) - sum(t.nbytes for t in given)
+    alike = (t for t in stored if (t.dtype, t.shape) == (value.dtype, value.shape))
+    if growth > MOST_GROWTH and not any(torch.equal(bits_of(t), bits_of(value)) for t in alike):
+        raise Declined(f"folded constants would add {growth / 2**20:.0f} MB to the program")
 
 
 def _without_repeats(value: Tensor) -> Tensor:

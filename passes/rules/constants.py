@@ -220,8 +220,8 @@ class ComputedConstant(_FoldingRule):
     """Masks, position encodings and anchor grids are computed from constants on every run.
 
     Operators without a builder among them split the program, and a partition with no input is left
-    on the CPU. fxmend folds all of them in a graph that it lowers, or rewrites for another reason.
-    This rule makes no finding by itself.
+    on the CPU. fxmend folds them in a graph that it lowers, or rewrites for another reason, until
+    that has added 32 MB. This rule makes no finding by itself.
     """
 
     code: str = "CST006"
@@ -238,6 +238,9 @@ class ComputedConstant(_FoldingRule):
         if all(call.at(reader).is_constant for reader in readers):
             return None
         return Violation(f"{call.name} reads only constants", quiet=True)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return fold(call, thrifty=True)
 
 
 def _is_shared_weight_view(call: Call) -> bool:

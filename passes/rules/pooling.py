@@ -22,7 +22,7 @@ from fxmend.passes.forms.windows import (
     padded_averages,
 )
 from fxmend.passes.graph.ops import Ops, aten, ops
-from fxmend.passes.graph.tensors import per_axis, tensors_in
+from fxmend.passes.graph.tensors import example_shape, per_axis, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.padding import behind_zero_pad
 
@@ -143,7 +143,8 @@ class AveragePoolDivisor(Rule):
     """QNN divides by its own count of a window's elements.
 
     That is wrong for a window that overhangs in ceil mode. The 3-D builder also takes
-    `count_include_pad` for False where it is left out, and ignores `divisor_override`.
+    `count_include_pad` for False where it is left out, and ignores `divisor_override`. In fp16,
+    HTP also miscounts the windows of a large image with few channels that leave their padding out.
     """
 
     code: str = "POL003"
@@ -172,11 +173,26 @@ class AveragePoolDivisor(Rule):
             return Violation(
                 "avg_pool3d counts its padding, and the builder assumes that it does not"
             )
-        return None
+        return None if volume else _miscounted(call)
 
     def rewrite(self, call: Call) -> Rewrite:
         counting = call.count_include_pad, call.get("divisor_override")
         return Rewrite(padded_averages, call["input"], _windows(_fixed(call)), *counting)
+
+
+def _miscounted(call: Call) -> Violation | None:
+    if call.precision.quantized or call.count_include_pad or call.get("divisor_override"):
+        return None
+    channels, *sizes = example_shape(call.input)[-_axes(call) - 1 :]
+    if not any(call.padding) or channels >= 32 or max(sizes) < 16:
+        return None
+    # Which other sizes are wrong follows no pattern that is known, so all of them are mended.
+    if len(sizes) == 1:
+        wrong = channels <= 16 and channels * sizes[0] >= 800
+    else:
+        wrong = 4 <= channels <= 16 and min(sizes) >= 32 and (channels >= 8 or max(sizes) <= 64)
+    message = f"{call.name} leaves its padding out of the count, on {channels} channels"
+    return Violation(message, quiet=not wrong)
 
 
 def _drops_a_window(call: Call) -> bool:
