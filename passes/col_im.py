@@ -16,6 +16,7 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import over_windows, take
+from fxmend.passes.forms.windows import Sliding
 from fxmend.passes.graph.ops import Ops, aten, ops
 from fxmend.passes.graph.tensors import per_axis
 from fxmend.passes.rewriting.rewrite import Rewrite
@@ -44,6 +45,14 @@ class _Axis(NamedTuple):
         starts = range(0, self.windows * self.stride, self.stride)
         return [start + tap * self.dilation for tap in range(self.kernel) for start in starts]
 
+    def taps(self, padded: Tensor, dim: int) -> Tensor:
+        """`places` of one axis."""
+        size = int(padded.shape[dim])
+        if self.windows == 1 or self.kernel == 1:
+            return take(padded, dim, self.places)
+        windows = Sliding(size, int(self.windows), self.kernel, self.stride, 0, self.dilation)
+        return windows.taps(padded, dim)
+
     @property
     def tiles(self) -> bool:
         plain = (self.stride, self.dilation, self.padding) == (self.kernel, 1, 0)
@@ -64,7 +73,7 @@ def im2col(x: Tensor, kernel_size: Any, dilation: Any, padding: Any, stride: Any
     else:
         if rows.padding or columns.padding:
             planes = F.pad(planes, [columns.padding] * 2 + [rows.padding] * 2)
-        grid = take(take(planes, 1, rows.places), 2, columns.places)
+        grid = columns.taps(rows.taps(planes, 1), 2)
         taps = grid.reshape(-1, rows.kernel, rows.windows, columns.kernel, columns.windows)
         taps = taps.transpose(2, 3)
     depth = x.shape[-3] * rows.kernel * columns.kernel

@@ -24,8 +24,8 @@ HEADROOM = 512 * 2**20
 FIXED = [r for r in all_rules() if r.witness and r.has_fix and not r.stops_lowering]
 
 
-def pair(x, scale):
-    encoding = scale, 128, 0, 255, torch.uint8
+def pair(x, scale, zero_point=128):
+    encoding = scale, zero_point, 0, 255, torch.uint8
     return quantized.dequantize_per_tensor(quantized.quantize_per_tensor(x, *encoding), *encoding)
 
 
@@ -37,7 +37,8 @@ LARGE = {
     "POL005": Witness(lambda x: F.adaptive_max_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
     "POL006": Witness(lambda x: F.adaptive_avg_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
     "QDQ005": Witness(
-        lambda x: pair(pair(pair(x, 0.03).abs(), 0.1).view(-1, 4), 0.03), (4, 8 * TIMES)
+        lambda x: pair(pair(pair(pair(x, 0.03).abs(), 0.1).view(-1, 4), 0.03, 100).t(), 0.03, 100),
+        (4, 8 * TIMES),
     ),
     "RNK001": Witness(
         lambda x: x.view(1, 20, 4, 20, 4, 8).transpose(2, 3).reshape(400, 16, 8).relu(),

@@ -29,10 +29,15 @@ class Filter(NamedTuple):
 
 
 @functools.cache
-def kernels_fuse() -> bool:
+def kernels_fuse(cubic: bool) -> bool:
     """Whether this build of PyTorch rounds a place once, in a fused multiply-add, or twice."""
-    step, ramp = torch.tensor(0.4, dtype=torch.float32), torch.arange(2, dtype=torch.float32)
-    return bool(F.interpolate(ramp[None, None], 5, mode="linear")[0, 0, 1] != step * 1.5 - 0.5)
+    comb, size = (torch.arange(2000) % 2).float().reshape(1, 1, 1, -1), (1, 5000)
+    eager = F.interpolate(comb, size, mode="bicubic" if cubic else "bilinear")
+    twice, once = (
+        interpolated(comb, size, [None] * 2, Filter(cubic, False, False, fused)).dist(eager)
+        for fused in (False, True)
+    )
+    return bool(once < twice)
 
 
 class _Taps(NamedTuple):

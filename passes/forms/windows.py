@@ -10,8 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxmend.passes.forms.pieces import along, around_axis, gathered, gathered_or_zero, with_size
+from fxmend.passes.forms.pieces import (
+    along,
+    around_axis,
+    gathered,
+    gathered_or_zero,
+    take,
+    with_size,
+)
 from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT
+
+# The entries that an index of sliding windows may have: a megabyte.
+_MOST_PLACES = 2**18
 
 
 class Sliding(NamedTuple):
@@ -34,13 +44,34 @@ class Sliding(NamedTuple):
         """How far the last window reaches past the padding, as it may in ceil mode."""
         return max(0, self.reach - self.size - 2 * self.padding)
 
-    def places(self) -> Tensor:
-        """What each tap of each window reads. One in the padding reads the nearest real tap."""
-        starts = torch.arange(self.windows) * self.stride - self.padding
-        first = (-(starts // self.dilation)).clamp(min=0)
-        last = (self.size - 1 - starts) // self.dilation
-        taps = torch.arange(self.kernel)[:, None].maximum(first).minimum(last)
-        return starts + taps * self.dilation
+    def taps(self, x: Tensor, dim: int) -> Tensor:
+        """`x` with one axis as the elements of the windows, by tap and then by window.
+
+        A tap in the padding reads the window's nearest real tap.
+        """
+        if self.kernel * self.windows <= _MOST_PLACES:
+            return gathered(x, dim, self._places(self.kernel, self.windows))
+        # After `have` taps come the same places again, `shift` windows on. So the taps of long
+        # windows are made by doubling, and need one index for each place of the axis.
+        have = min(self.kernel, self.stride // math.gcd(self.stride, self.dilation))
+        count = self.windows + (self.kernel - 1) // have * (have * self.dilation // self.stride)
+        lines, period = around_axis(x, dim), have
+        rows = gathered(lines, 1, self._places(have, count))
+        rows = rows.reshape(lines.shape[0], have, count, *lines.shape[2:])
+        while have < self.kernel:
+            more = min(have, -(-(self.kernel - have) // period) * period)
+            shift = more * self.dilation // self.stride
+            count -= shift
+            later = rows.narrow(1, have - more, more).narrow(2, shift, count)
+            rows, have = torch.cat([rows.narrow(2, 0, count), later], 1), have + more
+        rows = take(rows, 1, range(self.kernel))
+        return rows.reshape(with_size(x.shape, dim, self.kernel * self.windows))
+
+    def _places(self, taps: int, windows: int) -> Tensor:
+        starts = torch.arange(windows) * self.stride - self.padding
+        places, last = starts + torch.arange(taps)[:, None] * self.dilation, self.size - 1
+        nearest = places.maximum(places % self.dilation)
+        return nearest.minimum(last - (last - places) % self.dilation).clamp(0, last)
 
     def divisors(self, count_padding: bool) -> list[int]:
         """What an average divides the sum of each window by."""
@@ -65,10 +96,10 @@ class Adaptive(NamedTuple):
         edges = torch.arange(self.windows) * self.size
         return edges // self.windows, -(-(edges + self.size) // self.windows)
 
-    def places(self) -> Tensor:
-        """What each tap of each window reads. A short window reads its last place again."""
+    def taps(self, x: Tensor, dim: int) -> Tensor:
+        """As `Sliding.taps`. A short window reads its last place again."""
         first, end = self.bounds()
-        return (first + torch.arange(self.kernel)[:, None]).minimum(end - 1)
+        return gathered(x, dim, (first + torch.arange(self.kernel)[:, None]).minimum(end - 1))
 
 
 def maxima(x: Tensor, axes: Sequence[Sliding | Adaptive]) -> Tensor:
@@ -78,11 +109,11 @@ def maxima(x: Tensor, axes: Sequence[Sliding | Adaptive]) -> Tensor:
         if axis.kernel > 1:
             lines = around_axis(x, dim)
             # Unlike `amax`, a pool gives the first of equal values, which shows in a zero's sign.
-            taps = gathered(lines, 1, axis.places()).reshape(1, lines.shape[0], axis.kernel, -1)
+            taps = axis.taps(lines, 1).reshape(1, lines.shape[0], axis.kernel, -1)
             pooled = F.max_pool2d(taps, (axis.kernel, 1), (axis.kernel, 1))
             x = pooled.reshape(with_size(x.shape, dim, axis.windows))
         elif axis.windows != axis.size:
-            x = gathered(x, dim, axis.places())
+            x = axis.taps(x, dim)
     return x
 
 
@@ -96,7 +127,7 @@ def adaptive_averages(x: Tensor, axes: Sequence[Adaptive]) -> Tensor:
         # Where the sizes have this much in common, all the windows are equally long.
         even = axis.size + axis.windows - math.gcd(axis.size, axis.windows)
         if even == axis.kernel * axis.windows:
-            taps, factors = gathered(lines, 1, axis.places()), None
+            taps, factors = axis.taps(lines, 1), None
         else:
             places = first + torch.arange(axis.kernel)[:, None]
             taps = gathered_or_zero(lines, 1, places, places < end)

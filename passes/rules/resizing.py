@@ -101,7 +101,7 @@ class _ByTaps(Rule):
         if not call.input.is_floating_point():
             raise Declined("it resizes integers")
         cubic, antialias = "cubic" in call.name, call.name.endswith("_aa")
-        how = Filter(cubic, antialias, call.align_corners, kernels_fuse())
+        how = Filter(cubic, antialias, call.align_corners, kernels_fuse(cubic))
         sizes, coarse = call.result.shape[2:], call.precision.activation_bits == 8
         return Rewrite(interpolated, call["input"], sizes, _factors(call), how, coarse)
 

@@ -24,10 +24,13 @@ from fxmend.passes.forms.convolving import (
     padded,
     spatial,
 )
-from fxmend.passes.forms.pieces import gathered_or_zero, raised
-from fxmend.passes.graph.ops import Ops, ops
+from fxmend.passes.forms.pieces import gathered_or_zero, joined, raised
+from fxmend.passes.graph.ops import Ops, call_by_name, ops
 from fxmend.passes.graph.qdq import Encoding, is_dq
 from fxmend.passes.rewriting.rewrite import Rewrite
+
+# Up to this many groups, each gets a node of its own.
+_FEW_GROUPS = 4
 
 
 class WideOutputPadding(Rule):
@@ -86,7 +89,7 @@ class GroupedTransposed(Rule):
     ops: Ops = ops("conv_transpose2d conv_transpose3d")
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
-    remedy: str = "computes it by an ordinary convolution with the same groups"
+    remedy: str = "computes each group by itself, or all by an ordinary grouped convolution"
     witness = Witness(
         lambda x, w: F.conv_transpose3d(x, w, groups=2), (1, 4, 3, 4, 3), w=(4, 2, 3, 3, 3)
     )
@@ -103,6 +106,8 @@ class GroupedTransposed(Rule):
         return Violation(message, quiet=_has_one_scale(call))
 
     def rewrite(self, call: Call) -> Rewrite:
+        if call.groups <= _FEW_GROUPS:
+            return Rewrite(_group_by_group, call.node.target, **call.arguments)
         few_zeros = math.prod(spatial(call, "stride")) <= MOST_WASTE or call.weight.dim() == 5
         form = _spread_out if few_zeros else _pointwise_first
         return by_geometry(form, call, list(call.result.shape))
@@ -114,6 +119,19 @@ def _has_one_scale(call: Call) -> bool:
         return True
     scales = call.at(call["weight"]).constant().abs().amax((0, 2, 3))
     return bool(scales.max() - scales.min() <= scales.max() / 254)
+
+
+def _group_by_group(target: Any, groups: int, **given: Any) -> Tensor:
+    channels = 1 - given["weight"].dim()
+    results = []
+    for group in range(groups):
+        part = {
+            name: given[name].narrow(dim, group * size, size)
+            for name, dim in (("input", channels), ("weight", 0), ("bias", 0))
+            if given[name] is not None and (size := given[name].shape[dim] // groups)
+        }
+        results.append(call_by_name(target, {**given, **part, "groups": 1}))
+    return joined(results, channels % results[0].dim())
 
 
 def _by_output(weight: Tensor, groups: int) -> Tensor:

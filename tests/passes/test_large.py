@@ -62,13 +62,14 @@ def test_faults_that_only_size_brings_are_found_and_mended(function, shape, effe
         (nn.Conv2d(4, 4, 3, 2, 2, 2, groups=4), "CNV005"),
         (nn.Conv2d(4, 4, 3, 4, 2, 2, groups=4), "CNV005"),
         (nn.Conv2d(4, 8, 3, 1, 2, 2, groups=4), "CNV005"),
-        (nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2, dilation=2), "CNV011"),
-        (nn.ConvTranspose2d(4, 6, 5, 4, 1, 1, groups=2), "CNV011"),
+        (nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), "CNV011"),
+        (nn.ConvTranspose2d(10, 15, 3, 2, 1, 1, groups=5, dilation=2), "CNV011"),
+        (nn.ConvTranspose2d(10, 15, 5, 4, 1, 1, groups=5), "CNV011"),
     ],
 )
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_nan_reaches_only_the_windows_that_read_it(layer, code, value):
-    x = torch.randn(1, 4, 13, 14)
+    x = torch.randn(1, layer.in_channels, 13, 14)
     repaired = fxmend.repair(layer, x, W8, select=[code])
     assert [finding.status for finding in repaired.report.findings] == ["repaired"]
     x[0, 1, 4, 6] = x[0, 2, 7, 7] = value

@@ -2,11 +2,13 @@
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import fxmend
 from fxmend.passes.forms.interpolating import Filter, interpolated, kernels_fuse
 from fxmend.passes.forms.windows import (
     Adaptive,
@@ -16,6 +18,7 @@ from fxmend.passes.forms.windows import (
     maxima,
     padded_averages,
 )
+from support import FP16, module
 
 SPECIAL = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, 6e4, -1e30, 1e-40)
 FACTORS = st.sampled_from([0.3, 0.5, 0.77, 1, 1.05, 1.5, 2, 3])
@@ -43,7 +46,7 @@ def assert_same(got, want, x, zero_signs=True):
 @given(st.data(), st.sampled_from(MODES), st.booleans(), st.booleans(), st.booleans())
 def test_a_resize_equals_eager(data, mode_and_axes, antialias, aligned, by_factor):
     mode, axes = mode_and_axes
-    how = Filter(mode == "bicubic", antialias and axes == 2, aligned, kernels_fuse())
+    how = Filter(mode == "bicubic", antialias and axes == 2, aligned, fused=False)
     x, factors = image(data, axes), [data.draw(FACTORS) for _ in range(axes)]
     sizes = [int(size * factor) for size, factor in zip(x.shape[2:], factors, strict=True)]
     # PyTorch's own antialiased kernel misreads an image that is one pixel wide.
@@ -60,10 +63,29 @@ def test_a_resize_equals_eager(data, mode_and_axes, antialias, aligned, by_facto
     assert_same(interpolated(x, sizes, factors, how, coarse=True), want, x, zero_signs=False)
 
 
-def test_a_long_resize_rounds_its_places_as_eager_does():
-    x = torch.randn(1, 1, 441_000)
-    got = interpolated(x, [160_000], [None], Filter(False, False, False, kernels_fuse()))
-    assert_same(got, F.interpolate(x, 160_000, mode="linear"), x)
+@pytest.mark.parametrize("mode", ["linear", "bicubic"])
+def test_a_long_resize_rounds_its_places_as_eager_does(mode):
+    cubic = mode == "bicubic"
+    x, size = torch.randn(1, 1, *[1] * cubic, 441_000), [*[1] * cubic, 160_000]
+    got = interpolated(x, size, [None] * 2, Filter(cubic, False, False, kernels_fuse(cubic)))
+    assert_same(got, F.interpolate(x, size, mode=mode), x)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), [(101, 1, 1), (64, 1, 2), (150, 4, 6), (333, 10, 1)]
+)
+def test_long_windows_along_a_long_row_need_no_index_for_each_tap(kernel, stride, dilation):
+    def windows(x):
+        pooled = F.max_pool1d(x, kernel, stride, kernel // 2, dilation)
+        return pooled, F.unfold(x[:, :, None], (1, kernel), (1, dilation), (0, 3), (1, stride))
+
+    x = torch.randn(1, 2, 20_000)
+    want = windows(x)
+    axis = Sliding(20_000, want[0].shape[-1], kernel, stride, kernel // 2, dilation)
+    assert torch.equal(maxima(x, [axis]), want[0])
+    program = fxmend.repair(module(windows), x, FP16).program
+    assert all(map(torch.equal, program.module()(x), want))
+    assert sum(t.numel() for t in program.constants.values()) < 3 * 20_000
 
 
 @settings(max_examples=300)
