@@ -7,9 +7,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from cases import runs
+from cases._model import Model
 
 FP16 = "qnn:SM8650:fp16"
-__all__ = ["FP16", "best_of", "runs"]
+__all__ = ["FP16", "Model", "best_of", "runs"]
 
 
 def best_of(rounds, work, clock=time.perf_counter):

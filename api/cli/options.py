@@ -52,7 +52,7 @@ Ignore = Annotated[
 ]
 FailOn = Annotated[
     list[str] | None,
-    Option(metavar="EFFECTS", help="Exit 1 on these too: cpu-fallback, device-risk, stays-float."),
+    Option(metavar="EFFECTS", help="Exit 1 on these too, such as cpu-fallback or device-risk."),
 ]
 ReportFormat = Annotated[
     Format | None,

@@ -36,7 +36,8 @@ MORE = {
     "ARI002": Witness(lambda x, y: (torch.rsub(x, 1.0, alpha=2), x.clone().sub_(y, alpha=3)), X, X),
     "ARI009": Witness(lambda x, y: (x.lerp(y.t(), 0.25), x.lerp(y.t(), x.sigmoid())), X, X[::-1]),
     "INT002": Witness(
-        lambda i: (i // 7, i % 7, i.fmod(7), i.div(300, rounding_mode="trunc")), ints(dtype=torch.int32)
+        lambda i: (i // 7, i % 7, i.fmod(7), i.div(300, rounding_mode="trunc")),
+        ints(dtype=torch.int32),
     ),
     "OPS001": Witness(ordered, X, target="xnnpack"),
     "OPS002": Witness(
