@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxmend._calls import diagnose, lower, reduce, repair, verify
+    from fxmend._calls import LanguageModel, diagnose, lower, reduce, repair, verify
     from fxmend.diagnostics import (
         Effect,
         Finding,
@@ -23,6 +23,7 @@ __all__ = [
     "Finding",
     "FxmendError",
     "InputError",
+    "LanguageModel",
     "Lowered",
     "Pass",
     "Repaired",

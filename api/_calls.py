@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fxmend._catalogue import pipeline_for
+from fxmend._language import LanguageModel
 from fxmend.diagnostics import FxmendError, InputError, Report, Status, Target
 from fxmend.diagnostics.errors import only_own_errors
 from fxmend.diagnostics.report import joined
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from fxmend.lowering.recovery.reduce import Reproducer
     from fxmend.lowering.verification.verdict import Metric
 
-__all__ = ["diagnose", "lower", "reduce", "repair", "verify"]
+__all__ = ["LanguageModel", "diagnose", "lower", "reduce", "repair", "verify"]
 Progress = Callable[[str], None] | None
 
 
@@ -38,6 +39,8 @@ def diagnose(
     ignore: Iterable[str] = (),
     rules: Iterable[Rule] = (),
     passes: Iterable[Pass] = (),
+    buckets: Any = None,
+    padding: Any = None,
     deep: bool = False,
     budget: float = 600.0,
     progress: Progress = None,
@@ -51,13 +54,19 @@ def diagnose(
     pipeline = pipeline_for(target, select, ignore, rules, passes)
     if not deep:
         with undisturbed():
-            models = capture_methods(model, inputs, kwargs, dynamic_shapes, calibration)
+            models = _captured(target, model, inputs, kwargs, dynamic_shapes, calibration)
+            if buckets is not None or padding is not None:
+                from fxmend.lowering.buckets import in_buckets
+
+                models = in_buckets(models, buckets, padding)[0]
             return joined({name: _diagnose(m, pipeline, target) for name, m in models.items()})
     try:
         report = _lower(
             (model, inputs, kwargs, dynamic_shapes, calibration),
             target=target,
             pipeline=pipeline,
+            buckets=buckets,
+            padding=padding,
             budget=budget,
             progress=progress,
         ).report
@@ -108,6 +117,10 @@ def lower(
     mixed_precision: bool = True,
     recipe: Any = None,
     quantized_io: bool = False,
+    buckets: Any = None,
+    padding: Any = None,
+    constant_methods: Mapping[str, Any] | None = None,
+    share_weights: bool = False,
     select: Iterable[str] | None = None,
     ignore: Iterable[str] = (),
     rules: Iterable[Rule] = (),
@@ -137,6 +150,10 @@ def lower(
         mixed_precision: Give tensors more bits where the answers need them.
         recipe: An earlier `lowered.recipe`, or the path of one, to replay with no search.
         quantized_io: Let the program take and give integer codes in place of floats.
+        buckets: The sizes at which to lower a dynamic dimension, each as a method.
+        padding: What fills an input up to its bucket: a number, or one for each input by name.
+        constant_methods: Values that the program gives by name, such as a runner's metadata.
+        share_weights: On QNN, store the methods' weights once. A twin without that is verified.
         verify: Execute and compare. Without it, the report says that this was not done.
         strict: Raise where an operator would run on the CPU.
         tolerance: The least signal-to-noise ratio of each output, in dB.
@@ -162,6 +179,10 @@ def lower(
         mixed_precision=mixed_precision,
         recipe=recipe,
         quantized_io=quantized_io,
+        buckets=buckets,
+        padding=padding,
+        constant_methods=constant_methods,
+        share_weights=share_weights,
         verify=verify,
         strict=strict,
         tolerance=tolerance,
@@ -213,7 +234,10 @@ def verify(
     _prepare(target)
     with undisturbed():
         given = inputs, kwargs, dynamic_shapes, samples
-        models = capture_methods(model, *given, each=capture_on_samples)
+        if isinstance(model, LanguageModel):
+            models = _captured(target, model, *given)
+        else:
+            models = capture_methods(model, *given, each=capture_on_samples)
         attempt = Attempt(target, tolerance=settings.tolerance, timeout=settings.timeout)
         return verify_program(models, buffer, file, attempt, settings.metric)
 
@@ -261,10 +285,23 @@ def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
     from fxmend.lowering.program import lower_models
     from fxmend.lowering.settings import Settings
 
+    if isinstance(model := model_arguments[0], LanguageModel):
+        given = options.get("constant_methods") or {}
+        options["constant_methods"] = {**model.metadata(options["target"]), **given}
     settings = Settings.checked(**options)
     _prepare(settings.target)
     with undisturbed():
-        return lower_models(capture_methods(*model_arguments), settings)
+        return lower_models(_captured(settings.target, *model_arguments), settings)
+
+
+def _captured(target: Target, model: Any, *given: Any) -> dict[str, Model]:
+    if not isinstance(model, LanguageModel):
+        return capture_methods(model, *given)
+    if any(argument is not None for argument in given):
+        raise InputError(
+            "A LanguageModel has its own inputs and samples. Name the target by keyword."
+        )
+    return capture_methods(*model.arguments(target))
 
 
 def _prepare(target: Target) -> None:

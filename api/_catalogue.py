@@ -16,6 +16,7 @@ from fxmend.passes.checking.planning import Planner
 from fxmend.passes.checking.rule import Rule
 from fxmend.passes.rules.arithmetic import Arithmetic
 from fxmend.passes.rules.blocks import Blocks
+from fxmend.passes.rules.caches import Caches
 from fxmend.passes.rules.casts import Casts
 from fxmend.passes.rules.constants import FoldConstants
 from fxmend.passes.rules.convolutions import Convolutions
@@ -39,6 +40,7 @@ PASSES: tuple[Pass, ...] = (
     Program(),
     FoldConstants(),
     Integers(),
+    Caches(),
     Masks(),
     DecomposeColIm(),
     Convolutions(),

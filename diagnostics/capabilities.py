@@ -53,6 +53,7 @@ class Capabilities:
     """Whether it says why it leaves an operator, so that other forms are worth trying."""
     takes_channels_last: bool = True
     """Whether an input may lie in memory so."""
+    takes_dynamic_shapes: bool = True
 
     @property
     def floats(self) -> Precision:
@@ -68,6 +69,7 @@ BACKENDS = {
         takes_soc=True,
         explains_refusals=True,
         takes_channels_last=False,
+        takes_dynamic_shapes=False,
     ),
     "xnnpack": Capabilities((FP32, INT8, DA8W8, DA8W4), takes_channels_last=False),
     "vulkan": Capabilities((FP32,)),

@@ -58,6 +58,7 @@ class RecipeOptions(_Part):
     xnnpack_fallback: bool = False
     min_partition_operators: int = Field(default=0, ge=0)
     quantized_io: bool = False
+    share_weights: bool = False
 
 
 class Recipe(_Part):

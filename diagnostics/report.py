@@ -142,6 +142,19 @@ class Coded(BaseModel, frozen=True):
     method: str = "forward"
 
 
+class StateBuffer(BaseModel, frozen=True):
+    """A buffer that the program keeps from call to call, as one method holds it."""
+
+    name: str
+    bytes: int
+    in_delegate: bool = False
+    bytes_crossing: int = 0
+    """What goes between the CPU and delegates for it, in each call."""
+    shared_with: tuple[str, ...] = ()
+    """The other methods that hold it."""
+    method: str = "forward"
+
+
 class Verification(BaseModel, frozen=True):
     """Whether and where the program was executed, and how it compared."""
 
@@ -217,6 +230,7 @@ class Report(BaseModel, frozen=True):
     assumptions: tuple[Assumption, ...] = ()
     lifted: tuple[Lifted, ...] = ()
     quantized_io: tuple[Coded, ...] = ()
+    state: tuple[StateBuffer, ...] = ()
 
     @property
     def ok(self) -> bool:

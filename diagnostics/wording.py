@@ -9,7 +9,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fxmend.diagnostics.finding import Finding, Source, Status
-from fxmend.diagnostics.report import CpuOperator, Lifted, Placement, Report, Unfit, Verification
+from fxmend.diagnostics.report import (
+    CpuOperator,
+    Lifted,
+    Placement,
+    Report,
+    StateBuffer,
+    Unfit,
+    Verification,
+)
 
 _OUTCOMES = {
     Status.REPAIRED: "repaired",
@@ -188,7 +196,7 @@ def output_rows(report: Report, verification: Verification) -> list[tuple[str, .
         (
             _of_method(output.name, output.method),
             decibels(output.db)
-            + (" (too low)" if decides and output.db < output.required_db else ""),
+            + (" (too low)" if decides and not output.db >= output.required_db else ""),
             decibels(output.required_db) if decides else "",
             "" if output.agreement is None else _percent(output.agreement),
             *(optional(output.quantization_db), optional(output.graph_db)),
@@ -226,6 +234,24 @@ def coded_rows(report: Report) -> list[tuple[str, ...]]:
     return [heading] + [
         (_of_method(f"{c.role} {c.index}", c.method), c.dtype, f"{c.scale:.9g}", str(c.zero_point))
         for c in report.quantized_io
+    ]
+
+
+def state_rows(report: Report) -> list[tuple[str, ...]]:
+    """A table of the state, one row for the buffers that a method holds alike."""
+    groups: dict[tuple[str, bool, tuple[str, ...]], list[StateBuffer]] = {}
+    for each in report.state:
+        groups.setdefault((each.method, each.in_delegate, each.shared_with), []).append(each)
+    heading: tuple[str, ...] = ("state", "size", "kept", "crosses in a call", "shared with")
+    return [heading] + [
+        (
+            _of_method(same[0].name + f" and {len(same) - 1} more" * (len(same) > 1), method),
+            size(sum(each.bytes for each in same)),
+            "in the delegate" if in_delegate else "on the CPU",
+            size(sum(each.bytes_crossing for each in same)),
+            ", ".join(others) or "-",
+        )
+        for (method, in_delegate, others), same in groups.items()
     ]
 
 

@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fxmend.diagnostics import Finding, Report, Status
 from fxmend.diagnostics.finding import Effect, grouped
-from fxmend.diagnostics.report import GraphNode, PassRecord, Placement, Verification, joined
+from fxmend.diagnostics.report import (
+    Assumption,
+    GraphNode,
+    PassRecord,
+    Placement,
+    StateBuffer,
+    Verification,
+    joined,
+)
+from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.method import MethodLowering
-from fxmend.lowering.quantization.ends import Ends
+from fxmend.lowering.state import WHAT_THE_APP_DOES
+from fxmend.lowering.verification.made_up import symbols_of
 from fxmend.lowering.verification.summary import combined, verification_of
-from fxmend.passes.graph.draft import written_placeholders
+from fxmend.lowering.verification.unseen import assumed
+from fxmend.lowering.whole import Whole
 from fxmend.passes.graph.marks import Mark, origin_of
-from fxmend.runtime.pte.reader import read_pte
+from fxmend.runtime.pte.reader import Method, ProgramFile, read_pte
 
 Methods = Mapping[str, MethodLowering]
+_AS_TWIN = ", as a twin without shared weights, which the emulator cannot load"
+_WEIGHTS_APART = (
+    "Each method has its own copy of the weights. share_weights stores them once, in a program that"
+    " the emulator cannot load, so that only a twin without sharing is verified."
+)
 _HAZARDS = (Effect.DEVICE_RISK, Effect.STAYS_FLOAT)
 
 
@@ -36,19 +51,29 @@ def report_of(methods: Methods) -> Report:
         parts[name] = method.report.model_copy(update=update)
         first += len(method.built.result.survey.partitions) if method.built.result else 0
     report = joined(parts)
-    notes = (*report.notes, *_on_shared_state(methods))
-    return report.model_copy(update={"findings": grouped(report.findings), "notes": notes})
+    return report.model_copy(update={"findings": grouped(report.findings)})
 
 
-def with_program(
-    report: Report, buffer: bytes, methods: Methods, ends: Mapping[str, Ends]
-) -> Report:
+def with_program(report: Report, whole: Whole) -> Report:
     """`report`, with where the program's work runs and how it compared."""
+    methods, ends, file = whole.methods, whole.ends, read_pte(whole.buffer)
+    verification = combined({name: _verification(m) for name, m in methods.items()})
+    if whole.executable is not whole.buffer and verification.executed:
+        verification = verification.model_copy(update={"how": verification.how + _AS_TWIN})
+    notes = [note for each in ends.values() for note in each.notes]
+    notes += [WHAT_THE_APP_DOES] * bool(whole.state.shared)
+    if "share_weights" in backend_of(report.target).options:
+        notes += [_WEIGHTS_APART] * (len(methods) > 1 and not whole.settings.share_weights)
+    bounds = (
+        bound for each in file.methods if each.name in methods for bound in _bounds(methods, each)
+    )
     update = {
-        "placement": _placement(buffer, methods),
+        "placement": _placement(file, methods),
         "quantized_io": tuple(coded for name, each in ends.items() for coded in each.coded(name)),
-        "notes": (*report.notes, *(note for each in ends.values() for note in each.notes)),
-        "verification": combined({name: _verification(m) for name, m in methods.items()}),
+        "state": tuple(_state(whole)),
+        "assumptions": (*report.assumptions, *bounds),
+        "notes": (*report.notes, *notes),
+        "verification": verification,
     }
     return report.model_copy(update=update)
 
@@ -87,14 +112,28 @@ def _with_own_work(record: PassRecord, method: MethodLowering) -> PassRecord:
     return record.model_copy(update=update | {"stage": "edge", "own": True, "checked": checked})
 
 
-def _on_shared_state(methods: Methods) -> Iterable[str]:
-    written = Counter(
-        method.built.draft.specs[node].target
-        for method in methods.values()
-        for node in written_placeholders(method.built.draft)
-    )
-    if shared := [name for name, count in written.items() if name and count > 1]:
-        yield f"Each method has its own copy of {', '.join(shared)}. Pass shared state as an input."
+def _state(whole: Whole) -> Iterable[StateBuffer]:
+    for buffer in whole.state.buffers:
+        for method, name in buffer.names.items():
+            result = whole.results[method]
+            yield StateBuffer(
+                name=buffer.name,
+                bytes=buffer.first.nbytes,
+                in_delegate=name in result.options.state_inside,
+                bytes_crossing=result.survey.crossing.get(name, 0),
+                shared_with=tuple(other for other in buffer.names if other != method),
+                method=method,
+            )
+
+
+def _bounds(methods: Methods, in_file: Method) -> Iterable[Assumption]:
+    """ExecuTorch plans the memory of a dimension without a maximum for the example's size."""
+    draft = methods[in_file.name].original
+    for node, value in zip(draft.inputs, in_file.inputs, strict=False):
+        symbols = symbols_of(node.meta.get("val")).items()
+        if value.shape and not all(env.var_to_range[s].upper.is_Integer for s, env in symbols):
+            text = f"takes `{node.name}` up to {list(value.shape)}, since its Dim has no max"
+            yield assumed(node, text).model_copy(update={"method": in_file.name})
 
 
 def _placed(method: MethodLowering, first_partition: int) -> Iterable[GraphNode]:
@@ -124,7 +163,7 @@ def _place_absorbed(graph: tuple[GraphNode, ...], places: dict[str, dict[str, An
             places.setdefault(name, places[node.name])
 
 
-def _placement(buffer: bytes, methods: Methods) -> Placement:
+def _placement(file: ProgramFile, methods: Methods) -> Placement:
     partitions, cpu_operators = [], []
     for name, method in methods.items():
         assert method.built.result
@@ -136,7 +175,7 @@ def _placement(buffer: bytes, methods: Methods) -> Placement:
             for op in survey.cpu_operators
         ]
     return Placement(
-        **read_pte(buffer).calls,
+        **file.calls,
         partitions=tuple(partitions),
         cpu_operators=tuple(cpu_operators),
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxmend.diagnostics import Target
+from fxmend.diagnostics import Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.failure import Failure
@@ -22,6 +22,8 @@ from fxmend.lowering.verification.samples import Answers, GraphSession, Samples,
 from fxmend.lowering.verification.verdict import Limits, Verdict
 from fxmend.lowering.worker import wire
 from fxmend.lowering.worker.client import retried, submit
+from fxmend.lowering.worker.operators import FindMissing, custom_operators
+from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.costs import multiply_adds
 from fxmend.partition.survey import Survey
 from fxmend.passes.graph.draft import Draft
@@ -40,12 +42,13 @@ _UNRELATED_4_BIT_DB = -3.0
 class Result:
     """A method that lowered. `answers` is empty where it was not executed."""
 
-    packed: bytes
+    packed: wire.Packed
     compiled: Compiled
     survey: Survey
     answers: Answers
     verdict: Verdict
     """The program against the draft that it was made of."""
+    options: LoweringOptions
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Attempt:
     method: str = "forward"
     ranges: Ranges = field(default_factory=dict)
     """Those that a recipe sets."""
+    shelf: Shelf = field(default_factory=Shelf)
 
     def lower(self, draft: Draft, samples: Samples, takes_loss: bool = False) -> Result:
         """Compile the draft, execute it on `samples` where that can be done, and compare."""
@@ -72,7 +76,7 @@ class Attempt:
             verdict = Comparison(draft, samples, limits, rounding=self.target).judge(given)
         if verdict.failure and not (takes_loss and verdict.failure.kind == "precision"):
             raise verdict.failure
-        return Result(packed, compiled, compiled.surveys[self.method], given, verdict)
+        return Result(packed, compiled, compiled.surveys[self.method], given, verdict, self.options)
 
     def execute(self, buffer: bytes, draft: Draft, samples: Samples) -> Answers:
         return retried(lambda: answers(self.open(buffer, draft), samples, self.method))
@@ -80,6 +84,12 @@ class Attempt:
     def open(self, buffer: bytes, draft: Draft) -> Session:
         session = backend_of(self.target).executor.open(buffer, self.seconds(draft))
         return FloatSession(session, read_pte(buffer))
+
+    def missing_kernel(self, draft: Draft) -> str | None:
+        if not (operators := custom_operators(draft.graph)):
+            return None
+        missing = submit(FindMissing(operators), self.seconds(draft))
+        return f"the runtime here has no kernel for {', '.join(missing)}" if missing else None
 
     def quantize(self, draft: Draft, other_ranges: bool = False) -> Draft:
         """The draft's q/dq graph, calibrated on its model's samples.
@@ -135,10 +145,12 @@ class Attempt:
         )
         return 90 + len(draft.graph.nodes) / 2 + work
 
-    def _pack(self, draft: Draft, stage: Any) -> bytes:
+    def _pack(self, draft: Draft, stage: Any) -> wire.Packed:
         try:
             untouched = self.options.stock and not draft.changed
-            return wire.dump(as_given(draft)) if untouched else wire.pack(draft)
+            return wire.dump(as_given(draft) if untouched else draft.finish(), self.shelf)
+        except ToolchainError:
+            raise
         except Exception as error:
             raise Failure(stage, "exception", f"cannot be saved: {summarize(error)}") from error
 

@@ -13,6 +13,7 @@ import torch
 from fxmend.diagnostics import Finding
 from fxmend.diagnostics.recipe import Cure
 from fxmend.lowering.attempt import Attempt, Result
+from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.clock import Clock, GaveUp
@@ -55,6 +56,8 @@ class Builder:
     """Of a partition."""
     cures: Sequence[Cure] = ()
     """Those that a recipe names."""
+    is_alone: bool = False
+    """Whether the program has no other method, with which state would have to be shared."""
 
     def build(self, draft: Draft, samples: Samples, takes_loss: bool = False) -> Build:
         """With `takes_loss`, only a miscompile is searched for."""
@@ -64,6 +67,8 @@ class Builder:
             draft, samples, attempt, self._left, Mark.CPU, target, self.rules, self.clock
         )
         search.adopt(self.cures)
+        if self.is_alone and samples and (inside := self._with_state_inside(search, takes_loss)):
+            return inside
         try:
             draft, result = search.run(functools.partial(self.check_toolchain, bool(samples)))
         except GaveUp as ending:
@@ -83,6 +88,19 @@ class Builder:
         made = Build(draft, samples, result, findings.fixed(search.recoveries), cures=search.cures)
         self._pin_small_partitions(made, result)
         return made
+
+    def _with_state_inside(self, search: Search[Result], takes_loss: bool) -> Build | None:
+        """One attempt. Whatever fails in it is searched for with the state on the CPU."""
+        draft, names = backend_of(self.attempt.target).with_state_inside(search.whole())
+        options = dataclasses.replace(self.attempt.options, state_inside=names)
+        with contextlib.suppress(Failure):
+            if names:
+                attempt = dataclasses.replace(self.attempt, options=options)
+                result = attempt.lower(draft, search.samples, takes_loss)
+                if result.survey.crossing.keys().isdisjoint(names):
+                    met = findings.fixed(search.recoveries)
+                    return Build(draft, search.samples, result, met, cures=search.cures)
+        return None
 
     def check_toolchain(self, executes: bool, failure: Failure) -> None:
         """Where even one addition fails, no node of the model is to blame."""

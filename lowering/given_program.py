@@ -11,8 +11,8 @@ from fxmend.diagnostics.report import Placement, Verification, joined
 from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.failure import Failure
-from fxmend.lowering.lowered import check_fit
 from fxmend.lowering.recovery import findings
+from fxmend.lowering.state import State
 from fxmend.lowering.verification.samples import each_answer
 from fxmend.lowering.verification.summary import combined, verification_of
 from fxmend.lowering.verification.unseen import integer_probes, padded_inputs
@@ -21,15 +21,16 @@ from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.checking.findings import outline
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.evaluate import is_random
-from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.qdq import is_quantized
 from fxmend.runtime.codes import to_codes
 from fxmend.runtime.pte.reader import Method, ProgramFile
+from fxmend.runtime.session import check_fit
 
 _WAY_OUT = (
     "`fxmend lower` makes a program that is checked, and mended where it fails. If this one is"
     " quantized, give its target, whose limits then hold."
 )
+_SHARE_IT = "Use `fxmend lower`, or MemoryPlanningPass(share_mutable_buffers=True)."
 
 
 def target_of(file: ProgramFile) -> Target:
@@ -54,22 +55,30 @@ def verify_program(
         models = dict.fromkeys(in_file, models["forward"])
     if missing := [name for name in models if name not in in_file]:
         raise InputError(f"The program has no method {missing[0]!r}. It has {', '.join(in_file)}.")
+    state = State(models)
     reports = {
         name: _verify(
-            model, buffer, in_file[name], dataclasses.replace(attempt, method=name), metric
+            state, buffer, in_file[name], dataclasses.replace(attempt, method=name), metric
         )
-        for name, model in models.items()
+        for name in models
     }
+    if name := state.unshared_in(file):
+        failure = Failure(
+            "lower", "mismatch", f"the methods share {name}, and the program's do not"
+        )
+        found = (findings.met(None, failure, status=Status.FOUND, help=_SHARE_IT),)
+        first, report = next(iter(reports.items()))
+        reports[first] = report.model_copy(update={"findings": (*report.findings, *found)})
     parts = {name: report.verification for name, report in reports.items() if report.verification}
     update = {"verification": combined(parts), "placement": Placement(**file.calls)}
     return joined(reports).model_copy(update=update)
 
 
 def _verify(
-    model: Model, buffer: bytes, method: Method, attempt: Attempt, metric: Metric | None
+    state: State, buffer: bytes, method: Method, attempt: Attempt, metric: Metric | None
 ) -> Report:
-    draft, target, executor = open_draft(model), attempt.target, backend_of(attempt.target).executor
-    draft.drop_string_inputs()
+    draft, target = state.drafts[method.name], attempt.target
+    executor = backend_of(target).executor
     if executor.why_not:
         raise InputError(f"The program cannot be executed: {executor.why_not}.")
     if any(map(is_random, draft.operations)):
@@ -89,7 +98,7 @@ def _verify(
     samples = [sample for sample in verifier.samples if not sample.probes]
     assumptions = []
     try:
-        session = attempt.open(buffer, draft)
+        session = state.primed(method.name, attempt.open(buffer, draft))
         verdict = verifier.verdict(
             verifier.read(samples, each_answer(session, samples, method.name))
         )
@@ -98,6 +107,7 @@ def _verify(
     else:
         padded = [dataclasses.replace(s, fresh=True) for s in verifier.samples if s.probes]
         probes = [*padded, *integer_probes(draft, large=not target.quantized)]
+        probes *= not state.before[method.name]
         assumptions = list(
             verifier.failed(probes, functools.partial(attempt.execute, buffer, draft))
         )

@@ -17,7 +17,8 @@ import torch
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.report import PassRecord
-from fxmend.lowering.backends.backend import LoweringOptions, Trace, backend_of, to_bytes
+from fxmend.lowering.backends.backend import LoweringOptions, Trace, backend_of
+from fxmend.lowering.backends.emit import to_bytes
 from fxmend.lowering.backends.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
 from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.quantization.pt2e import quantize
@@ -25,6 +26,7 @@ from fxmend.lowering.quantization.ranges import Ranges
 from fxmend.lowering.toolchain.find import is_tested_executorch
 from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
+from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.survey import Survey, survey
 
 
@@ -33,17 +35,19 @@ class Quantize:
     """PT2E with the backend's own quantizer."""
 
     stage: ClassVar[Stage] = "quantize"
-    program: bytes
+    program: wire.Packed
     target: Target
     samples: Sequence[Sequence[Any]]
     stock: bool = False
     clips: bool = False
     ranges: Ranges = field(default_factory=dict)
 
-    def run(self) -> tuple[bytes, Ranges]:
+    def run(self) -> tuple[wire.Packed, Ranges]:
         quantizer = backend_of(self.target).quantizer(self.target, self.stock, self.clips)
-        program, ranges = quantize(wire.unpack(self.program), quantizer, self.samples, self.ranges)
-        return wire.dump(program), ranges
+        program, ranges = quantize(
+            wire.received(self.program), quantizer, self.samples, self.ranges
+        )
+        return wire.dump(program, self.program.shelf), ranges
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Compile:
     """Lower each method, and serialize them as one program."""
 
     stage: ClassVar[Stage] = "lower"
-    methods: dict[str, bytes]
+    methods: dict[str, wire.Packed]
     target: Target
     options: LoweringOptions = field(default_factory=LoweringOptions)
 
@@ -69,17 +73,13 @@ class Compile:
             edges, surveys, passes = {}, {}, {}
             for name, (edge, trace) in self.lower().items():
                 edges[name], passes[name] = edge, trace.passes
-                graph_module = edge.exported_program(name).graph_module
-                surveys[name] = survey(graph_module, trace.bytes_permuted)
+                surveys[name] = survey(edge.exported_program(name), trace.bytes_permuted)
             last = backend_of(self.target).last_passes(self.options)
             return Compiled(to_bytes(edges, self.options, last), surveys, passes)
 
     def lower(self) -> dict[str, tuple[Any, Trace]]:
-        backend = backend_of(self.target)
-        return {
-            name: backend.lower(name, wire.unpack(packed), self.target, self.options)
-            for name, packed in self.methods.items()
-        }
+        programs = {name: wire.received(packed) for name, packed in self.methods.items()}
+        return backend_of(self.target).lower_all(programs, self.target, self.options)
 
 
 @dataclass(frozen=True)
@@ -134,4 +134,4 @@ def warm_up() -> None:
         cache_operator_lists()
     with contextlib.suppress(Exception):
         program = torch.export.export(torch.nn.Conv2d(1, 1, 1), (torch.ones(1, 1, 2, 2),))
-        Compile({"forward": wire.dump(program)}, Target.parse("portable")).run()
+        Compile({"forward": wire.dump(program, Shelf())}, Target.parse("portable")).run()

@@ -6,10 +6,10 @@ import contextlib
 import functools
 import io
 import json
-import operator
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,18 +23,16 @@ from fxmend.diagnostics.errors import only_own_errors
 from fxmend.diagnostics.files import write_whole
 from fxmend.diagnostics.logs import explain_log
 from fxmend.diagnostics.recipe import Recipe
-from fxmend.diagnostics.wording import counted
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, LowerToEdge
-from fxmend.lowering.verification.samples import Sample, answers
 from fxmend.lowering.worker.client import retried, submit
 from fxmend.lowering.worker.host import Host
 from fxmend.passes.graph.capture import flat_inputs
 from fxmend.passes.graph.draft import Draft, without_strings, written_placeholders
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.passes.graph.tensors import dense_like
-from fxmend.runtime.codes import from_codes, to_codes
-from fxmend.runtime.pte.reader import Method, read_pte
+from fxmend.runtime.pte.reader import read_pte
+from fxmend.runtime.session import Session, check_fit
 
 _RUN_SECONDS = 3600
 
@@ -48,6 +46,7 @@ class Lowered:
     _drafts: Mapping[str, Draft] = field(repr=False)
     _compilation: Compile = field(repr=False)
     _recipe: Recipe = field(repr=False)
+    _open: Callable[[float], Session] = field(repr=False)
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -66,21 +65,18 @@ class Lowered:
         """Execute the first method, from its initial state. It is called as the model is."""
         return self.run_method(next(iter(self._drafts)), *args, **kwargs)
 
-    @only_own_errors()
     def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        if method not in self._drafts:
-            raise InputError(f"No method {method!r}. There are: {', '.join(self._drafts)}.")
-        draft = self._drafts[method]
-        program = draft.model.program
-        inputs = without_strings(flat_inputs(program, args, kwargs))
-        in_file = next(each for each in read_pte(self.buffer).methods if each.name == method)
-        outputs = from_codes(run_program(self.buffer, to_codes(inputs, in_file), method), in_file)
-        keywords = reorder_kwargs(kwargs, program.call_spec.in_spec)
-        given = zip(draft.inputs, without_strings(tree_leaves((args, keywords))), strict=True)
-        # A program returns what it wrote to its inputs first.
-        for tensor in (value for node, value in given if node in written_placeholders(draft)):
-            tensor.detach().copy_(outputs.pop(0))
-        return tree_unflatten(outputs, program.call_spec.out_spec)
+        def once() -> Any:
+            with self.session() as session:
+                return session.run_method(method, *args, **kwargs)
+
+        return retried(once)
+
+    @only_own_errors()
+    def session(self) -> LoadedProgram:
+        """The program, loaded once, so that its state lasts from call to call."""
+        with _explained("The program cannot be loaded"):
+            return LoadedProgram(self._open(_RUN_SECONDS), self._drafts)
 
     @functools.cached_property
     @only_own_errors()
@@ -98,36 +94,90 @@ class Lowered:
         return next(iter(self.edge_programs.values()))
 
 
-@only_own_errors()
+class LoadedProgram:
+    """Called as the model is. It holds a worker until it is closed, or collected."""
+
+    def __init__(self, session: Session, drafts: Mapping[str, Draft]) -> None:
+        self._session, self._drafts = session, drafts
+        self._finalizer = weakref.finalize(self, _close_quietly, session)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Execute the first method."""
+        return self.run_method(next(iter(self._drafts)), *args, **kwargs)
+
+    __call__ = run
+
+    @only_own_errors()
+    def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if method not in self._drafts:
+            raise InputError(f"No method {method!r}. There are: {', '.join(self._drafts)}.")
+        draft = self._drafts[method]
+        program = draft.model.program
+        inputs = without_strings(flat_inputs(program, args, kwargs))
+        with self._in_use():
+            outputs = self._session.call(method, inputs)
+        keywords = reorder_kwargs(kwargs, program.call_spec.in_spec)
+        given = zip(draft.inputs, without_strings(tree_leaves((args, keywords))), strict=True)
+        # A program returns what it wrote to its inputs first.
+        for tensor in (value for node, value in given if node in written_placeholders(draft)):
+            tensor.detach().copy_(outputs.pop(0))
+        return tree_unflatten(outputs, program.call_spec.out_spec)
+
+    @only_own_errors()
+    def reset(self) -> None:
+        """Give all state its first value again."""
+        with self._in_use():
+            self._session.reset()
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> LoadedProgram:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        if not self._finalizer.alive:
+            raise InputError("The session is closed, or a call has failed in it. Open a new one.")
+        with _explained("The program cannot be executed"):
+            try:
+                yield
+            except Failure:
+                self.close()
+                raise
+
+
+def _close_quietly(session: Session) -> None:
+    with contextlib.suppress(Failure, FxmendError):
+        session.close()
+
+
 def run_program(buffer: bytes, inputs: Sequence[Any], method: str = "forward") -> list[Any]:
     """Execute a `.pte` in the worker, on flat inputs."""
+    return run_calls(buffer, [(method, inputs)])[0]
+
+
+@only_own_errors()
+def run_calls(buffer: bytes, calls: Sequence[tuple[str, Sequence[Any]]]) -> list[list[Any]]:
+    """Execute methods in order on one loaded program."""
     methods = {each.name: each for each in read_pte(bytes(buffer)).methods}
-    if method not in methods:
-        raise InputError(f"The program has no method {method!r}. Choose from {', '.join(methods)}.")
-    check_fit(inputs, methods[method])
-    samples = [Sample(tree_map_only(Tensor, dense_like, tuple(inputs)))]
-    with _explained("The program cannot be executed"):
-        session = functools.partial(Host().open, bytes(buffer), _RUN_SECONDS)
-        return retried(lambda: answers(session(), samples, method))[0]
-
-
-def check_fit(values: Sequence[Any], method: Method) -> None:
-    way_out = "`fxmend inspect` lists what it takes."
-    if len(values) != len(method.inputs):
-        takes = counted(len(method.inputs), "input")
-        raise InputError(f"{method.name} takes {takes}, not {len(values)}. {way_out}")
-    for index, (value, wanted) in enumerate(zip(values, method.inputs, strict=True)):
-        if wanted.shape is None:
-            continue
-        dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
-        shape = list(getattr(value, "shape", ()))
-        fits = operator.le if wanted.dynamic else operator.eq
-        alike = dtype == wanted.dtype and len(shape) == len(wanted.shape)
-        if not (alike and all(map(fits, shape, wanted.shape))):
+    for name, inputs in calls:
+        if name not in methods:
             raise InputError(
-                f"Input {index} is {dtype}{shape}, and {method.name} takes "
-                f"{'at most ' * wanted.dynamic}{wanted.dtype}{list(wanted.shape)}. {way_out}"
+                f"The program has no method {name!r}. Choose from {', '.join(methods)}."
             )
+        check_fit(inputs, methods[name])
+    dense = tree_map_only(Tensor, dense_like, list(calls))
+
+    def once() -> list[list[Any]]:
+        with contextlib.closing(Host().open(bytes(buffer), _RUN_SECONDS)) as session:
+            return [session.call(*call) for call in dense]
+
+    with _explained("The program cannot be executed"):
+        return retried(once)
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ class MethodLowering:
         self.quantizes = self.target.quantized and not draft.analysis(is_quantized)
         self.not_executed = self._why_not_execute()
         self.given = settings.recipe.methods[attempt.method] if settings.recipe else None
-        self.built = Build(draft)
+        self.built, self.is_alone = Build(draft), True
         self.precisions: dict[str, Any] = dict(self.given.precisions) if self.given else {}
         self._cures: list[Cure] = []
         if self.given:
@@ -111,6 +111,9 @@ class MethodLowering:
         if self.verifier and self.built.result:
             self._find_assumptions(self.verifier, self.built.result.compiled.buffer)
 
+    def add_finding(self, finding: Finding) -> None:
+        self._met.append(finding)
+
     def judge(self, given: Answers) -> None:
         """Hold the program's answers against the model's. Other samples count as simulated."""
         if self.verifier:
@@ -125,7 +128,7 @@ class MethodLowering:
             return "there are no example inputs"
         if any(map(is_random, self.original.operations)):
             return "the model draws random numbers, so its results cannot be compared"
-        return self.backend.executor.why_not
+        return self.backend.executor.why_not or self.attempt.missing_kernel(self.original)
 
     def _repair(self) -> bool:
         self.clock.say("repairing")
@@ -152,7 +155,7 @@ class MethodLowering:
         self.built, self.context, self.report = Build(repair.draft), repair.context, repair.report
         rules = [rule for rule in pipeline.rules if rule.code not in self.context.engine.withheld]
         least, cures = self.settings.min_partition_operators, self._given_cures(of_quantizer=False)
-        self.builder = Builder(self.attempt, rules, self.clock, least, cures)
+        self.builder = Builder(self.attempt, rules, self.clock, least, cures, self.is_alone)
         if self.given:
             require_known(self.precisions, (node.name for node in self.report.graph), "a precision")
             mark_precisions(repair.draft, self.precisions)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, InstanceOf, ValidationError
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fxmend.diagnostics import InputError, Target
 from fxmend.diagnostics.recipe import Recipe
@@ -26,6 +28,10 @@ class Settings(BaseModel, frozen=True):
     mixed_precision: bool = True
     recipe: Recipe | None = None
     quantized_io: bool = False
+    buckets: Any = None
+    padding: Any = None
+    constant_methods: Annotated[dict[str, Any], BeforeValidator(lambda v: v or {})] = {}
+    share_weights: bool = False
     keep_float: _Paths = ()
     keep_on_cpu: _Paths = ()
     xnnpack_fallback: bool = False
@@ -62,9 +68,14 @@ class Settings(BaseModel, frozen=True):
                 return f"{option} is for quantized targets, and {name} is a float target."
         if self.quantized_io and (self.target.numbers.dynamic or not self.target.quantized):
             return f"quantized_io needs activations with fixed ranges, and {name} has none."
-        for option in ("compiler_specs", "xnnpack_fallback"):
+        for option in ("compiler_specs", "xnnpack_fallback", "share_weights"):
             if getattr(self, option) and option not in backend_of(self.target).options:
                 return f"{option} is for QNN targets, and the target is {name}."
+        if self.share_weights and (self.quantized_io or self.compiler_specs):
+            return "share_weights takes neither quantized_io nor compiler_specs. Leave one out."
+        for key, value in self.constant_methods.items():
+            if not all(isinstance(v, int | float | str | Tensor) for v in tree_leaves(value)):
+                return f"The constant method {key} must give numbers, strings or tensors."
         if not all(hasattr(spec, "key") for spec in self.compiler_specs or ()):
             return "Give as compiler_specs what generate_qnn_executorch_compiler_spec returns."
         for option in ("tolerance", "metric"):

@@ -47,8 +47,8 @@ def _spread(x: Tensor, dim: Any, correction: Any, keepdim: bool) -> tuple[Tensor
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
     dims, limits = list(dim or range(x.dim())), torch.finfo(x.dtype)
     # PyTorch's own form compares with infinity, which has no quantized value.
-    top = x.amax(dims, True).clamp(limits.min, limits.max)
-    result = (x - top).exp().sum(dims, True).log() + top
+    top = x.amax(dims, True)
+    result = (x - top.clamp(limits.min, limits.max)).exp().sum(dims, True).log() + top
     return result if keepdim else result.reshape(x.sum(dims).shape)
 
 

@@ -36,8 +36,8 @@ from fxmend.passes.rules.pooling import (
     ADAPTIVE_MAX,
     AVG_POOLS,
     MAX_POOLS,
+    AveragePoolDivisor,
     MaxPoolWindows,
-    PaddedAverage,
     UnevenAdaptiveAverage,
     UnevenAdaptiveMax,
 )
@@ -149,7 +149,7 @@ class _Respelling(Rule):
         if call.op in ADAPTIVE_AVG:
             return UnevenAdaptiveAverage().rewrite(call)
         if call.op in AVG_POOLS:
-            return PaddedAverage().rewrite(call)
+            return AveragePoolDivisor().rewrite(call)
         if call.op is aten.upsample_trilinear3d:
             return ResizeWithoutBuilder().rewrite(call)
         if leaves_of(call) == {str(call.node.target)}:

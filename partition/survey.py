@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from fxmend.diagnostics.report import CpuOperator, Partition
@@ -28,14 +29,16 @@ class Survey:
     partitions: tuple[Partition, ...]
     cpu_operators: tuple[CpuOperator, ...]
     partition_of: dict[str, int]
+    crossing: dict[str, int]
+    """For each buffer that the CPU keeps, the bytes that go to and from delegates in a call."""
 
 
-def survey(module: GraphModule, bytes_permuted: Mapping[frozenset[str], int]) -> Survey:
+def survey(program: ExportedProgram, bytes_permuted: Mapping[frozenset[str], int]) -> Survey:
     """Read a graph whose delegates are in place. `bytes_permuted` goes by `partition_key`."""
-    partitions: list[Partition] = []
+    module, partitions = program.graph_module, list[Partition]()
     on_cpu, partition_of = [], {}
     for node in module.graph.nodes:
-        if getattr(node.target, "__name__", "") == "executorch_call_delegate":
+        if _is_delegate(node):
             lowered: Any = getattr(module, node.args[0].target)
             inner = lowered.original_module.graph_module
             work = [n for n in inner.graph.nodes if _is_work(n)]
@@ -60,7 +63,23 @@ def survey(module: GraphModule, bytes_permuted: Mapping[frozenset[str], int]) ->
                     multiply_adds=multiply_adds(node),
                 )
             )
-    return Survey(tuple(partitions), tuple(on_cpu), partition_of)
+    return Survey(tuple(partitions), tuple(on_cpu), partition_of, _crossing(program))
+
+
+def _is_delegate(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") == "executorch_call_delegate"
+
+
+def _crossing(program: ExportedProgram) -> dict[str, int]:
+    signature, nodes = program.graph_signature, {node.name: node for node in program.graph.nodes}
+    buffers = {target: nodes[name] for name, target in signature.inputs_to_buffers.items()}
+    found = {}
+    for name, target in signature.buffers_to_mutate.items():
+        old, new = buffers[target], nodes[name]
+        new = new.all_input_nodes[-1] if writes_back(new) else new
+        reads = {user for value in (old, new) for user in value.users if _is_delegate(user)}
+        found[target] = bytes_of(old) * (len(reads) + any(map(_is_delegate, new.all_input_nodes)))
+    return found
 
 
 def partition_key(module: GraphModule) -> frozenset[str]:

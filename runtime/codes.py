@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxmend.runtime.pte.reader import Method, ProgramFile, Value
-from fxmend.runtime.session import Session
+from fxmend.runtime.session import Session, check_fit
 
 
 def to_codes(inputs: Sequence[Any], method: Method) -> list[Any]:
@@ -36,10 +36,15 @@ class FloatSession:
 
     session: Session
     file: ProgramFile
+    checks: bool = False
+    """Whether inputs that do not fit are the caller's mistake."""
 
     def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         known = next(each for each in self.file.methods if each.name == method)
-        return from_codes(self.session.call(method, to_codes(inputs, known)), known)
+        inputs = to_codes(inputs, known)
+        if self.checks:
+            check_fit(inputs, known)
+        return from_codes(self.session.call(method, inputs), known)
 
     def reset(self) -> None:
         self.session.reset()

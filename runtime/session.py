@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+from fxmend.diagnostics import InputError
+from fxmend.diagnostics.wording import counted
+from fxmend.runtime.pte.reader import Method, read_pte
 
 
 class Session(Protocol):
@@ -53,6 +58,29 @@ class RuntimeSession:
 
         self.close()
         self.program = Runtime.get().load_program(self.buffer)
+        # Loading a method gives shared state its first value, so none may be loaded later.
+        for method in read_pte(self.buffer).methods:
+            if method.arenas > 1:
+                self.methods[method.name] = self.program.load_method(method.name)
 
     def close(self) -> None:
         self.methods: dict[str, Any] = {}
+
+
+def check_fit(values: Sequence[Any], method: Method) -> None:
+    way_out = "`fxmend inspect` lists what it takes."
+    if len(values) != len(method.inputs):
+        takes = counted(len(method.inputs), "input")
+        raise InputError(f"{method.name} takes {takes}, not {len(values)}. {way_out}")
+    for index, (value, wanted) in enumerate(zip(values, method.inputs, strict=True)):
+        if wanted.shape is None:
+            continue
+        dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
+        shape = list(getattr(value, "shape", ()))
+        fits = operator.le if wanted.dynamic else operator.eq
+        alike = dtype == wanted.dtype and len(shape) == len(wanted.shape)
+        if not (alike and all(map(fits, shape, wanted.shape))):
+            raise InputError(
+                f"Input {index} is {dtype}{shape}, and {method.name} takes "
+                f"{'at most ' * wanted.dynamic}{wanted.dtype}{list(wanted.shape)}. {way_out}"
+            )

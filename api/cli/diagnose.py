@@ -30,6 +30,8 @@ def diagnose(
     format: options.ReportFormat = None,
     inputs: options.Inputs = None,
     calibration: options.Calibration = None,
+    buckets: options.Buckets = None,
+    padding: options.Padding = None,
     select: options.Select = None,
     ignore: options.Ignore = None,
     fail_on: options.FailOn = None,
@@ -40,6 +42,7 @@ def diagnose(
     targets = dict.fromkeys(map(Target.parse, target))
     settings = Settings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration)
+    sizes = options.bucketing(buckets, padding)
     check_outputs(output, reads=files.paths)
     reporter = Reporter(format, output)
     reports = []
@@ -49,6 +52,7 @@ def diagnose(
             progress(f"checking {each.name}")
             report = fxmend.diagnose(
                 **arguments,
+                **sizes,
                 target=each,
                 select=settings.select,
                 ignore=settings.ignore,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fxmend._language import LanguageModel
 from fxmend.cli.factory import call_factory, function_of, imported
 from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.pt2 import load_pt2
@@ -44,7 +45,7 @@ def load_arguments(files: ModelFiles) -> dict[str, Any]:
 def _unpack(made: object, files: ModelFiles) -> dict[str, Any]:
     name = f"{files.origin}:{files.factory}()"
     match made:
-        case ExportedProgram():
+        case ExportedProgram() | LanguageModel():
             return {"model": made, "inputs": None}
         case nn.Module() if files.inputs:
             return {"model": made, "inputs": None}

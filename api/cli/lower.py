@@ -42,6 +42,14 @@ def lower(
     quantized_io: Annotated[
         bool, Option("--quantized-io", help="Take and give integer codes in place of floats.")
     ] = False,
+    buckets: options.Buckets = None,
+    padding: options.Padding = None,
+    constant: Annotated[
+        list[str] | None, Option(metavar="NAME=JSON", help="Add a constant method.")
+    ] = None,
+    share_weights: Annotated[
+        bool, Option("--share-weights", help="On QNN, store the methods' weights once.")
+    ] = False,
     keep_float: Annotated[
         list[str] | None, Option(metavar="MODULES", help="Do not quantize these modules.")
     ] = None,
@@ -64,6 +72,7 @@ def lower(
     parsed = Target.parse(target)
     settings = Settings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration, validation, metric, floor)
+    sizes, constants = options.bucketing(buckets, padding), options.named(constant or [])
     replayed = Recipe.read(recipe).model_dump() if recipe else None
     check_outputs(output, report, save_recipe, reads=files.paths)
     reporter = Reporter(format, report)
@@ -79,6 +88,9 @@ def lower(
             mixed_precision=mixed_precision,
             recipe=replayed,
             quantized_io=quantized_io,
+            **sizes,
+            constant_methods=constants,
+            share_weights=share_weights,
             keep_float=options.split(keep_float or []),
             keep_on_cpu=options.split(keep_on_cpu or []),
             xnnpack_fallback=xnnpack_fallback,

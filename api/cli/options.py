@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from fxmend.diagnostics import InputError
 from fxmend.diagnostics.report import Format
 from fxmend.diagnostics.target import FORMS
 
@@ -43,6 +45,13 @@ Metric = Annotated[
 Floor = Annotated[
     float | None, Option(metavar="SCORE", help="The least mean of --metric to accept.")
 ]
+Buckets = Annotated[
+    str | None, Option(metavar="SIZES", help="Lower the dynamic dimension at these sizes: 32,128.")
+]
+Padding = Annotated[
+    list[str] | None,
+    Option(metavar="[INPUT=]VALUE", help="Fill inputs up to their bucket. Repeat for each input."),
+]
 Select = Annotated[
     list[str] | None,
     Option(metavar="CODES", help="Check only these rule codes or prefixes, as in COL,LAY001."),
@@ -72,3 +81,22 @@ Verbose = Annotated[
 def split(values: list[str]) -> tuple[str, ...]:
     """The items of an option that may be repeated, or hold commas."""
     return tuple(filter(None, (item.strip() for value in values for item in value.split(","))))
+
+
+def named(items: list[str]) -> dict[str, Any]:
+    return {name: _parsed(value) for name, _, value in (item.partition("=") for item in items)}
+
+
+def bucketing(buckets: str | None, padding: list[str] | None) -> dict[str, Any]:
+    """`--buckets` and `--padding` as the library takes them."""
+    fills = None
+    if padding:
+        fills = named(padding) if "=" in padding[0] or padding[1:] else _parsed(padding[0])
+    return {"buckets": buckets and _parsed(f"[{buckets}]"), "padding": fills}
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise InputError(f"{text!r} is not a number or other JSON value.") from None

@@ -1,5 +1,6 @@
 """`fxmend run`."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,10 @@ from fxmend.runtime import read_pte
 def run(
     program: Annotated[Path, Argument(metavar="PROGRAM", help="The .pte to execute.")],
     inputs: options.Inputs = None,
+    sequence: Annotated[
+        list[str] | None,
+        Option(metavar="[METHOD=]FILE", help="Calls to make in order, with the state kept."),
+    ] = None,
     method: Annotated[str, Option(metavar="NAME", help="The method to execute.")] = "forward",
     output: Annotated[
         Path | None,
@@ -25,27 +30,41 @@ def run(
     """Execute a .pte on this machine."""
     inputs = inputs or []
     methods = {each.name: each for each in read_pte(program).methods}
-    if method not in methods:
-        raise InputError(f"{program} has no method {method!r}. Choose from {', '.join(methods)}.")
-    for path in inputs:
+    steps: list[tuple[str, Path | None]] = [(method, None)] * bool(inputs or not sequence)
+    steps += [_step(item, method, methods) for item in sequence or ()]
+    for name, _ in steps:
+        if name not in methods:
+            raise InputError(f"{program} has no method {name!r}. Choose from {', '.join(methods)}.")
+    files = [*inputs, *(path for _, path in steps if path)]
+    for path in files:
         check_tensor_file(path)
-    check_outputs(output, reads=[program, *inputs])
+    check_outputs(output, reads=[program, *files])
     if output and output.suffix.lower() == ".npy":
         raise InputError(f"Cannot write {output}: outputs are saved as .pt or .npz.")
     with working(verbose) as progress:
         from torch.utils._pytree import tree_leaves
 
-        from fxmend.cli.tensor_files import read_inputs, write_tensors
-        from fxmend.lowering import run_program
+        from fxmend.cli.tensor_files import read_calls, read_inputs, write_tensors
+        from fxmend.lowering.lowered import run_calls
 
-        values = tree_leaves(read_inputs(inputs))
+        calls = [
+            (name, tree_leaves(values))
+            for name, path in steps
+            for values in (read_calls(path, methods[name]) if path else [read_inputs(inputs)])
+        ]
         progress("executing")
-        results = run_program(program.read_bytes(), values, method=method)
-    for index, result in enumerate(results):
-        echo(f"output {index}: {_summary(result)}")
+        answers = run_calls(program.read_bytes(), calls)
+    for number, results in enumerate(answers, 1):
+        for index, result in enumerate(results):
+            echo(f"{f'call {number}, ' * bool(sequence)}output {index}: {_summary(result)}")
     if output:
-        write_tensors(output, results)
+        write_tensors(output, [result for results in answers for result in results])
         tell("wrote", str(output))
+
+
+def _step(item: str, default: str, methods: Container[str]) -> tuple[str, Path]:
+    name, _, path = item.partition("=")
+    return (name, Path(path)) if path and name in methods else (default, Path(item))
 
 
 def _summary(value: object) -> str:

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fxmend.cli.paths import Kind, kind_of
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.files import write_whole
+from fxmend.runtime.pte.reader import Method
 
 Inputs = tuple[Any, ...] | dict[str, Any]
 """The arguments of one call, in order or by name."""
@@ -62,6 +64,22 @@ def read_inputs(paths: Sequence[Path]) -> Inputs:
     if len(named) < len(parts):
         raise InputError("Some of the files name their tensors and some do not. Choose one way.")
     return {name: value for part in named for name, value in part.items()}
+
+
+def read_calls(path: Path, method: Method) -> list[Any]:
+    """A list holds calls. Anything else is one call, or many along an axis that the inputs lack."""
+    content = read_tensors(path)
+    if isinstance(content, list):
+        return [as_inputs(call, path) for call in content]
+    values = tree_leaves(as_inputs(content, path))
+    pairs = zip(values, method.inputs, strict=False)
+    if not values or not all(
+        getattr(v, "ndim", 0) > len(wanted.shape or ()) for v, wanted in pairs
+    ):
+        return [values]
+    if len(set(map(len, values))) > 1:
+        raise InputError(f"The tensors in {path} hold different numbers of calls.")
+    return list(zip(*values, strict=True))
 
 
 def write_tensors(path: Path, values: Sequence[Any]) -> None:

@@ -35,6 +35,7 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
     yield _table(wording.pass_rows(report), indent="")
     yield _table(wording.lifted_rows(report), indent="")
     yield _table(wording.coded_rows(report), indent="")
+    yield _table(wording.state_rows(report), indent="")
     if report.placement is not None:
         yield list(_placement(report.placement))
     if (verification := report.verification) is not None:

@@ -1,4 +1,4 @@
-"""What a backend does for the driver, and the last step that all share."""
+"""What a backend does for the driver."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from fxmend.lowering.backends.pinning import honouring_pins
 from fxmend.lowering.quantization.ends import Ends
 from fxmend.lowering.toolchain.find import require_executorch
 from fxmend.lowering.worker.host import Host
-from fxmend.passes.graph.draft import Draft
-from fxmend.runtime.pte.reader import encoding_methods
+from fxmend.passes.graph.draft import Draft, state_of
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import aten
 from fxmend.runtime.session import Executor
 
 
@@ -28,6 +29,10 @@ class LoweringOptions:
     compiler_specs: Any = None
     ends: Mapping[str, Ends] = field(default_factory=dict)
     """For each method, the inputs and outputs that are integer codes."""
+    constant_methods: Mapping[str, Any] = field(default_factory=dict)
+    share_weights: bool = False
+    state_inside: tuple[str, ...] = ()
+    """The buffers that the delegate keeps."""
 
 
 @dataclass
@@ -63,6 +68,14 @@ class Backend:
 
     def prepare(self, draft: Draft) -> None:
         """Mark the repaired and quantized draft as `lower` needs it."""
+        for node in state_of(draft).values():
+            readers = [user for user in node.users if user.target is not aten.copy_.default]
+            if [reader.target for reader in readers] == [aten.index_copy.default]:
+                Mark.IN_PLACE.set(readers[0], "index_copy takes no negative index")
+
+    def with_state_inside(self, draft: Draft) -> tuple[Draft, tuple[str, ...]]:
+        """The buffers that its delegate can keep, and the draft that they then need."""
+        return draft, ()
 
     def widens(self, target: Target) -> bool:
         """Whether its quantizer gives more bits to the nodes that have `Mark.WIDE`."""
@@ -89,6 +102,11 @@ class Backend:
         """Those that run just before the program is serialized."""
         return []
 
+    def lower_all(
+        self, programs: Mapping[str, ExportedProgram], target: Target, options: LoweringOptions
+    ) -> dict[str, tuple[Any, Trace]]:
+        return {name: self.lower(name, each, target, options) for name, each in programs.items()}
+
     def lower(
         self, name: str, program: ExportedProgram, target: Target, options: LoweringOptions
     ) -> tuple[Any, Trace]:
@@ -106,32 +124,3 @@ class Backend:
 
 def backend_of(target: Target) -> Backend:
     return importlib.import_module(f"{__package__}.{target.backend}").BACKEND
-
-
-def merged(edges: dict[str, Any], constants: dict[str, Any] | None = None) -> Any:
-    """One `EdgeProgramManager` of several. QNN cannot lower unlike methods together."""
-    from executorch.exir import EdgeCompileConfig, EdgeProgramManager
-
-    if len(edges) == 1 and not constants:
-        return next(iter(edges.values()))
-    programs = {name: edge.exported_program(name) for name, edge in edges.items()}
-    return EdgeProgramManager(programs, constants, EdgeCompileConfig(_check_ir_validity=False))
-
-
-def to_bytes(edges: dict[str, Any], options: LoweringOptions, passes: list[Any]) -> bytes:
-    from executorch.exir import ExecutorchBackendConfig
-
-    constants: dict[str, Any] = {}
-    for coded in (each for name, ends in options.ends.items() for each in ends.coded(name)):
-        scale, zero_point = encoding_methods(coded.method, coded.role, coded.index)
-        constants |= {scale: coded.scale, zero_point: coded.zero_point}
-    edge = merged(edges, constants or None)
-    for name in () if options.stock else edges:
-        program = edge.exported_program(name)
-        signature = program.graph_signature
-        mutated = set(signature.buffers_to_mutate.values())
-        for node in program.graph.find_nodes(op="placeholder"):
-            if signature.inputs_to_buffers.get(node.name) in mutated:
-                # Without this, only the buffer's shape is stored.
-                node.meta["et_init_buffer"] = True
-    return bytes(edge.to_executorch(ExecutorchBackendConfig(passes=passes)).buffer)

@@ -16,6 +16,7 @@ class Xnnpack(Backend):
 
     def prepare(self, draft: Draft) -> None:
         blocks.gather_before_scaling(draft)
+        super().prepare(draft)
 
     def widens(self, target: Target) -> bool:
         return target.numbers.weight_bits == 4

@@ -15,7 +15,7 @@ from fxmend.passes.graph.evaluate import constant_value, constants
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import arguments_of, aten, family_of, op_name, ops
 from fxmend.passes.graph.qdq import is_blockwise
-from fxmend.passes.graph.tensors import is_static
+from fxmend.passes.graph.tensors import is_static, place_of
 
 # A smaller table saves too little for the operators that it adds.
 _LEAST_TABLE = 2**14
@@ -31,11 +31,15 @@ def torchao_operators() -> Any:
 def quantize_products(draft: Draft, numbers: Precision) -> None:
     """Give each product its weight in codes, and its input quantized row by row as it runs."""
     made: dict[tuple[Node, int, bool], tuple[Any, ...]] = {}
+    lookups = (node for node in draft.operations if family_of(node.target) is aten.embedding)
+    tables = {place_of(draft.stored[n.args[0]]) for n in lookups if n.args[0] in draft.stored}
     for node in draft.operations:
         if not (parts := _as_linear(draft, node)):
             continue
         x, weight, bias, transposed = parts
-        bits = 8 if Mark.WIDE.of(node) else numbers.weight_bits or 8
+        # With the codes of its table, a tied weight is stored once.
+        is_tied = weight in draft.stored and place_of(draft.stored[weight]) in tables
+        bits = 8 if Mark.WIDE.of(node) or is_tied else numbers.weight_bits or 8
         if (key := (weight, bits, transposed)) not in made:
             value = constant_value(draft, weight)
             value = value.t() if transposed else value

@@ -39,6 +39,7 @@ _ROUNDS, _RANKED_SAMPLES = 10, 3
 # A tensor that alone holds a result under the floor plus this is lifted, where that is cheap.
 _AIM_DB = 10.0
 _FREE_BYTES, _GROWTH = 2**18, 0.5
+_SPARE_BYTES, _SPARE_GROWTH = 2**14, 0.02
 _WEIGHTED = CONVOLUTIONS | ops("linear embedding")
 _WHY = "its rounding costs too much at the outputs"
 
@@ -211,14 +212,16 @@ class Lifter:
         aim = 10 ** (-(self.verifier.limits.least + self._aim) / 10) if aims else math.inf
         weights = sum(map(bytes_of, self.floats.stored)) / 4
         room = max(_FREE_BYTES, _GROWTH * weights) - sum(lift.added_bytes for lift in mix.lifts)
+        spare = max(_SPARE_BYTES, _SPARE_GROWTH * weights)
+        spare -= sum(lift.added_bytes for lift in mix.lifts if not lift.is_needed)
         # Where one tensor drowns the rest, what they cost shows only once it is lifted.
         least = max((step.cost for step in steps), default=0) / 1000
         chosen = []
         for step in sorted(steps, key=lambda s: -s.cost / (s.added_bytes + _FREE_BYTES / 16)):
-            is_cheap = step.added_bytes <= max(_FREE_BYTES, weights / 50)
-            is_wanted = left > allowed or (step.cost > aim and is_cheap)
+            is_wanted = left > allowed or (step.cost > aim and step.added_bytes <= spare)
             if is_wanted and step.cost > least and step.added_bytes <= room:
                 chosen.append(replace(step, is_needed=left > allowed))
+                spare -= 0 if left > allowed else step.added_bytes
                 left, room = left - step.cost, room - step.added_bytes
         return chosen
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
 from fxmend.diagnostics.errors import summarize
-from fxmend.passes.graph.draft import Draft, written_placeholders
+from fxmend.passes.graph.draft import Draft, state_of, written_placeholders
+from fxmend.passes.graph.tensors import place_of
 
 
 class ModelSession:
@@ -22,7 +23,9 @@ class ModelSession:
     def __init__(self, original: Draft) -> None:
         self.model, written = original.model, written_placeholders(original)
         self.writes = [node in written for node in original.inputs]
-        self.state = [value for node, value in original.stored.items() if node in written]
+        tensors = {**self.model.program.state_dict, **self.model.program.constants}
+        self.held = {name: tensors[name] for name in state_of(original)}
+        self.state = list(self.held.values())
         self.source, self.note = self.model.module, ""
         try:
             self._start()
@@ -48,6 +51,10 @@ class ModelSession:
         return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), [*written, *outputs])
 
     def reset(self) -> None:
+        self.start_from({name: value.clone() for name, value in self.model.shared.items()})
+
+    def start_from(self, buffers: Mapping[str, Tensor]) -> None:
+        """A new copy of the model, which holds these very tensors in place of its own."""
         assert self.source is not None
         own = set(map(id, self.state))
         memo: dict[int, Any] = {id(p): p for p in self.source.parameters() if id(p) not in own}
@@ -55,6 +62,10 @@ class ModelSession:
             # What `weight_norm` leaves in an attribute cannot be copied as it is.
             tensors = (v for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf)
             memo |= {id(tensor): tensor.detach().clone() for tensor in tensors}
+        given = {place_of(own): buffers[name] for name, own in self.held.items() if name in buffers}
+        for tensor in (*self.source.buffers(), *self.source.parameters()) if given else ():
+            if type(tensor) in (Tensor, nn.Parameter) and place_of(tensor) in given:
+                memo[id(tensor)] = given[place_of(tensor)]
         self.twin: nn.Module = copy.deepcopy(self.source, memo)
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -60,21 +61,28 @@ def resized_inputs(draft: Draft) -> tuple[Any, ...] | None:
     fakes = [node.meta.get("val") for node in draft.inputs]
     if is_static(fakes) or draft.model.inputs is None:
         return None
-    sizes: list[Any] = [s for t in tensors_in(fakes) for s in t.shape if not isinstance(s, int)]
-    shapes = sizes[0].node.shape_env
     other = {}
-    for symbol in {symbol for size in sizes for symbol in size.node.expr.free_symbols}:
+    for symbol, shapes in symbols_of(fakes).items():
         example = int(shapes.backed_var_to_val[symbol])
         # Smaller where it can be: an unbounded dimension has memory only for the example's size.
         other[symbol] = example + (-1 if example > shapes.var_to_range[symbol].lower else 1)
+    return tuple(resized(v, fake, other) for v, fake in zip(draft.model.inputs, fakes, strict=True))
 
-    def resized(value: Any, fake: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        shape = [s if isinstance(s, int) else int(s.node.expr.subs(other)) for s in fake.shape]
-        repeated = value
-        for axis, size in enumerate(shape):
-            repeated = repeated.index_select(axis, torch.arange(size) % max(1, value.shape[axis]))
-        return dense_like(repeated, fake)
 
-    return tuple(map(resized, draft.model.inputs, fakes))
+def symbols_of(fakes: Any) -> dict[Any, Any]:
+    """The dynamic dimensions of some fake tensors, each with what knows its bounds."""
+    sizes: list[Any] = [s for t in tensors_in(fakes) for s in t.shape if not isinstance(s, int)]
+    return {symbol: s.node.shape_env for s in sizes for symbol in s.node.expr.free_symbols}
+
+
+def at_sizes(fake: Any, sizes: Mapping[Any, int]) -> list[int]:
+    return [s if isinstance(s, int) else int(s.node.expr.subs(sizes)) for s in fake.shape]
+
+
+def resized(value: Any, fake: Any, sizes: Mapping[Any, int]) -> Any:
+    """`value`, cut or repeated to the shape that `fake` has at these sizes."""
+    if not isinstance(value, Tensor):
+        return value
+    for axis, size in enumerate(at_sizes(fake, sizes)):
+        value = value.index_select(axis, torch.arange(size) % max(1, value.shape[axis]))
+    return dense_like(value, fake)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import pickle
 import shutil
 import signal
 import socket
@@ -23,6 +22,7 @@ from fxmend.diagnostics import ToolchainError
 from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.toolchain.find import worker_environment
 from fxmend.lowering.toolchain.unfit import explained
+from fxmend.lowering.worker.channel import receive, send
 from fxmend.passes.graph.capture import log
 from fxmend.passes.graph.isolation import waiting
 
@@ -129,13 +129,12 @@ class Worker:
     @waiting()
     def run(self, job: Job[T_co], seconds: float) -> T_co:
         self.log.truncate(0)
-        _limit(self.jobs, seconds)
         try:
-            self.jobs.send_bytes(pickle.dumps(job))
-            outcome = pickle.loads(self.jobs.recv_bytes())
+            send(self.jobs, job, seconds)
+            outcome = receive(self.jobs, seconds)
         except (EOFError, OSError) as error:
             output, status = self.output(), self.end()
-            if isinstance(error, BlockingIOError) and status != -signal.SIGSTOP:
+            if isinstance(error, TimeoutError) and status != -signal.SIGSTOP:
                 message = f"there was no answer in {round(seconds, 2):g} s"
                 raise Failure(job.stage, "hang", message, log=output) from None
             if status in _FROM_OUTSIDE:

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from fxmend.lowering.failure import Stage
 from fxmend.lowering.worker.client import lease
+from fxmend.lowering.worker.operators import Kernels, kernels_for
+from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import RuntimeSession
 
 _loaded: list[RuntimeSession] = []
@@ -27,8 +29,9 @@ class HostSession:
     """A `Failure` ends the worker, and with it the session."""
 
     def __init__(self, buffer: bytes, seconds: float) -> None:
+        kernels = kernels_for(read_pte(buffer).calls["cpu_kernels"])
         self.worker, self.seconds = lease(), seconds
-        self.worker.run(_Load(buffer), seconds)
+        self.worker.run(_Load(buffer, kernels), seconds)
 
     def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         return self.worker.run(_Ask("call", (method, inputs)), self.seconds)
@@ -46,8 +49,11 @@ class HostSession:
 class _Load:
     stage: ClassVar[Stage] = "execute"
     buffer: bytes | None
+    kernels: Kernels | None = None
 
     def run(self) -> None:
+        if self.kernels:
+            self.kernels.load()
         while _loaded:
             _loaded.pop().close()
         _loaded.extend([RuntimeSession(self.buffer)] if self.buffer else [])

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import gc
 import os
-import pickle
 import shutil
 import signal
 import socket
@@ -71,15 +70,17 @@ def _end(pid: int) -> int:
 
 def _work(jobs: Connection, log: int) -> NoReturn:
     from fxmend.lowering.jobs import outcome_of
+    from fxmend.lowering.worker.channel import receive, send
 
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for stream in (1, 2):
             os.dup2(log, stream)
         while True:
-            outcome = outcome_of(pickle.loads(jobs.recv_bytes()))
+            outcome = outcome_of(receive(jobs))
             ctypes.CDLL(None).fflush(None)
-            jobs.send_bytes(pickle.dumps(outcome))
+            send(jobs, outcome)
+            del outcome
     except EOFError:
         pass
     except BaseException:

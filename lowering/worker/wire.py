@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import io
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import OutputKind
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_structure
 
+from fxmend.lowering.worker.operators import Operator, custom_operators
+from fxmend.lowering.worker.shelf import LEAST_BYTES, Shelf, Shelved
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.marks import Mark
 
 
-def pack(draft: Draft) -> bytes:
-    """The draft as a `.pt2`."""
-    return dump(draft.finish())
+@dataclass(frozen=True)
+class Packed:
+    """A `.pt2` without its large tensors, which lie on the shelf."""
+
+    graph: bytes
+    shelf: Shelf
+    tensors: dict[str, Shelved]
+    operators: tuple[Operator, ...]
 
 
-def dump(program: ExportedProgram) -> bytes:
+def pack(draft: Draft, shelf: Shelf) -> Packed:
+    return dump(draft.finish(), shelf)
+
+
+def dump(program: ExportedProgram, shelf: Shelf) -> Packed:
     """Save a program that the caller owns. Its containers, which may be the user's classes, go."""
     signature = program.graph_signature
     outputs = [spec for spec in signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
@@ -30,14 +42,42 @@ def dump(program: ExportedProgram) -> bytes:
     program.module_call_graph[:] = [ModuleCallEntry("", flat)]
     program.example_inputs = None
     program._guards_code = []
+    shelved = {}
+    for tensors in (program.state_dict, program.constants):
+        for name, value in tensors.items():
+            is_plain = type(value) in (Tensor, nn.Parameter) and value.is_contiguous()
+            if is_plain and value.nbytes >= LEAST_BYTES:
+                shelved[name] = shelf.put(value)
+                tensors[name] = _like(value, torch.zeros(1))
     with io.BytesIO() as file:
         torch.export.save(program, file)
-        return file.getvalue()
+        return Packed(file.getvalue(), shelf, shelved, custom_operators(program.graph))
 
 
-def unpack(packed: bytes) -> ExportedProgram:
-    program = torch.export.load(io.BytesIO(packed))
+def _like(old: Any, new: Tensor) -> Tensor:
+    return nn.Parameter(new, requires_grad=False) if isinstance(old, nn.Parameter) else new
+
+
+def received(packed: Packed) -> ExportedProgram:
+    """`unpack`, in a worker."""
+    for operator in packed.operators:
+        operator.define()
+    return unpack(packed)
+
+
+def unpack(packed: Packed) -> ExportedProgram:
+    program = torch.export.load(io.BytesIO(packed.graph))
+    mapped = {shelved: packed.shelf.get(shelved) for shelved in set(packed.tensors.values())}
+    for tensors in (program.state_dict, program.constants):
+        for name, value in tensors.items():
+            if name in packed.tensors:
+                tensors[name] = _like(value, mapped[packed.tensors[name]].detach())
+            elif isinstance(value, Tensor):
+                value.requires_grad_(False)
     for node in program.graph.nodes:
+        # A buffer that is written with what requires gradients cannot be traced again.
+        if node.op == "placeholder" and isinstance(node.meta.get("val"), Tensor):
+            node.meta["val"].requires_grad_(False)
         # Some of ExecuTorch's passes find operators by this, which only a strict export records.
         if node.op == "call_function" and hasattr(node.target, "_schema"):
             node.meta["source_fn_stack"] = [(node.name, node.target)]

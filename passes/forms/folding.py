@@ -18,8 +18,8 @@ from fxmend.passes.graph.tensors import bytes_of, tensors_in, tensors_of
 from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
 from fxmend.passes.rewriting.sharing import bits_of
 
-# The bytes that one folded constant may have, unless its sources have as many elements.
-LARGEST_CONSTANT = 2**24
+# The elements that one folded constant may have, unless its sources have as many.
+LARGEST_CONSTANT = 2**22
 # The bytes by which folding that merely tidies may make the whole program larger.
 MOST_GROWTH = 2**25
 # A constant this many times too large is not even computed to look for repeats in it.
@@ -62,15 +62,15 @@ def fold(call: Call, thrifty: bool = False) -> Rewrite:
 def _smallest_ahead(call: Call) -> Node:
     """The node, or if it is too large a constant that is made of it alone, as a mask is of ones."""
     node = call.node
-    while bytes_of(node) > LARGEST_CONSTANT and len(readers := readers_of(node)) == 1:
+    while bytes_of(node) > 4 * LARGEST_CONSTANT and len(readers := readers_of(node)) == 1:
         if not call.at(readers[0]).is_constant or not isinstance(readers[0].meta["val"], Tensor):
             break
         node = readers[0]
     return min(call.node, node, key=bytes_of)
 
 
-def _check_size(value: Tensor, read: int, most_bytes: int) -> None:
-    if value.numel() > max(read, most_bytes // value.element_size()):
+def _check_size(value: Tensor, read: int, most: int) -> None:
+    if value.numel() > max(read, most):
         raise Declined(f"the constant would have {value.numel():,} elements")
 
 

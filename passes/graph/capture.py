@@ -48,6 +48,8 @@ class Model:
     """Samples whose masks mask something, where the user's do not."""
     ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     """Those of the activations, where fxmend did the quantizing."""
+    shared: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    """The buffers that other methods hold too, by name, as those methods' samples leave them."""
 
     @property
     def samples(self) -> tuple[tuple[Any, ...], ...]:

@@ -43,6 +43,11 @@ class Draft:
         self.root = program.graph_module
         placeholders = self.graph.find_nodes(op="placeholder")
         self.specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+        for node, spec in self.specs.items():
+            # A buffer that was written with a parameter's product would refuse the next write.
+            value = node.meta.get("val")
+            if spec.kind is not InputKind.PARAMETER and getattr(value, "requires_grad", False):
+                node.meta["val"] = value.detach()
         self.output_specs = list(program.graph_signature.output_specs)
         tensors = {**program.state_dict, **program.constants}
         self.stored: dict[Node, Any] = {
@@ -111,7 +116,7 @@ class Draft:
 
     def add(self, like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
         """A new node at the graph's insertion point, with the source line of `like`."""
-        with self.fake_mode:
+        with self.fake_mode, torch.no_grad():
             value = target(*values_of(args), **values_of(kwargs))
         return self.add_known(like, value, target, args, kwargs)
 
@@ -222,6 +227,12 @@ def _copied(graph: Graph) -> Graph:
 def written_placeholders(draft: Draft) -> set[Node]:
     """The buffers and inputs that a run writes to."""
     return draft.analysis(_written)
+
+
+def state_of(draft: Draft) -> dict[str, Node]:
+    """The buffers that a run writes to, by name."""
+    written = written_placeholders(draft)
+    return {str(draft.specs[node].target): node for node in draft.stored if node in written}
 
 
 def _written(draft: Draft) -> set[Node]:

@@ -178,7 +178,8 @@ def sample_values(draft: Draft, nodes: Iterable[Node]) -> dict[Node, Tensor]:
     seen: dict[Node, Tensor] = {}
 
     def record(node: Node, value: Any) -> Any:
-        if node in wanted and isinstance(value, Tensor) and node not in draft.stored:
+        varies = node not in draft.stored or node in runner.written
+        if node in wanted and isinstance(value, Tensor) and varies:
             values = thinned(value)
             seen[node] = thinned(torch.cat([seen[node], values])) if node in seen else values
         return value

@@ -89,6 +89,20 @@ def make_functional(draft: Draft) -> None:
         _Functionalizer(draft).run()
     _write_back_mutation_outputs(draft)
     draft.forget()
+    _hold_shared_state(draft)
+
+
+def _hold_shared_state(draft: Draft) -> None:
+    """A buffer that another method writes is no constant. Writing it to itself says so."""
+    shared, written = draft.model.shared, written_placeholders(draft)
+    for node in [node for node in draft.stored if draft.specs[node].target in shared]:
+        draft.stored[node] = shared[str(draft.specs[node].target)]
+        if node not in written and node.users:
+            with draft.graph.inserting_before(draft.output):
+                copy = draft.add(min(node.users), aten.copy_.default, node, node)
+            copy.meta.pop("custom", None)
+            Mark.CPU.set(copy, "another method writes the buffer")
+    draft.forget()
 
 
 def _unwrap_weights(draft: Draft) -> None:

@@ -19,6 +19,8 @@ class Mark(Enum):
     """Why the node is kept out of quantization."""
     WIDE = "fxmend_wide"
     """Why the node gets 16 bits for its activations, and at least 8 for its weights."""
+    IN_PLACE = "fxmend_in_place"
+    """The node updates a buffer in a way that the CPU can do in place."""
 
     def of(self, node: Node) -> Any:
         return node.meta.get("custom", {}).get(self.value)

@@ -141,3 +141,7 @@ def supported(table: str) -> frozenset[str]:
 def is_kept_whole(node: Node) -> bool:
     """Whether ExecuTorch saves the node from decomposition for QNN, so that a refusal is fatal."""
     return str(node.target) in supported("qnn_kept_whole")
+
+
+def is_custom(overload: Any) -> bool:
+    return overload.namespace not in ("aten", "quantized_decomposed", "torchao")

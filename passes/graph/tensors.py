@@ -40,6 +40,11 @@ def is_float_tensor(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors that are the same memory."""
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.dtype
+
+
 def is_static(value: Any) -> bool:
     return all(isinstance(size, int) for tensor in tensors_in(value) for size in tensor.shape)
 

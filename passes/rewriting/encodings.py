@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.evaluate import finite_range, sample_values
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import CONVOLUTIONS, MOVES, PERMUTES, RESHAPES, aten, family_of, ops
@@ -19,6 +19,7 @@ from fxmend.passes.graph.tensors import is_float
 
 _KEEP_ENCODING = MOVES | ops("constant_pad_nd pad max_pool2d") | {operator.getitem}
 _TAKE_NUMBERS = ops("add sub rsub mul div eq ne lt le gt ge where masked_fill")
+_PATCHES = ops("index_put index_copy slice_scatter select_scatter")
 _WEIGHTED = CONVOLUTIONS | {aten.linear}
 _INT32 = torch.iinfo(torch.int32)
 # Stands for minus or plus infinity in a constant, as in the backend's own quantizer.
@@ -34,7 +35,8 @@ def encode_new_tensors(draft: Draft) -> None:
     if not pending:
         return
     order = [node for node in draft.graph.nodes if node in pending]
-    activations = [node for node in order if node not in draft.stored]
+    fixed = draft.stored.keys() - written_placeholders(draft)
+    activations = [node for node in order if node not in fixed]
     codes = _usual_codes(draft)
     chosen: dict[Node, Encoding] = {}
 
@@ -54,7 +56,7 @@ def encode_new_tensors(draft: Draft) -> None:
     for node in activations:
         _insert_pair(draft, node, chosen[node])
     # A bias takes its scale from the input and the weight, so it comes last.
-    uses = [(user, node) for node in order if node in draft.stored for user in node.users]
+    uses = [(user, node) for node in order if node in fixed for user in node.users]
     for user, node in sorted(uses, key=lambda use: _role(*use) == "bias"):
         _store_as_codes(draft, user, node, codes)
 
@@ -112,11 +114,12 @@ def _pad_value(node: Node) -> float:
 
 
 def _of_reader(node: Node, chosen: dict[Node, Encoding]) -> Encoding | None:
-    """A tensor that is only reshaped or permuted into another one has the same values."""
+    """A tensor that is only reshaped, permuted or patched into another one has the same values."""
     for user in node.users:
         if is_q(user) and Encoding.of(user).is_plain:
             return Encoding.of(user)
-        if family_of(user.target) in RESHAPES | PERMUTES:
+        is_patched = family_of(user.target) in _PATCHES and user.args[0] is node
+        if is_patched or family_of(user.target) in RESHAPES | PERMUTES:
             quantizers = [Encoding.of(q) for q in user.users if is_q(q)]
             if encoding := chosen.get(user) or next((e for e in quantizers if e.is_plain), None):
                 return encoding

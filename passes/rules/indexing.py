@@ -22,7 +22,7 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import SPLITS, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
-from fxmend.passes.rules.quantizer import WRONG_CLIPPING, by_cat, clipped_share
+from fxmend.passes.rules.quantizer import by_cat, by_loss, clipped_share
 
 # A one-hot sum compares every index with every place.
 _MOST_COMPARISONS = 2**22
@@ -121,9 +121,8 @@ class ScatterWithReduction(Rule):
     def check(self, call: Call) -> Violation | None:
         adds = call.get("reduce", "sum") == "sum" and call.get("include_self", True)
         if adds and call.will_be_quantized:
-            slight = clipped_share(call.values(), *call.producer().value_range()) < WRONG_CLIPPING
-            message = f"the sums of {call.name} get its input's range"
-            return Violation(message, Effect.WRONG_RESULT, quiet=slight)
+            clipped = clipped_share(call.values(), *call.producer().value_range())
+            return by_loss(f"the sums of {call.name} get its input's range", clipped)
         quiet = adds and call.precision.quantized
         return Violation(f"{call.name} reduces with {call.get('reduce', 'sum')}", quiet=quiet)
 

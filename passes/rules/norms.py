@@ -22,7 +22,7 @@ from fxmend.passes.graph.evaluate import Runner
 from fxmend.passes.graph.ops import CONVOLUTIONS, Ops, arguments_of, aten, family_of, ops
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.constants import weights_of
-from fxmend.passes.rules.quantizer import WRONG_CLIPPING
+from fxmend.passes.rules.quantizer import by_loss
 
 _BATCH_NORMS = ops("batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit")
 _GROUP_NORMS = ops("group_norm native_group_norm")
@@ -113,7 +113,7 @@ class BatchNormStatistics(Rule):
             if call.precision.activation_bits == 16:
                 error = max(error, _rms(bias), _rms(variance.sqrt() - 1))
             message = "batch_norm is quantized, and has no convolution to be folded into"
-            return Violation(message, quiet=error < WRONG_CLIPPING)
+            return by_loss(message, error)
         return _graded(drift, f"the variance is near eps={call.eps:g}, and the builder uses 1e-9")
 
     def rewrite(self, call: Call) -> Rewrite:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.export import Dim
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
+from fxmend.diagnostics.wording import size
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.engine import PLACEHOLDER
 from fxmend.passes.checking.pipeline import Pass
@@ -28,6 +30,7 @@ from fxmend.passes.graph.ops import (
     RESHAPES,
     Ops,
     aten,
+    is_custom,
     is_kept_whole,
     ops,
     overload_of,
@@ -43,13 +46,15 @@ from fxmend.passes.graph.tensors import (
 )
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
+_CONTEXT_BYTES = 2**32
+
 
 class MutatedBuffer(Rule):
     """ExecuTorch stores only the shape of a buffer that the model writes to, such as a KV cache.
 
     On the CPU it happens to start as zeros. Inside the QNN delegate it starts as arbitrary memory.
-    No rewrite of the graph can change that; `fxmend lower` stores the initial value, and keeps the
-    buffer outside the delegate.
+    No rewrite of the graph can change that; `fxmend lower` stores the initial value, or masks the
+    first call's reads.
     """
 
     code: str = "PRG001"
@@ -98,14 +103,14 @@ class DynamicDimension(Rule):
     """QNN refuses every operator that has a dynamic dimension.
 
     All that depends on it lands on the CPU, or the lowering ends at the first operator that was
-    kept whole for QNN. `fxmend lower` refuses such a model.
+    kept whole for QNN. `fxmend lower` refuses such a model, unless it gets `buckets=`.
     """
 
     code: str = "PRG003"
     effect: Effect = Effect.CRASH
     scope: Scope = QNN
     stops_lowering: bool = True
-    help: str = "Export with static shapes: pad to the largest size, or give a method for each."
+    help: str = "Give `buckets=`, which lowers it at several sizes, or export with static shapes."
     witness = Witness(
         F.linear, (3, 5), weight=(4, 5), dynamic_shapes={"inputs": ({0: Dim("n", max=8)},)}
     )
@@ -133,20 +138,20 @@ def _effect_of_refusal(call: Call) -> Effect:
 
 
 class CustomOperator(Rule):
-    """An operator from outside ATen has no builder, and no kernel in ExecuTorch's runtime."""
+    """An operator from outside ATen has no builder, and without an `out` overload no kernel."""
 
     code: str = "PRG004"
     effect: Effect = Effect.CRASH
     stops_lowering: bool = True
     remedy: str = "inlines it, if it is made of ATen operators"
     help: str = (
-        "Write it in ATen operators, or build a runtime with its kernel and lower it yourself."
+        "Write it in ATen operators, or give it an `out` overload and a kernel for the runtime."
     )
     witness = Witness(lambda x: torch.ops.prims.bessel_j0(x), (4,))
 
     def check(self, call: Call) -> Violation | None:
         overload = overload_of(call.node.target)
-        if overload is None or overload.namespace in ("aten", "quantized_decomposed", "torchao"):
+        if overload is None or not is_custom(overload) or _has_own_kernel(call):
             return None
         return Violation(f"{overload.name()} is a custom operator")
 
@@ -154,6 +159,69 @@ class CustomOperator(Rule):
         if str(call.node.target) in leaves_of(call):
             raise Declined("it has no decomposition")
         return decomposition(call)
+
+
+def _has_own_kernel(call: Call) -> bool:
+    family: Any = call.node.target.overloadpacket  # type: ignore[union-attr]
+    schemas = (getattr(family, name)._schema for name in family.overloads())
+    return any(argument.is_out for schema in schemas for argument in schema.arguments)
+
+
+class CustomKernel(Rule):
+    """A custom operator with an `out` overload lowers, and loads only where its kernel is linked.
+
+    Source: ExecuTorch's manual, "Kernel Registration". `fxmend lower` executes the program if the
+    kernel is ExecuTorch's own, as those of `llama::` are, or in a library that was loaded with
+    `torch.ops.load_library`.
+    """
+
+    code: str = "PRG012"
+    effect: Effect = Effect.DEVICE_RISK
+    help: str = "Link the library that registers its kernel into the app."
+
+    def check(self, call: Call) -> Violation | None:
+        overload = overload_of(call.node.target)
+        if overload is None or not is_custom(overload) or not _has_own_kernel(call):
+            return None
+        return Violation(f"{overload.name()} runs on the CPU, with a kernel of its own")
+
+
+class TooLargeForOneContext(Rule):
+    """HTP loads at most 4 GB in one context, and each partition is one context.
+
+    Source: "Memory Limit Errors" in ExecuTorch's `examples/qualcomm/oss_scripts/llama/README.md`.
+    Weights and state are counted, at the target's precision.
+    """
+
+    code: str = "PRG013"
+    ops: Ops = frozenset({PLACEHOLDER})
+    effect: Effect = Effect.DEVICE_RISK
+    scope: Scope = QNN
+    help: str = (
+        "Use fewer bits, export the model in parts, or split the partition with keep_on_cpu on a"
+        " small module."
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        elements, numbers = call.analysis(_stored_elements), call.target.numbers
+        bits = numbers.weight_bits or numbers.float_bits or 32
+        after = elements.get(call.node, 0) * bits // 8
+        if after <= _CONTEXT_BYTES or after - call.result.numel() * bits // 8 > _CONTEXT_BYTES:
+            return None
+        total = max(elements.values()) * bits // 8
+        return Violation(
+            f"the weights take {size(total)} in {numbers.name}, so they need"
+            f" {-(-total // _CONTEXT_BYTES)} contexts;"
+            f" the first is full at {call.draft.specs[call.node].target}"
+        )
+
+
+def _stored_elements(draft: Draft) -> dict[Node, int]:
+    """For each stored tensor in the order of use, its elements and those of all before it."""
+    used = sorted(
+        (n for n in draft.stored if n.users and tensors_of(n)), key=lambda n: min(n.users)
+    )
+    return dict(zip(used, itertools.accumulate(n.meta["val"].numel() for n in used), strict=True))
 
 
 class ChannelsLastInput(Rule):
@@ -358,6 +426,8 @@ class Program(Pass):
         TrainingMode(),
         DynamicDimension(),
         CustomOperator(),
+        CustomKernel(),
+        TooLargeForOneContext(),
         ChannelsLastInput(),
         ChannelsLastInside(),
         OutputTwice(),

@@ -36,7 +36,8 @@ from fxmend.passes.graph.tensors import is_float, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 QUANTIZED = Scope(quantized=True)
-WRONG_CLIPPING = 0.05  # a relative error well above the noise of 8 bits
+# Relative errors: one well above the noise of 8 bits, and one of -15 dB.
+_VISIBLE, _WRONG = 0.05, 0.18
 _PIECE_WRITES = ops("slice_scatter select_scatter")
 
 
@@ -109,6 +110,12 @@ def clipped_share(values: Tensor, low: float, high: float) -> float:
     return float(lost.norm() / values.norm().clamp_min(1e-9))
 
 
+def by_loss(message: str, error: float) -> Violation:
+    """A relative error is a wrong result, a risk to the precision, or within rounding."""
+    effect = Effect.PRECISION_RISK if _VISIBLE <= error < _WRONG else Effect.WRONG_RESULT
+    return Violation(f"{message}, an error of {error:.0%}", effect, quiet=error < _VISIBLE)
+
+
 class SharedObserver(Rule):
     """The operands of a stack, or of a write to a slice, share one moving-average observer.
 
@@ -130,10 +137,7 @@ class SharedObserver(Rule):
         clipped = clipped_share(values, *operands[0].value_range())
         if clipped < 0.01:
             return None
-        return Violation(
-            f"{call.name} clips its operands to the range of the first, an error of {clipped:.0%}",
-            quiet=clipped < WRONG_CLIPPING,
-        )
+        return by_loss(f"{call.name} clips its operands to the range of the first", clipped)
 
     def rewrite(self, call: Call) -> Rewrite:
         return by_cat(call)

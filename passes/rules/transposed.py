@@ -28,6 +28,7 @@ from fxmend.passes.forms.pieces import gathered_or_zero, joined, raised
 from fxmend.passes.graph.ops import Ops, call_by_name, ops
 from fxmend.passes.graph.qdq import Encoding, is_dq
 from fxmend.passes.rewriting.rewrite import Rewrite
+from fxmend.passes.rules.quantizer import by_loss
 
 # Up to this many groups, each gets a node of its own.
 _FEW_GROUPS = 4
@@ -103,7 +104,7 @@ class GroupedTransposed(Rule):
             return Violation(message)
         if call.weight.shape[1] < call.groups:
             return Violation(message, Effect.CRASH)
-        return Violation(message, quiet=_has_one_scale(call))
+        return by_loss(message, _error_of_swapped_scales(call))
 
     def rewrite(self, call: Call) -> Rewrite:
         if call.groups <= _FEW_GROUPS:
@@ -113,12 +114,12 @@ class GroupedTransposed(Rule):
         return by_geometry(form, call, list(call.result.shape))
 
 
-def _has_one_scale(call: Call) -> bool:
-    """Whether the filter's scales agree to within its rounding, so that their order is no loss."""
+def _error_of_swapped_scales(call: Call) -> float:
     if is_dq(call["weight"]) and Encoding.of(call["weight"]).is_plain:
-        return True
+        return 0.0
     scales = call.at(call["weight"]).constant().abs().amax((0, 2, 3))
-    return bool(scales.max() - scales.min() <= scales.max() / 254)
+    meant, taken = scales.repeat(call.groups), scales.repeat_interleave(call.groups)
+    return float((taken - meant).norm() / meant.norm().clamp_min(1e-30))
 
 
 def _group_by_group(target: Any, groups: int, **given: Any) -> Tensor:

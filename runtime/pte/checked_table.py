@@ -52,7 +52,7 @@ class CheckedTable:
         self._require(vtable, vtable_size)
 
     def number(self, field: int, flags: Any) -> int:
-        position = self._position(field)
+        position = self.place(field)
         return self._read(flags, position) if position else 0
 
     def numbers(self, field: int, flags: Any) -> list[int]:
@@ -71,13 +71,13 @@ class CheckedTable:
         return len(self._elements(field, 1))
 
     def table(self, field: int, what: str) -> CheckedTable:
-        position = self._position(field)
+        position = self.place(field)
         if not position:
             raise Malformed(f"{what} is missing")
         return self._open(position)
 
     def has(self, field: int) -> bool:
-        return bool(self._position(field))
+        return bool(self.place(field))
 
     def tables(self, field: int) -> Tables:
         return Tables(self, self._elements(field, _WORD))
@@ -91,12 +91,13 @@ class CheckedTable:
     def _open(self, pointer: int) -> CheckedTable:
         return CheckedTable(self._data, self._end, self._allowance, pointer)
 
-    def _position(self, field: int) -> int:
+    def place(self, field: int) -> int:
+        """Where a field lies in the file; 0 where it is left out."""
         offset: int = self._table.Offset(_WORD + 2 * field)
         return offset and self._table.Pos + offset
 
     def _elements(self, field: int, width: int) -> range:
-        position = self._position(field)
+        position = self.place(field)
         if not position:
             return range(0)
         start = self._follow(position) + _WORD

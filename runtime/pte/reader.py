@@ -53,6 +53,15 @@ class Delegate(BaseModel, frozen=True):
     """The further chips of a QNN blob that was built for several."""
 
 
+class Held(BaseModel, frozen=True):
+    """A named buffer that a method keeps between calls, and its place in the memory plan."""
+
+    name: str
+    value: Value
+    arena: int
+    offset: int
+
+
 class Method(BaseModel, frozen=True):
     """One entry point of a program."""
 
@@ -66,6 +75,9 @@ class Method(BaseModel, frozen=True):
     """The number of call instructions for each CPU kernel, which the app must link."""
     planned_bytes: int
     """The memory planned for inputs, outputs and activations; delegates allocate their own."""
+    arenas: int = 1
+    """State that methods share lies in the second."""
+    state: tuple[Held, ...] = ()
 
 
 class ProgramFile(BaseModel, frozen=True):
@@ -116,7 +128,7 @@ class _Union(IntEnum):
 
 
 class _Tensor(IntEnum):
-    DTYPE, SIZES, DYNAMISM = 0, 2, 8
+    DTYPE, SIZES, ALLOCATION, DYNAMISM, EXTRA = 0, 2, 6, 8, 9
 
 
 class _Delegate(IntEnum):
@@ -259,7 +271,22 @@ def _read_method(method: CheckedTable, blob_sizes: tuple[list[int], list[int]]) 
         delegate_calls=calls[_DELEGATE_CALL],
         kernel_calls=calls[_KERNEL_CALL],
         planned_bytes=sum(buffer_sizes),
+        arenas=len(buffer_sizes),
+        state=tuple({held.name: held for held in map(_read_held, values) if held}.values()),
     )
+
+
+def _read_held(value: CheckedTable) -> Held | None:
+    if value.number(_Union.TAG, Uint8Flags) != _KINDS.index("tensor") + 1:
+        return None
+    tensor = value.table(_Union.BODY, "a tensor")
+    if not (tensor.has(_Tensor.EXTRA) and tensor.has(_Tensor.ALLOCATION)):
+        return None
+    plan = tensor.table(_Tensor.ALLOCATION, "a tensor's place")
+    arena, low, high = (plan.number(field, Uint32Flags) for field in range(3))
+    name = tensor.table(_Tensor.EXTRA, "a tensor's name").text(1)
+    held = Held(name=name, value=_read_value(value), arena=arena, offset=low + (high << 32))
+    return held if name else None
 
 
 def _count_calls(method: CheckedTable, callees: dict[int, list[str]]) -> dict[int, Counter[str]]:

@@ -21,6 +21,8 @@ def render(program: ProgramFile) -> str:
 def _rows(method: Method) -> Iterator[tuple[str, str]]:
     for role, values in (("input", method.inputs), ("output", method.outputs)):
         yield from ((f"{role} {index}", _value(value)) for index, value in enumerate(values))
+    for held in method.state:
+        yield "state", f"{held.name}, {_value(held.value)}, arena {held.arena} at {held.offset:,}"
     for index, delegate in enumerate(method.delegates):
         yield f"delegate {index}", _delegate(delegate)
     if not method.delegates:

@@ -309,7 +309,7 @@ def test_mutated_state_over_several_calls(target, least, functionalized):
     repaired = fxmend.repair(given, calls[0], target, calibration=calls).program.module()
     assert db(want, [run(repaired, call) for call in calls]) > 100
     lowered = fxmend.lower(given, calls[0], target, calibration=calls)
-    assert db(want[0], lowered.run(*calls[0])) > least
+    assert db(want[0], run(lowered.run, calls[0])) > least
     got = in_order(lowered, calls)
     assert db(want, [outputs[-1] for outputs in got]) > least
     torch.testing.assert_close((model.total, calls), before, rtol=0, atol=0)

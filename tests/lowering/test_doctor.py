@@ -45,7 +45,7 @@ def test_a_chip_without_fp16_fails_in_the_backends_own_words():
     status, output = doctor("-t", "qnn:QCM6490:fp16")
     assert status == 1
     assert "| The SocModel doesn't support FP16" in output
-    assert "= remedy: Choose 8a8w or 16a8w." in output
+    assert "= remedy: Choose 8a8w or 16a8w or 16a4w." in output
 
 
 @pytest.mark.parametrize(("soc", "on_the_npu"), [("QCM6490", 0), ("SM8650", 2)])

@@ -44,7 +44,8 @@ MORE = {
         lambda x, y, i, edges, many: (
             *(x.clamp(y, y + 1), x.exp2(), x.logsumexp(1), torch.logical_xor(x, y), x.tril(), ~i),
             *(torch.bucketize(x, edges), torch.bucketize(x, many, right=True)),
-            *(F.softshrink(x), F.hardshrink(x)),
+            # PyTorch's softshrink gives either zero, by the element's place in a vector.
+            *(F.softshrink(x) + 0, F.hardshrink(x)),
         ),
         *(X, X, ints()),
         edges=lambda: torch.arange(-2.0, 3),
@@ -64,7 +65,7 @@ CASES = [
     ),
 ]
 # PyTorch promises neither zero where 0.0 and -0.0 tie for an extreme, or where a sum gives zero.
-EITHER_ZERO = {"COL007", "NRM002", "NRM003", "OPS001", "POL004", "POL005", "RED002"}
+EITHER_ZERO = {"COL007", "NRM002", "NRM003", "OPS001", "POL004", "POL005", "RED002", "RSZ002"}
 FLOATS = [(torch.nan,), (torch.inf,), (-torch.inf,), (torch.inf, -torch.inf), (0.0, -0.0)]
 FLOATS += [(1.0, -1.0), (1e30, -1e30), (1e-30, -1e-30), (-20.0, -40.0, -90.0)]
 

@@ -69,7 +69,8 @@ every_program = pytest.mark.parametrize(
 
 def as_value(value):
     if not isinstance(value, schema.Tensor):
-        return Value(kind={schema.Int: "int", schema.Null: "none"}[type(value)])
+        kind = {schema.Int: "int", schema.Null: "none"}[type(value)]
+        return Value(kind=kind, number=getattr(value, "int_val", None))
     return Value(
         kind="tensor",
         dtype=str(get_scalar_type(value.scalar_type)).removeprefix("torch."),

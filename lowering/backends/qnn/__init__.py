@@ -5,6 +5,7 @@ from typing import Any
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.target import installed_executorch
 from fxmend.lowering.backends.backend import Backend, LoweringOptions
+from fxmend.lowering.backends.qnn.caches import with_caches_inside
 from fxmend.lowering.quantization.ends import Ends
 from fxmend.lowering.toolchain import find
 from fxmend.lowering.worker.host import Host
@@ -16,7 +17,7 @@ from fxmend.passes.graph.qdq import is_quantized
 
 class Qnn(Backend):
     executor = Host("the x86 HTP emulator")
-    options = ("compiler_specs", "xnnpack_fallback")
+    options = ("compiler_specs", "xnnpack_fallback", "share_weights")
     schema = "backends/qualcomm/serialization/qc_compiler_spec.fbs"
     extra = "qnn"
 
@@ -35,6 +36,9 @@ class Qnn(Backend):
         for node in draft.analysis(float_regions) if draft.analysis(is_quantized) else ():
             Mark.FLOAT.set(node, Mark.FLOAT.of(node) or "it was not quantized")
 
+    def with_state_inside(self, draft: Draft) -> tuple[Draft, tuple[str, ...]]:
+        return with_caches_inside(draft) if find.is_tested_executorch() else (draft, ())
+
     def widens(self, target: Target) -> bool:
         return True
 
@@ -51,10 +55,17 @@ class Qnn(Backend):
 
         return quantizer(*arguments)
 
-    def lower(self, *arguments: Any) -> Any:
+    def lower_all(self, programs: Any, target: Target, options: LoweringOptions) -> Any:
         from fxmend.lowering.backends.qnn.pipeline import lower
 
-        return lower(*arguments)
+        # QNN cannot lower unlike methods together, so it gets them so only to share weights.
+        groups = [programs] if options.share_weights else [{n: p} for n, p in programs.items()]
+        return {
+            name: made
+            for group in groups
+            for made in [lower(group, target, options)]
+            for name in group
+        }
 
 
 BACKEND = Qnn()

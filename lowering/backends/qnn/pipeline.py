@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 from unittest import mock
 
@@ -19,6 +20,7 @@ from fxmend.lowering.backends.pinning import honouring_pins
 from fxmend.lowering.backends.qnn.refusals import recording_refusals
 from fxmend.lowering.backends.shortcuts import fewer_traces
 from fxmend.lowering.toolchain.find import is_tested_executorch
+from fxmend.lowering.worker.wire import input_values
 
 if is_tested_executorch():
     from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
@@ -28,41 +30,63 @@ if is_tested_executorch():
 
 
 def lower(
-    method: str, program: ExportedProgram, target: Target, options: LoweringOptions
+    programs: dict[str, ExportedProgram], target: Target, options: LoweringOptions
 ) -> tuple[Any, Trace]:
+    htp = qnn.generate_htp_compiler_spec(
+        not target.quantized, use_weight_sharing=options.share_weights
+    )
     specs = options.compiler_specs or qnn.generate_qnn_executorch_compiler_spec(
-        QcomChipset[target.soc], qnn.generate_htp_compiler_spec(use_fp16=not target.quantized)
+        QcomChipset[target.soc], htp
     )
     if options.stock:
-        return _to_qnn(method, program, specs), Trace()
+        return _to_qnn(programs, specs), Trace()
     trace = Trace()
     with contextlib.ExitStack() as stack:
         stack.enter_context(recording_refusals())
-        stack.enter_context(mock.patch.object(qnn, "QnnPartitioner", _partitioner))
+        stack.enter_context(
+            mock.patch.object(qnn, "QnnPartitioner", functools.partial(_partitioner, options))
+        )
         if is_tested_executorch():
             from fxmend.lowering.backends.qnn.manager import own_passes
 
-            stack.enter_context(own_passes(trace, options.ends.get(method)))
+            stack.enter_context(own_passes(trace, options.ends.get(next(iter(programs)))))
             stack.enter_context(fewer_traces())
-        # Inside the delegate a mutated buffer has no initial value, so it stays outside.
-        edge = _to_qnn(method, program, specs, skip_mutable_buffer=True)
+        # Inside the delegate a buffer has no first value, so only those prepared for that go in.
+        edge = _to_qnn(programs, specs, skip_mutable_buffer=True)
     if options.xnnpack_fallback:
         edge = edge.to_backend(honouring_pins(XnnpackPartitioner()))
     return edge, trace
 
 
-def _to_qnn(method: str, program: ExportedProgram, specs: Any, **options: Any) -> Any:
+def _to_qnn(programs: dict[str, ExportedProgram], specs: Any, **options: Any) -> Any:
     if is_tested_executorch():
-        return qnn.to_edge_transform_and_lower_to_qnn({method: program}, None, specs, **options)
-    # Before 1.6 the call takes only a module, and exports it again.
-    nodes = program.graph.find_nodes(op="placeholder")
-    values = [n.meta["val"] for n in nodes if n.name in program.graph_signature.user_inputs]
-    inputs = tuple(torch.zeros(v.shape, dtype=v.dtype) if torch.is_tensor(v) else v for v in values)
-    module = program.module(check_guards=False)
+        return qnn.to_edge_transform_and_lower_to_qnn(programs, None, specs, **options)
+    # Before 1.6 the call takes only modules, and exports them again.
+    modules = {name: program.module(check_guards=False) for name, program in programs.items()}
+    inputs = {name: tuple(map(_zeros, input_values(each))) for name, each in programs.items()}
     return qnn.to_edge_transform_and_lower_to_qnn(
-        {method: module}, {method: inputs}, {method: specs}, **options
+        modules, inputs, dict.fromkeys(programs, specs), **options
     )
 
 
-def _partitioner(*args: Any, **kwargs: Any) -> Any:
-    return honouring_pins(QnnPartitioner(*args, **kwargs))
+def _zeros(fake: Any) -> Any:
+    return torch.zeros(fake.shape, dtype=fake.dtype) if torch.is_tensor(fake) else fake
+
+
+def _partitioner(options: LoweringOptions, *args: Any, **kwargs: Any) -> Any:
+    partitioner = honouring_pins(QnnPartitioner(*args, **kwargs))
+    partition = partitioner.partition
+
+    def with_buffers(program: ExportedProgram) -> Any:
+        result, signature = partition(program), program.graph_signature
+        nodes = {node.name: node for node in program.graph.nodes}
+        buffers = {target: nodes[name] for name, target in signature.inputs_to_buffers.items()}
+        for name, target in signature.buffers_to_mutate.items():
+            if target in options.state_inside:
+                tags = {n.meta.get("delegation_tag") for n in (nodes[name], *buffers[target].users)}
+                if len(tags) == 1 and None not in tags:
+                    buffers[target].meta["delegation_tag"] = tags.pop()
+        return result
+
+    partitioner.partition = with_buffers
+    return partitioner

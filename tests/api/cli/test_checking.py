@@ -32,7 +32,7 @@ def test_lower_checks_on_both_kinds_of_samples_and_by_a_metric(cli, files):
 def test_verify_takes_any_program(cli, files):
     assert cli("lower nets.py:dilated -t xnnpack -o m.pte").exit_code == 0
     result = cli("verify nets.py:dilated m.pte --samples images.npy -o report.json")
-    assert result.exit_code == 0 and "on 5 samples" in result.stdout
+    assert result.exit_code == 0 and "on 6 samples" in result.stdout  # and the example
     assert cli("verify nets.py:dilated m.pte").exit_code == 0
     result = cli("verify nets.py:circular m.pte")
     assert result.exit_code == 1 and "wrong-result[RUN004]" in result.stdout

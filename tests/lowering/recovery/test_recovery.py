@@ -39,7 +39,7 @@ def lower_blind(model, inputs, target=FP16, **options):
         (pooling.avg_pool_ceil, FP16, "RUN004", "moved-to-cpu"),
         (pooling.bilinear_fractional_scale, "xnnpack", "RUN004", "moved-to-cpu"),
         (quantized.argmax_of_ids, W8, "RUN001", "kept-in-float"),
-        (quantized.masked_fill_minus_inf, W8, "RUN005", "kept-in-float"),
+        (quantized.masked_fill_minus_inf, W8, None, None),
         (structure.sort_after_conv, FP16, None, None),
     ],
 )

@@ -1,0 +1,83 @@
+"""The last step of every backend: from Edge programs to the bytes of one `.pte`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from fxmend.lowering.backends.backend import LoweringOptions
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import aten, family_of
+from fxmend.runtime.pte.overlap import with_equal_weights_once
+from fxmend.runtime.pte.reader import encoding_methods
+
+
+def to_bytes(edges: dict[str, Any], options: LoweringOptions, passes: list[Any]) -> bytes:
+    from executorch.exir import ExecutorchBackendConfig
+    from executorch.exir.passes import MemoryPlanningPass
+
+    constants = dict(options.constant_methods)
+    for coded in (each for name, ends in options.ends.items() for each in ends.coded(name)):
+        scale, zero_point = encoding_methods(coded.method, coded.role, coded.index)
+        constants |= {scale: coded.scale, zero_point: coded.zero_point}
+    edge = _merged(edges, constants)
+    if options.stock:
+        return bytes(edge.to_executorch().buffer)
+    started: set[str] = set()
+    for program in map(edge.exported_program, edges):
+        for node, name in _state(program).items():
+            # Without this, only the buffer's shape is stored.
+            node.meta["et_init_buffer"] = name not in started
+            started.add(name)
+        _write_in_place(program)
+    # Methods may be given one arena for activations, so even state of their own must lie apart.
+    planning = MemoryPlanningPass(share_mutable_buffers=len(edges) > 1 and bool(started))
+    config = ExecutorchBackendConfig(passes, planning, emit_mutable_buffer_names=True)
+    return with_equal_weights_once(bytes(edge.to_executorch(config).buffer))
+
+
+def _merged(edges: dict[str, Any], constants: dict[str, Any]) -> Any:
+    """One `EdgeProgramManager` of several."""
+    from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+
+    if len(edges) == 1 and not constants:
+        return next(iter(edges.values()))
+    programs = {name: edge.exported_program(name) for name, edge in edges.items()}
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    return EdgeProgramManager(programs, constants or None, config)
+
+
+def _state(program: ExportedProgram) -> dict[Node, str]:
+    signature = program.graph_signature
+    written = set(signature.buffers_to_mutate.values())
+    names = {node: signature.inputs_to_buffers.get(node.name) for node in program.graph.nodes}
+    return {node: str(name) for node, name in names.items() if name in written}
+
+
+def _write_in_place(program: ExportedProgram) -> None:
+    """ExecuTorch would copy a whole cache to update it, and then copy it back."""
+    from executorch.exir.dialects._ops import ops
+
+    buffers = {name: node for node, name in _state(program).items()}
+    output: Any = program.graph.output_node()
+    for place, spec in enumerate(program.graph_signature.output_specs):
+        buffer, result = buffers.get(str(spec.target)), output.args[0][place]
+        if buffer is None:
+            continue
+        value = result.args[1] if _is(result, aten.copy) and result.args[0] is buffer else result
+        readers = [user for user in buffer.users if user is not result or value is result]
+        if readers == [value] and _is(value, aten.index_put) and Mark.IN_PLACE.of(value):
+            value.target = ops.edge.aten.index_put_.default
+        elif value is not buffer:
+            continue
+        if value is not result:
+            result.replace_all_uses_with(value)
+            program.graph.erase_node(result)
+            spec.arg.name = value.name
+    program.graph_module.recompile()
+
+
+def _is(node: Node, family: Any) -> bool:
+    return node.op == "call_function" and family_of(node.target) is family

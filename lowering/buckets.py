@@ -1,0 +1,187 @@
+"""A dynamic dimension at several fixed sizes, each a method of one program."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_unflatten
+
+from fxmend.diagnostics import InputError
+from fxmend.lowering.verification.made_up import at_sizes, resized, symbols_of
+from fxmend.passes.graph.capture import Model, capture
+from fxmend.passes.graph.draft import Draft, written_placeholders
+from fxmend.passes.graph.functional import open_draft
+from fxmend.passes.graph.tensors import is_static, values_of
+from fxmend.runtime.session import Session
+
+Inputs = tuple[Any, ...]
+
+
+class Buckets:
+    """Those of one method. `padding` is a value, or one for each dynamic input by its name."""
+
+    def __init__(self, method: str, model: Model, sizes: Any, padding: Any) -> None:
+        self.method, self.draft = method, open_draft(model)
+        self.fakes = [node.meta.get("val") for node in self.draft.inputs]
+        self.symbol = _one_symbol(self.draft)
+        self.sizes = _checked(sizes, model.program.range_constraints.get(self.symbol))
+        self.fills = None if padding is None else _fills(self.draft, padding)
+
+    @property
+    def names(self) -> dict[int, str]:
+        return {size: f"{self.method}_{size}" for size in self.sizes}
+
+    @property
+    def least_filled(self) -> list[Inputs]:
+        """For each bucket, the example at the least size that is padded to it."""
+        starts = (before + 1 for before in (min(1, self.sizes[0] - 1), *self.sizes[:-1]))
+        sizes = [size for size in starts if self.fills and size not in self.sizes]
+        return [self._at(self.draft.model.inputs or (), size) for size in sizes]
+
+    def models(self) -> dict[str, Model]:
+        """Each is calibrated and checked on all samples: padded, cut or repeated to its size."""
+        whole = self.draft.model
+        source = whole.module or whole.program.module(check_guards=False)
+        made = {}
+        for size, name in self.names.items():
+            padded = [each for each in self.least_filled if self.pick(each) == size]
+            calibration, validation = (
+                tuple(self._fitted(inputs, size) for inputs in samples)
+                for samples in ((*whole.samples, *padded), whole.validation)
+            )
+            example = self._fitted(whole.inputs or (), size)
+            static = capture(source, *tree_unflatten(example, whole.program.call_spec.in_spec))
+            made[name] = dataclasses.replace(
+                static,
+                calibration=calibration if whole.calibration or padded else (),
+                validation=validation,
+            )
+        return made
+
+    def size_of(self, inputs: Sequence[Any]) -> int:
+        axes = (
+            pair
+            for value, fake in zip(inputs, self.fakes, strict=False)
+            if isinstance(value, Tensor)
+            for pair in zip(value.shape, fake.shape, strict=True)  # type: ignore[union-attr]
+        )
+        return next(
+            n for n, size in axes if not isinstance(size, int) and size.node.expr == self.symbol
+        )
+
+    def pick(self, inputs: Sequence[Any]) -> int | None:
+        size = self.size_of(inputs)
+        return next((n for n in self.sizes if n == size or (n > size and self.fills)), None)
+
+    def call(self, session: Session, inputs: Sequence[Any]) -> list[Any]:
+        """Pad the inputs to their bucket, and cut the results back."""
+        size, bucket = self.size_of(inputs), self.pick(inputs)
+        if bucket is None:
+            way_out = "" if self.fills else " Lower with padding= to take the sizes between."
+            raise InputError(f"No bucket takes size {size}. There are {self.sizes}.{way_out}")
+        results = session.call(self.names[bucket], self._fitted(inputs, bucket))
+        written = [node for node in self.draft.inputs if node in written_placeholders(self.draft)]
+        fakes = values_of((*written, *self.draft.output.args[0]))  # type: ignore[misc]
+        return [
+            resized(result, fake, {self.symbol: size}) if size < bucket else result
+            for result, fake in zip(results, fakes, strict=True)
+        ]
+
+    def _at(self, inputs: Sequence[Any], size: int) -> Inputs:
+        pairs = zip(inputs, self.fakes, strict=False)
+        return tuple(resized(value, fake, {self.symbol: size}) for value, fake in pairs)
+
+    def _fitted(self, inputs: Sequence[Any], size: int) -> Inputs:
+        if not self.fills or self.pick(inputs) != size:
+            return self._at(inputs, size)
+        padded = list(inputs)
+        for place, fill in self.fills.items():
+            value, shape = inputs[place], at_sizes(self.fakes[place], {self.symbol: size})
+            padded[place] = torch.full(shape, fill, dtype=value.dtype)
+            padded[place][tuple(map(slice, value.shape))] = value
+        return tuple(padded)
+
+
+@dataclass(frozen=True)
+class BucketSession:
+    """A session in which a method that has buckets goes by its own name."""
+
+    session: Session
+    buckets: Mapping[str, Buckets]
+
+    def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        if method in self.buckets:
+            return self.buckets[method].call(self.session, inputs)
+        return self.session.call(method, inputs)
+
+    def reset(self) -> None:
+        self.session.reset()
+
+    def close(self) -> None:
+        self.session.close()
+
+
+def in_buckets(
+    models: Mapping[str, Model], given: Any, padding: Any
+) -> tuple[dict[str, Model], dict[str, Buckets]]:
+    """The methods of the program, and the buckets of those of the model that have some.
+
+    `given` are sizes for each method with a dynamic dimension, or a dictionary of them by method.
+    """
+    if given is None:
+        if padding is not None:
+            raise InputError("padding fills inputs up to a bucket. Give buckets too.")
+        return dict(models), {}
+    if isinstance(given, Mapping) and not given.keys() <= models.keys():
+        if len(given) != 1:
+            raise InputError(f"Give buckets as sizes, or as sizes by method: {', '.join(models)}.")
+        (given,) = given.values()  # by the dimension's name
+    if not isinstance(given, Mapping):
+        dynamic = [name for name, model in models.items() if model.program.range_constraints]
+        given = dict.fromkeys(dynamic or models, given)
+    buckets = {name: Buckets(name, models[name], sizes, padding) for name, sizes in given.items()}
+    parts = (buckets[n].models() if n in buckets else {n: m} for n, m in models.items())
+    methods = list(itertools.chain.from_iterable(part.items() for part in parts))
+    if len(dict(methods)) < len(methods):
+        raise InputError("A bucket would get the name of another method. Rename that method.")
+    return dict(methods), buckets
+
+
+def _one_symbol(draft: Draft) -> Any:
+    symbols = symbols_of([node.meta.get("val") for node in draft.inputs])
+    if len(symbols) != 1:
+        raise InputError(
+            f"buckets need one dynamic dimension, and the model has {len(symbols)}. Give"
+            " dynamic_shapes with the same Dim on each axis that varies."
+        )
+    if draft.model.inputs is None:
+        raise InputError("buckets need example inputs, and there are none.")
+    return next(iter(symbols))
+
+
+def _checked(sizes: Any, bounds: Any) -> list[int]:
+    is_list = isinstance(sizes, Sequence) and sizes
+    if not (is_list and all(isinstance(size, int) and size > 0 for size in sizes)):
+        raise InputError(f"buckets cannot be {sizes!r}. Give sizes, as in [32, 128].")
+    if bounds is not None and max(sizes) > bounds.upper:
+        raise InputError(f"The bucket {max(sizes)} is past the dimension's max of {bounds.upper}.")
+    return sorted(set(sizes))
+
+
+def _fills(draft: Draft, padding: Any) -> dict[int, Any]:
+    inputs = draft.inputs
+    names = {at: node.name for at, node in enumerate(inputs) if not is_static(node.meta.get("val"))}
+    by_name = padding if isinstance(padding, Mapping) else dict.fromkeys(names.values(), padding)
+    for name in names.values():
+        if not isinstance(by_name.get(name), int | float):
+            raise InputError(
+                f"padding has no number for `{name}`. Give one for all inputs, or a dictionary"
+                f" with one for each of: {', '.join(names.values())}."
+            )
+    return {place: by_name[name] for place, name in names.items()}

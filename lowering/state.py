@@ -1,0 +1,159 @@
+"""The state of a program's methods: which buffers are one, and what earlier methods leave there."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxmend.lowering.verification.eager import ModelSession
+from fxmend.passes.graph.capture import Model
+from fxmend.passes.graph.draft import Draft, state_of
+from fxmend.passes.graph.functional import open_draft
+from fxmend.passes.graph.tensors import place_of
+from fxmend.runtime.pte.reader import ProgramFile
+from fxmend.runtime.session import Session
+
+Calls = Sequence[tuple[str, tuple[Any, ...]]]
+WHAT_THE_APP_DOES = (
+    "The methods share state. The app must give them one set of arenas (in C++, construct Module"
+    " with share_memory_arenas=true; Python's runtime does so by itself), and load them all before"
+    " the first call, since loading a method may give the state its first value again."
+)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One tensor of state. `names` has its name in each method that holds it."""
+
+    name: str
+    first: Tensor
+    names: dict[str, str]
+
+
+class State:
+    """Opens the methods' drafts. Each starts where the samples of those before it end.
+
+    Methods come in the order given, those that only read shared state last. `peers` names, for a
+    method that is one size of another, that other: sizes are alternatives, not steps.
+    """
+
+    def __init__(self, models: Mapping[str, Model], peers: Mapping[str, str] | None = None) -> None:
+        self.drafts = {name: _opened(model) for name, model in models.items()}
+        self.buffers = _buffers(self.drafts)
+        self.before: dict[str, Calls] = dict.fromkeys(models, ())
+        self.shared = [buffer for buffer in self.buffers if len(buffer.names) > 1]
+        if self.shared:
+            self._share(models, peers or {})
+
+    def as_saved(self, method: str, draft: Draft) -> Draft:
+        """The draft with each buffer's first value, under the name that all methods know it by."""
+        draft = draft.fork()
+        held = {b.names[method]: b for b in self.buffers if method in b.names}
+        for name, node in state_of(draft).items():
+            if buffer := held.get(name):
+                draft.specs[node] = dataclasses.replace(draft.specs[node], target=buffer.name)
+                draft.stored[node] = buffer.first
+        return draft
+
+    def primed(self, method: str, session: Session) -> Session:
+        """`session`, at the state that the method's samples start from."""
+        return _Primed(session, self.before[method])
+
+    def unshared_in(self, file: ProgramFile) -> str | None:
+        """A buffer that the memory plan does not share. Python's runtime could hide that."""
+        methods = {method.name: method for method in file.methods}
+        for buffer in self.shared:
+            holders = [methods[name] for name in buffer.names]
+            names = {buffer.name, *buffer.names.values()}
+            places = {(s.arena, s.offset) for m in holders for s in m.state if s.name in names}
+            if len(places) > 1 or any(method.arenas < 2 for method in holders):
+                return buffer.name
+        return None
+
+    def _share(self, models: Mapping[str, Model], peers: Mapping[str, str]) -> None:
+        def only_reads(method: str) -> bool:
+            written = state_of(self.drafts[method])
+            return not any(buffer.names.get(method) in written for buffer in self.shared)
+
+        groups: dict[str, list[str]] = {}
+        for method in sorted(models, key=only_reads):
+            groups.setdefault(peers.get(method, method), []).append(method)
+        values, calls = {b.name: b.first.detach() for b in self.shared}, list[Any]()
+        for group in groups.values():
+            for method in group:
+                start = {b.names[method]: values[b.name] for b in self.shared if method in b.names}
+                self.drafts[method] = _opened(dataclasses.replace(models[method], shared=start))
+                self.before[method] = tuple(calls) if start else ()
+            if group is not list(groups.values())[-1] and (after := self._after_samples(method)):
+                values |= {b.name: after[b.names[method]] for b in self.shared if method in b.names}
+                calls += [(method, inputs) for inputs in self.drafts[method].model.samples]
+
+    def _after_samples(self, method: str) -> dict[str, Tensor]:
+        """Nothing where the model refuses one of them; the method's own check then says so."""
+        model = self.drafts[method].model
+        buffers = {name: value.clone() for name, value in model.shared.items()}
+        try:
+            (session := ModelSession(self.drafts[method])).start_from(buffers)
+            for inputs in model.samples if buffers else ():
+                session.call(method, inputs)
+        except Exception:
+            return {}
+        return buffers
+
+
+def _opened(model: Model) -> Draft:
+    draft = open_draft(model)
+    draft.drop_string_inputs()
+    return draft
+
+
+def _buffers(drafts: Mapping[str, Draft]) -> list[Buffer]:
+    found: dict[Any, Buffer] = {}
+    for draft in drafts.values():
+        for name, node in state_of(draft).items():
+            if (place := place_of(draft.stored[node])) not in found:
+                is_taken = any(name == buffer.name for buffer in found.values())
+                unique = f"{name}_{len(found)}" if is_taken else name
+                found[place] = Buffer(unique, draft.stored[node], {})
+    for method, draft in drafts.items():
+        for node, value in draft.stored.items():
+            is_held = node.users and type(value) in (Tensor, nn.Parameter)
+            if is_held and (buffer := found.get(place_of(value))):
+                buffer.names[method] = str(draft.specs[node].target)
+    # ExecuTorch takes any two buffers of one name for the same.
+    others = {
+        spec.target
+        for method, draft in drafts.items()
+        for spec in draft.specs.values()
+        if not any(buffer.names.get(method) == spec.target for buffer in found.values())
+    }
+    return [
+        dataclasses.replace(buffer, name=f"{buffer.name}_state")
+        if buffer.name in others
+        else buffer
+        for buffer in found.values()
+    ]
+
+
+@dataclass
+class _Primed:
+    session: Session
+    before: Calls
+    is_ready: bool = False
+
+    def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        for earlier in () if self.is_ready else self.before:
+            self.session.call(*earlier)
+        self.is_ready = True
+        return self.session.call(method, inputs)
+
+    def reset(self) -> None:
+        self.session.reset()
+        self.is_ready = False
+
+    def close(self) -> None:
+        self.session.close()

@@ -1,0 +1,61 @@
+"""A folder of tensors that both processes map, each written once and named by its content."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import shutil
+import tempfile
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fxmend.diagnostics import ToolchainError
+
+LEAST_BYTES = 2**16
+"""A smaller tensor is not worth a file."""
+
+
+@dataclass(frozen=True)
+class Shelved:
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+class Shelf:
+    """The folder goes with the object that was made here. A worker's copy does not own it."""
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.gettempdir(), f"fxmend-weights-{secrets.token_hex(8)}")
+        weakref.finalize(self, _remove, self.folder, os.getpid())
+
+    def put(self, tensor: Tensor) -> Shelved:
+        data = tensor.detach().reshape(-1).view(torch.uint8).numpy()
+        path = self.folder / hashlib.sha256(data).hexdigest()
+        if not path.exists():
+            try:
+                self.folder.mkdir(mode=0o700, exist_ok=True)
+                (part := path.with_suffix(".part")).write_bytes(data)
+                part.rename(path)
+            except OSError as error:
+                raise ToolchainError(
+                    f"Cannot write the weights to {self.folder.parent}: {error.strerror}."
+                    " Set TMPDIR to a folder with room for them."
+                ) from None
+        return Shelved(path.name, tensor.dtype, tuple(tensor.shape))
+
+    def get(self, shelved: Shelved) -> Tensor:
+        """A private mapping: a write to it changes no other."""
+        path = self.folder / shelved.name
+        data = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
+        return data.view(shelved.dtype).view(shelved.shape)
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if owner == os.getpid():
+        shutil.rmtree(folder, ignore_errors=True)

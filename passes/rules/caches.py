@@ -1,0 +1,148 @@
+"""Caches of keys and values, which a step should neither copy nor repeat."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.pieces import raised, with_size
+from fxmend.passes.graph.draft import written_placeholders
+from fxmend.passes.graph.ops import RESHAPES, Ops, aten, ops
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+
+_UPDATES = ops("index_put index_copy slice_scatter")
+
+
+def _is_state(call: Call) -> bool:
+    return call.is_stored and call.node in written_placeholders(call.draft)
+
+
+def _cache_behind(operand: Call) -> Node | None:
+    """The cache that an operand is, or that it repeats for each head of a group."""
+    if operand.op in RESHAPES and (spread := operand.producer()).op is aten.expand:
+        added, shape = spread.producer(), spread.result.shape
+        if len(shape) != 5 or added.op is not aten.unsqueeze or added.dim != 2:
+            return None
+        heads = (shape[0], shape[1] * shape[2], *shape[3:])
+        if (added.input.shape, operand.result.shape) != ((*shape[:2], *shape[3:]), heads):
+            return None
+        operand = added.producer()
+    is_cache = _is_state(operand.producer() if operand.op in _UPDATES else operand)
+    return operand.node if is_cache and operand.result.dim() == 4 else None
+
+
+def _attend(q: Tensor, at: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    keys.index_copy_(2, at, q[:, :2])
+    return F.scaled_dot_product_attention(
+        q, keys, values.index_copy_(2, at, q[:, 2:]), enable_gqa=True
+    )
+
+
+class AttentionCopiesCache(Rule):
+    """Attention repeats, scales and transposes its whole cache at each step.
+
+    The fix lays the queries of a group side by side, so that the cache is read as it lies. Sums are
+    taken in another order, and an infinite score gives NaN where PyTorch may give zero.
+    """
+
+    code: str = "KVC001"
+    ops: Ops = ops("scaled_dot_product_attention")
+    effect: Effect = Effect.CPU_FALLBACK
+    remedy: str = "multiplies the cache as it lies with the queries of each group"
+    exact: bool = False
+    witness = Witness(
+        _attend,
+        (1, 4, 1, 8),
+        lambda: torch.tensor([2]),
+        keys=(1, 2, 6, 8),
+        values=(1, 2, 6, 8),
+        target="xnnpack",
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        keys, values = (_cache_behind(call.producer(name)) for name in ("key", "value"))
+        if not (keys and values) or call.is_causal or call.dropout_p or call.query.dim() != 4:
+            return None
+        shapes = call.query.shape, keys.meta["val"].shape, values.meta["val"].shape
+        if shapes[0][0] != shapes[1][0] or shapes[1][:2] != shapes[2][:2]:
+            return None
+        message = "attention copies its whole cache at each step"
+        if call.target.backend == "xnnpack":
+            return Violation(message)
+        is_grouped = shapes[0][1] != shapes[1][1]
+        return Violation(message, quiet=True) if is_grouped and call.own_passes else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.is_quantized:
+            raise Declined("the graph is already quantized")
+        keys, values = (_cache_behind(call.producer(name)) for name in ("key", "value"))
+        scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
+        form = _by_products if call.target.backend == "xnnpack" else _by_groups
+        return Rewrite(form, call["query"], keys, values, call["attn_mask"], scale)
+
+
+def _by_groups(query: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float) -> Tensor:
+    (batch, heads, length, _), groups = query.shape, keys.shape[1]
+    if mask is not None and (mask := raised(mask, 4)).shape[1] > 1:
+        mask = mask.expand(-1, -1, length, -1).reshape(len(mask), groups, -1, mask.shape[-1])
+    elif mask is not None and length > 1:
+        mask = torch.cat([mask.expand(-1, -1, length, -1)] * (heads // groups), 2)
+    grouped = query.reshape(batch, groups, -1, query.shape[-1])
+    result = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+    return result.reshape(batch, heads, length, -1)
+
+
+def _by_products(query: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float) -> Tensor:
+    (batch, heads, length, _), room = query.shape, keys.shape[2]
+    keys, values = keys.flatten(0, 1), values.flatten(0, 1)
+    grouped = (query * scale).reshape(len(keys), -1, query.shape[-1])
+    # XNNPACK packs a copy of the second operand, so the cache comes first.
+    scores = keys.bmm(grouped.transpose(1, 2)).transpose(1, 2).reshape(batch, heads, length, room)
+    if mask is not None:
+        least = torch.finfo(query.dtype).min
+        shown = (mask if mask.dtype is torch.bool else mask > -torch.inf).to(query.dtype)
+        scores = scores + ((1 - shown) * least if mask.dtype is torch.bool else mask.clamp(least))
+    result = scores.softmax(-1).reshape(len(keys), -1, room).bmm(values)
+    result = result.reshape(batch, heads, length, -1)
+    # A row that sees nothing gives zeros.
+    return result if mask is None else result * shown.amax(-1, True)
+
+
+class UpdateCopiesCache(Rule):
+    """ExecuTorch copies a whole buffer to write some rows of it, and then copies it back.
+
+    `fxmend lower` writes in place, with a kernel that takes one index without negative entries.
+    Stock's result is right, so this rule makes no finding.
+    """
+
+    code: str = "KVC002"
+    ops: Ops = ops("index_put")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend=("xnnpack", "vulkan", "portable"))
+    remedy: str = "writes the rows with index_copy, which `fxmend lower` runs in place"
+
+    def check(self, call: Call) -> Violation | None:
+        if not (call.own_passes and _is_state(call.at(call["input"]))) or call.accumulate:
+            return None
+        given = [index for index in call.indices if index is not None]
+        is_rows = len(given) == 1 and given[0].dim() == 1 and given[0].dtype is torch.int64
+        return Violation("the whole buffer is copied", quiet=True) if is_rows else None
+
+    @staticmethod
+    def fix(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Tensor:
+        dim, index = next(each for each in enumerate(indices) if each[1] is not None)
+        rows = values.expand(with_size(x.shape, dim, index.shape[0]))
+        return x.index_copy(dim, torch.where(index < 0, index + x.shape[dim], index), rows)
+
+
+class Caches(Pass):
+    preconditions: tuple[Rule, ...] = (AttentionCopiesCache(), UpdateCopiesCache())
