@@ -35,9 +35,9 @@ class Precision:
 
 FP32 = Precision("fp32", 60, 30, float_bits=32)
 FP16 = Precision("fp16", 40, 30, float_bits=16)
-A8W8 = Precision("8a8w", 25, 15, activation_bits=8, weight_bits=8, floor_db=20)
-A16W8 = Precision("16a8w", 25, 15, activation_bits=16, weight_bits=8, floor_db=20)
-INT8 = Precision("int8", 25, 15, activation_bits=8, weight_bits=8, floor_db=20)
+A8W8 = Precision("8a8w", 25, 15, activation_bits=8, weight_bits=8, floor_db=15)
+A16W8 = Precision("16a8w", 25, 15, activation_bits=16, weight_bits=8, floor_db=15)
+INT8 = Precision("int8", 25, 15, activation_bits=8, weight_bits=8, floor_db=15)
 A16W4 = Precision("16a4w", 25, 15, activation_bits=16, weight_bits=4, floor_db=12, block=32)
 DA8W8 = replace(INT8, name="8da8w", dynamic=True)
 DA8W4 = replace(DA8W8, name="8da4w", weight_bits=4, floor_db=12, block=32)

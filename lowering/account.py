@@ -23,6 +23,7 @@ from fxmend.lowering.verification.made_up import symbols_of
 from fxmend.lowering.verification.summary import combined, verification_of
 from fxmend.lowering.verification.unseen import assumed
 from fxmend.lowering.whole import Whole
+from fxmend.passes.graph.draft import state_of
 from fxmend.passes.graph.marks import Mark, origin_of
 from fxmend.runtime.pte.reader import Method, ProgramFile, read_pte
 
@@ -81,11 +82,7 @@ def with_program(report: Report, whole: Whole) -> Report:
 def _settled(method: MethodLowering) -> Iterable[Finding]:
     """The rules' findings. One that had no fix stands, unless the program shows otherwise."""
     survey = method.built.result.survey if method.built.result else None
-    delegates = method.target.capabilities.delegates
-    on_cpu = {op.node for op in survey.cpu_operators} if survey and delegates else ()
-    moved = {
-        origin_of(node) for node in method.built.draft.operations if Mark.NODE.of(node) in on_cpu
-    }
+    moved = method.built.left if method.target.capabilities.delegates else set()
     recovered = {node: f.status for f in method.met if not f.stands for node in f.nodes}
     passed = bool(method.outputs) and not any(finding.stands for finding in method.met)
     for finding in method.report.findings:
@@ -116,6 +113,8 @@ def _state(whole: Whole) -> Iterable[StateBuffer]:
     for buffer in whole.state.buffers:
         for method, name in buffer.names.items():
             result = whole.results[method]
+            if name not in state_of(whole.methods[method].built.draft):
+                continue
             yield StateBuffer(
                 name=buffer.name,
                 bytes=buffer.first.nbytes,

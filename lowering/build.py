@@ -24,7 +24,7 @@ from fxmend.passes.checking.rule import Rule
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.functional import open_draft
-from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.marks import Mark, origin_of
 
 
 @dataclass
@@ -41,6 +41,12 @@ class Build:
     """Where rounding loses too much of the draft. It stands only if the model's check fails."""
     notes: list[str] = field(default_factory=list)
     cures: list[Cure] = field(default_factory=list)
+
+    @property
+    def left(self) -> set[str]:
+        """The model's nodes that run on the CPU."""
+        nodes = {op.node for op in self.result.survey.cpu_operators} if self.result else ()
+        return {origin_of(node) for node in self.draft.operations if Mark.NODE.of(node) in nodes}
 
     @property
     def on_cpu(self) -> int:

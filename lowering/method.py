@@ -192,9 +192,9 @@ class MethodLowering:
         mix = lifter.with_best_ranges(mix) if is_own and quantized.model.ranges else mix
         mix = lifter.improve(mix, aims=is_own and not self.settings.metric)
         self._lower_mix(mix, is_curable)
-        if any(not lift.is_needed for lift in mix.lifts) and (
-            self.built.on_cpu or not self._is_right
-        ):
+        optional = {origin for lift in mix.lifts if not lift.is_needed for origin in lift.origins}
+        is_refused = self.target.capabilities.explains_refusals and optional & self.built.left
+        if optional and (is_refused or not self._is_right):
             # What was only nice to have may have cost an operator its place on the accelerator.
             plainer = lifter.mix(tuple(lift for lift in mix.lifts if lift.is_needed))
             if not plainer.verdict.failure:

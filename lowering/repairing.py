@@ -13,7 +13,7 @@ from fxmend.lowering.verification.verdict import Readings
 from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.checking.engine import Engine
 from fxmend.passes.checking.pipeline import Context, Pipeline
-from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, state_of
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten
@@ -38,6 +38,7 @@ def repaired(
     }
     for node in draft.operations:
         node.meta |= {"custom": marks[node.name]} if node.name in marks else {}
+    _drop_unread_state(draft)
     if not target.capabilities.takes_channels_last:
         _copy_channels_last_inputs(draft)
     context = Context(Engine(pipeline.rules, target))
@@ -79,3 +80,16 @@ def _copy_channels_last_inputs(draft: Draft) -> None:
                 if reader.target is not aten.copy_.default:
                     reader.replace_input_with(node, copy)
             draft.edits += 1
+
+
+def _drop_unread_state(draft: Draft) -> None:
+    """No call can tell whether it was written. transformers keeps one such for each layer."""
+    for name, buffer in state_of(draft).items():
+        users = [user for user in buffer.users if user.target is not ASSERT_METADATA]
+        is_unread = len(users) == 1 and users[0].target is aten.copy_.default
+        if is_unread and buffer not in users[0].args[1:] and name not in draft.model.shared:
+            operands = users[0].all_input_nodes
+            draft.graph.erase_node(users[0])
+            draft.sweep(operands)
+            draft.edits += 1
+    draft.forget()

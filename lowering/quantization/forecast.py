@@ -35,7 +35,7 @@ FORESEEN_LOSS = (
 _HELP = (
     "`fxmend lower` gives it more bits. In your own script, give it 16 bits or keep it in float."
 )
-_SAMPLES, _NEAR_DB = 4, 5
+_SAMPLES, _NEAR_DB = 4, 10
 
 
 def with_forecast(report: Report, model: Model, target: Target) -> Report:

@@ -36,10 +36,10 @@ from fxmend.passes.graph.source import source_of
 from fxmend.passes.graph.tensors import bytes_of
 
 _ROUNDS, _RANKED_SAMPLES = 10, 3
-# A tensor that alone holds a result under the floor plus this is lifted, where that is cheap.
-_AIM_DB = 10.0
-_FREE_BYTES, _GROWTH = 2**18, 0.5
-_SPARE_BYTES, _SPARE_GROWTH = 2**14, 0.02
+# Above the floor, in dB: the goal, and what a tensor must not hold a result under by itself.
+_GOAL_DB, _AIM_DB = 5.0, 15.0
+# The bytes that lifts may add for the floor, the goal and the aim: so many, or such a share.
+_FOR_FLOOR, _FOR_GOAL, _FOR_AIM = (2**18, 0.5), (2**17, 0.1), (2**14, 0.02)
 _WEIGHTED = CONVOLUTIONS | ops("linear embedding")
 _WHY = "its rounding costs too much at the outputs"
 
@@ -110,13 +110,14 @@ class Lifter:
 
     def with_best_ranges(self, mix: Mix) -> Mix:
         """Outliers are the signal in some models, and in others they only waste the codes."""
-        if not mix.verdict.failure or self.target.numbers.activation_bits != 8 or not self.marks:
+        numbers = self.target.numbers
+        if self._is_good(mix) or numbers.activation_bits != 8 or numbers.dynamic or not self.marks:
             return mix
         self.clock.say("quantizing with other ranges")
         self.other_ranges = True
         with contextlib.suppress(Failure), self.clock.running():
             # Clipped values stay clipped, whatever bits they get later.
-            if not self.clock.is_over and not (other := self.mix(())).verdict.failure:
+            if not self.clock.is_over and self._is_good(other := self.mix(())):
                 return other
         self.other_ranges = False
         return mix
@@ -146,7 +147,16 @@ class Lifter:
 
     @property
     def _aim(self) -> float:
-        return min(_AIM_DB, self.verifier.limits.least / 2)
+        return min(_AIM_DB, self.verifier.limits.least / 2 + self._goal)
+
+    @property
+    def _goal(self) -> float:
+        """The user's own tolerance or metric is the goal too."""
+        limits = self.verifier.limits
+        return _GOAL_DB if limits.leeway and not limits.metric else 0.0
+
+    def _is_good(self, mix: Mix) -> bool:
+        return not mix.verdict.failure and not 0 <= mix.verdict.margin < self._goal
 
     def _shortfall(self, mix: Mix) -> float:
         """In dB. A metric or a wrong integer does not say how far, so the noise is halved."""
@@ -209,20 +219,26 @@ class Lifter:
         steps = list(self._steps(mix, costs.rounding))
         left = sum(step.cost for step in steps)
         allowed = left * 10 ** (-(short + 1) / 10) if short > 0 else math.inf
+        lack = self._goal - max(0.0, mix.verdict.margin) + short if aims and self._goal else 0
+        wished = left * 10 ** (-(lack + 1) / 10) if lack > 0 else math.inf
         aim = 10 ** (-(self.verifier.limits.least + self._aim) / 10) if aims else math.inf
         weights = sum(map(bytes_of, self.floats.stored)) / 4
-        room = max(_FREE_BYTES, _GROWTH * weights) - sum(lift.added_bytes for lift in mix.lifts)
-        spare = max(_SPARE_BYTES, _SPARE_GROWTH * weights)
-        spare -= sum(lift.added_bytes for lift in mix.lifts if not lift.is_needed)
+        added = sum(lift.added_bytes for lift in mix.lifts)
         # Where one tensor drowns the rest, what they cost shows only once it is lifted.
         least = max((step.cost for step in steps), default=0) / 1000
         chosen = []
-        for step in sorted(steps, key=lambda s: -s.cost / (s.added_bytes + _FREE_BYTES / 16)):
-            is_wanted = left > allowed or (step.cost > aim and step.added_bytes <= spare)
-            if is_wanted and step.cost > least and step.added_bytes <= room:
+        for step in sorted(steps, key=lambda s: -s.cost / (s.added_bytes + _FOR_AIM[0])):
+            stays = step.mark is Mark.WIDE or self.target.has_floats
+            reasons = (
+                (left > allowed, _FOR_FLOOR),
+                (left > wished and stays, _FOR_GOAL),
+                (step.cost > aim and stays, _FOR_AIM),
+            )
+            rooms = [max(free, share * weights) for holds, (free, share) in reasons if holds]
+            fits = rooms and (not step.added_bytes or added + step.added_bytes <= rooms[0])
+            if fits and step.cost > least:
                 chosen.append(replace(step, is_needed=left > allowed))
-                spare -= 0 if left > allowed else step.added_bytes
-                left, room = left - step.cost, room - step.added_bytes
+                left, added = left - step.cost, added + step.added_bytes
         return chosen
 
     def _steps(self, mix: Mix, costs: Counter[Node]) -> Iterator[Lift]:

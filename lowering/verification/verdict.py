@@ -19,7 +19,7 @@ from fxmend.passes.graph.qdq import is_quantized
 
 Metric = tuple[Callable[[Any, Any], Any], float]
 """A score of the model's outputs and the program's, and the least mean that passes."""
-_SHALLOW, _DEEP_FLOAT16_DB, _LEEWAY_DB = 64, 20.0, 5.0
+_SHALLOW, _DEEP_FLOAT16_DB, _LEEWAY_DB = 64, 20.0, 3.0
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,12 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
-from fxmend.passes.rules.wide_integers import IN_FLOAT32, cpu_integers, long_division
+from fxmend.passes.rules.wide_integers import (
+    IN_FLOAT32,
+    cpu_integers,
+    is_outer_product,
+    long_division,
+)
 
 # Long division compares each element with every multiple that a digit can stand for.
 _FEW_ELEMENTS, _BITS_FOR_FEW, _BITS_FOR_MANY = 4096, 8, 3
@@ -42,9 +47,9 @@ class ExactOnCpu(Rule):
     """`fxmend lower` runs on the CPU, in its own type, the integer work that HTP would get wrong.
 
     That is a product or sum of unbounded integers that reaches an output, state or a division; a
-    division that has no long form; integers that are rounded in floats; and whatever would overflow
-    if the inputs were 16 times their samples. This makes no finding: the report gives the reason
-    with each operator on the CPU.
+    division that has no long form; integers that are rounded in floats; the sines of positions; and
+    whatever would overflow if the inputs were 16 times their samples. This makes no finding: the
+    report gives the reason with each operator on the CPU.
     """
 
     code: str = "INT001"
@@ -66,6 +71,8 @@ class ExactOnCpu(Rule):
             Mark.FLOAT.set(call.node, why)
         if call.op in DIVISIONS and (kind := _kind_of(call)):
             return Rewrite(_on_cpu, kind, *call.node.args[:2])
+        if is_float(call.node) and is_outer_product(call.node):
+            return Rewrite(torch.mul, *call.node.args[:2])
         return call.again()
 
 

@@ -80,6 +80,30 @@ class MutatedBuffer(Rule):
         return None
 
 
+class UnreadBuffer(Rule):
+    """QNN's partitioner takes a buffer that is written and never read for a used-up weight.
+
+    Lowering ends in "Buffer output ... does not point to a buffer that exists". The static cache of
+    transformers has such a buffer in each layer.
+    """
+
+    code: str = "PRG014"
+    ops: Ops = frozenset({PLACEHOLDER})
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    help: str = "Use `fxmend lower`, which drops the buffer or keeps it on the CPU."
+    witness = Witness(
+        lambda x, last: (last.copy_(x.sum(0)), x.relu())[1], (2, 4), last=lambda: torch.zeros(4)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if call.own_passes or not call.is_stored or not call.users:
+            return None
+        if all(u.op is aten.copy and u.node.args[1] is not call.node for u in call.users):
+            return Violation(f"the buffer {call.draft.specs[call.node].target} is never read")
+        return None
+
+
 class TrainingMode(Rule):
     """The model was exported in training mode, so its dropout drops and its batch norm adapts."""
 
@@ -423,6 +447,7 @@ class LongResultOfRankFive(Rule):
 class Program(Pass):
     preconditions: tuple[Rule, ...] = (
         MutatedBuffer(),
+        UnreadBuffer(),
         TrainingMode(),
         DynamicDimension(),
         CustomOperator(),

@@ -82,6 +82,8 @@ def _partitioner(options: LoweringOptions, *args: Any, **kwargs: Any) -> Any:
         nodes = {node.name: node for node in program.graph.nodes}
         buffers = {target: nodes[name] for name, target in signature.inputs_to_buffers.items()}
         for name, target in signature.buffers_to_mutate.items():
+            # The partitioner takes a buffer that nothing reads for a weight that it has used up.
+            buffers[target].meta.pop("delegation_tag", None)
             if target in options.state_inside:
                 tags = {n.meta.get("delegation_tag") for n in (nodes[name], *buffers[target].users)}
                 if len(tags) == 1 and None not in tags:

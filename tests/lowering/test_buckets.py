@@ -1,0 +1,80 @@
+"""A dynamic dimension at several sizes."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import fxmend
+from fxmend import InputError
+from fxmend.runtime import read_pte
+from support import FP16, W8, db, module, run
+
+LENGTH = Dim("length", max=64)
+SHAPES = {"inputs": ({1: LENGTH}, {1: LENGTH})}
+
+
+def pooling():
+    def pooled(m, x, mask):
+        rows = m.fc(x)
+        return rows, (rows * mask[..., None]).sum(1) / mask.sum(1, True)
+
+    return module(pooled, fc=nn.Linear(8, 8))
+
+
+def text(length):
+    return torch.randn(1, length, 8), torch.ones(1, length)
+
+
+@pytest.mark.parametrize(("target", "least"), [(FP16, 50), (W8, 20)])
+def test_run_picks_a_bucket_pads_and_cuts(target, least):
+    model, options = pooling(), {"dynamic_shapes": SHAPES, "buckets": [4, 12], "padding": 0}
+    samples = [text(n) for n in (3, 7, 12, 9)]
+    lowered = fxmend.lower(model, text(6), target, calibration=samples, **options)
+    assert lowered.report.ok and fxmend.diagnose(model, text(6), target, **options).ok
+    assert [m.name for m in read_pte(lowered.buffer).methods] == ["forward_12", "forward_4"]
+    for inputs in map(text, (2, 4, 9)):
+        assert db(run(model, inputs), lowered.run(*inputs)) > least
+    with pytest.raises(InputError, match="No bucket takes size 13"):
+        lowered.run(*text(13))
+
+
+def test_padding_that_changes_the_answers_is_not_ok():
+    padding = {"inputs_0": 0, "inputs_1": 1}
+    report = fxmend.lower(
+        pooling(), text(6), FP16, dynamic_shapes=SHAPES, buckets=[8], padding=padding
+    ).report
+    assert not report.ok and "The padding changes the answers" in str(report)
+
+
+def test_an_exported_program_takes_only_its_buckets_without_padding():
+    program = torch.export.export(model := pooling(), text(6), dynamic_shapes=SHAPES)
+    lowered = fxmend.lower(program, target="xnnpack", buckets={"length": [3, 5]})
+    assert db(run(model, inputs := text(5)), lowered.run(*inputs)) > 100
+    with pytest.raises(InputError, match="Lower with padding="):
+        lowered.run(*text(4))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"buckets": [4], "dynamic_shapes": None}, "one dynamic dimension, and the model has 0"),
+        ({"buckets": [0]}, "Give sizes"),
+        ({"buckets": [128]}, "past the dimension's max"),
+        ({"padding": 0}, "Give buckets too"),
+        ({"buckets": [4], "padding": {"inputs_0": 0}}, "no number for `inputs_1`"),
+    ],
+)
+def test_bad_buckets_are_named(options, cause):
+    with pytest.raises(InputError, match=cause):
+        fxmend.lower(pooling(), text(6), FP16, **{"dynamic_shapes": SHAPES} | options)
+
+
+def test_the_bound_of_a_dim_without_max_is_reported():
+    free = Dim("free")
+    lowered = fxmend.lower(
+        pooling(), text(6), "xnnpack", dynamic_shapes={"inputs": ({1: free}, {1: free})}
+    )
+    assert "takes `inputs_0` up to [1, 6, 8]" in str(lowered.report)
+    with pytest.raises(InputError, match="at most"):
+        lowered.run(*text(7))
