@@ -5,16 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torchao.quantization.pt2e import MinMaxObserver
+from torchao.quantization.pt2e import MinMaxObserver, UniformQuantizationObserverBase
 
 _WIDE_HEADROOM, _HEADROOM, _ENOUGH_VALUES = 2.0, 1.25, 2048
 
 
-class RangeWithHeadroom(MinMaxObserver):
-    """The extremes of all samples, and some more where that is free or few values were seen.
-
-    The backends' default is a moving average, which forgets all but the first sample's extremes.
-    """
+class Headroom(UniformQuantizationObserverBase):
+    """Adds some room to an observer's extremes, where that is free or few values were seen."""
 
     seen, is_whole = 0, True
 
@@ -29,3 +26,7 @@ class RangeWithHeadroom(MinMaxObserver):
         factor = _WIDE_HEADROOM if is_wide else _HEADROOM if self.seen < _ENOUGH_VALUES else 1.0
         factor = 1.0 if self.is_whole else factor
         return self._calculate_qparams(self.min_val * factor, self.max_val * factor)
+
+
+class RangeWithHeadroom(Headroom, MinMaxObserver):
+    """The backends' default is a moving average, which forgets all but the first sample's range."""

@@ -54,7 +54,7 @@ def test_an_encoder_decoder_generates_from_a_padded_input():
         "num_heads": 2,
         "vocab_size": 64,
     }
-    config = transformers.T5Config(**sizes, decoder_start_token_id=0, initializer_factor=3)
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, initializer_factor=3.0)
     model, source = (
         transformers.T5ForConditionalGeneration(config).eval(),
         torch.tensor([[5, 9, 7, 1, 0, 0]]),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import Any
 from unittest import mock
 
 from executorch.backends.qualcomm import _passes
+from executorch.backends.qualcomm.quantizer.observers.concat_observer import ConcatObserver
 from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch.fx import GraphModule, Node
@@ -15,7 +17,7 @@ from torchao.quantization.pt2e import HistogramObserver
 
 import fxmend.lowering.backends.qnn.pipeline  # noqa: F401  (sets QNN up)
 from fxmend.diagnostics import Target
-from fxmend.lowering.quantization.observers import RangeWithHeadroom
+from fxmend.lowering.quantization.observers import Headroom, RangeWithHeadroom
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of, ops
 
@@ -24,6 +26,7 @@ _BLOCKS_SINCE, _WIDE_PRODUCTS_SINCE = 69, 73
 
 class _Quantizer(QnnQuantizer):
     block: int | None = None
+    has_headroom = False
 
     def transform_for_annotation(self, model: Any) -> Any:
         # RecomposeHadamard adds a custom operator, which the caller could neither load nor run.
@@ -38,7 +41,23 @@ class _Quantizer(QnnQuantizer):
         if block := self.block:
             fitting = (node for node in model.graph.nodes if _takes_blocks(node, block))
             self.set_block_size_map({node.name: (1, block) for node in fitting})
-        return super().annotate(model)
+        module = super().annotate(model)
+        for node in model.graph.nodes if self.has_headroom else ():
+            _give_concatenation_headroom(node.meta.get("quantization_annotation"))
+        return module
+
+
+class _ConcatWithHeadroom(Headroom, ConcatObserver):
+    pass
+
+
+def _give_concatenation_headroom(annotation: Any) -> None:
+    """Its annotator chooses an observer of its own."""
+    spec = annotation and annotation.output_qspec
+    partial = getattr(getattr(spec, "observer_or_fake_quant_ctr", None), "p", None)
+    if partial and partial.func is ConcatObserver:
+        observer = _ConcatWithHeadroom.with_args(**partial.keywords)
+        annotation.output_qspec = dataclasses.replace(spec, observer_or_fake_quant_ctr=observer)
 
 
 def quantizer(target: Target, stock: bool, clips: bool = False) -> Any:
@@ -46,6 +65,7 @@ def quantizer(target: Target, stock: bool, clips: bool = False) -> Any:
     if stock:
         made.set_default_quant_config(QuantDtype[f"use_{numbers.name}"], is_conv_per_channel=True)
         return made
+    made.has_headroom = not clips
     options = {"is_conv_per_channel": True, "is_linear_per_channel": True}
 
     def config(name: str) -> Any:
