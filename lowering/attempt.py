@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,6 +62,8 @@ class Attempt:
     method: str = "forward"
     ranges: Ranges = field(default_factory=dict)
     """Those that a recipe sets."""
+    graph_db: float = math.inf
+    """The q/dq graph against the model. A program that is nearer to the graph is no miscompile."""
     shelf: Shelf = field(default_factory=Shelf)
 
     def lower(self, draft: Draft, samples: Samples, takes_loss: bool = False) -> Result:
@@ -72,7 +75,9 @@ class Attempt:
         if samples and not backend_of(self.target).executor.why_not:
             given = self.execute(compiled.buffer, draft, samples)
             limits = Limits.of(draft, self.target, self.tolerance)
-            limits = dataclasses.replace(limits, fine=limits.fine and not self.options.stock)
+            good = max(limits.least, min(limits.good, self.graph_db))
+            fine = limits.fine and not self.options.stock
+            limits = dataclasses.replace(limits, good=good, fine=fine)
             verdict = Comparison(draft, samples, limits, rounding=self.target).judge(given)
         if verdict.failure and not (takes_loss and verdict.failure.kind == "precision"):
             raise verdict.failure
@@ -113,6 +118,7 @@ class Attempt:
             program, ranges = draft.finish(), {}
         model = dataclasses.replace(draft.model, program=program, from_module=False, ranges=ranges)
         quantized = open_draft(model)
+        quantized.sweep(() if stock else list(quantized.stored))
         if self.quantizer is None and not stock:
             with _as_failure():
                 backend.quantize_further(quantized, self.target)

@@ -240,6 +240,9 @@ class MethodLowering:
         self.simulated, self.lifted = mix.readings, mix.lifted or self._given_lifts()
         if not self.given:
             self.precisions = precisions_of(mix.lifts, self.target)
+        nearest = min(reading.db for reading in mix.readings.values())
+        attempt = dataclasses.replace(self.attempt, graph_db=nearest)
+        self.builder = dataclasses.replace(self.builder, attempt=attempt)
         self._lower(mix.draft)
 
     def _given_lifts(self) -> list[Lifted]:

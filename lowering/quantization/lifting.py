@@ -140,7 +140,10 @@ class Lifter:
                 if why_not := self._why_not(lifts, costs, short):
                     why = why_not
                     break
-                self.clock.say(f"giving {counted(len(lifts), 'tensor')} more bits")
+                worst = min(output.db for output in mix.verdict.outputs)
+                self.clock.say(
+                    f"at {worst:.1f} dB: giving {counted(len(lifts), 'tensor')} more bits"
+                )
                 mix = self._with(mix, lifts, is_needed=short > 0)
                 best = max(mix, best, key=lambda each: (not each.verdict.failure, each.level))
         return replace(best, why_not_better=why) if best.verdict.failure else best
@@ -222,7 +225,8 @@ class Lifter:
         lack = self._goal - max(0.0, mix.verdict.margin) + short if aims and self._goal else 0
         wished = left * 10 ** (-(lack + 1) / 10) if lack > 0 else math.inf
         aim = 10 ** (-(self.verifier.limits.least + self._aim) / 10) if aims else math.inf
-        weights = sum(map(bytes_of, self.floats.stored)) / 4
+        bits = self.target.numbers.weight_bits or 8
+        weights = sum(bytes_of(node) for node in self.floats.stored if node.users) * bits / 32
         added = sum(lift.added_bytes for lift in mix.lifts)
         # Where one tensor drowns the rest, what they cost shows only once it is lifted.
         least = max((step.cost for step in steps), default=0) / 1000

@@ -50,10 +50,11 @@ def without_rounding(node: Node, values: Mapping[Node, Any]) -> Any:
 
 def costs_of(floats: Draft, quantized: Draft, scenario: Samples, gauges: list[Gauge]) -> Costs:
     """On the last sample of `scenario`. `gauges` measure the results."""
-    runner = Runner(quantized, step=without_rounding)
+    runner = Runner(quantized)
     for sample in scenario[:-1]:
         runner(sample.inputs)
     tape = runner.step = _Tape(floats, quantized)
+    runner.restored.clear()
     runner(scenario[-1].inputs)
     costs, generator = Costs(), torch.Generator().manual_seed(0)
     for _ in range(_PROJECTIONS):
@@ -95,11 +96,11 @@ def _is_of_pair(node: Node) -> bool:
 
 
 def _cost(slope: Tensor | None, error: Tensor) -> float:
-    if slope is None:
+    if slope is None or not (error.dim() or error):
         return 0.0
-    effects = (slope * error).double().nan_to_num(0, 1e9, -1e9)
+    effects = (slope * error).flatten().float().nan_to_num_(0, 1e9, -1e9)
     # Errors add in power where they are independent, and in amplitude where they lean one way.
-    return (effects.square().sum() + effects.sum().square()).item() / 2
+    return min(1e30, (effects.dot(effects).item() + effects.sum().item() ** 2) / 2)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ from fxmend.runtime.compare import (
 
 # So few values may all lie near zero by chance, and are then measured by their usual size.
 _FEW = 16
+# Beyond so many classes a result is logits, whose common offset changes no probability.
+_VOCABULARY = 8192
 _QUIETEST_SAMPLE_DB, _QUIETEST_BAND_DB, _ROUNDING_DB = 50, 80, 100
 _FIRST_BAND_DB, _BAND_DB, _CLEAR_GAP_DB = 15, 10, 30
 
@@ -78,6 +80,8 @@ class Gauge:
         if fine and usual and isinstance(result, Node) and usual[0][0].numel() > 1:
             self.class_axis = class_axis_of(result)
             self.views += self._regions(result, usual)
+            if self.class_axis is not None and usual[0][0].shape[self.class_axis] > _VOCABULARY:
+                self.views[0] = _View(torch.tensor(1), [""], slack=10)
         self.usual = [_usual_power(view, usual) for view in self.views]
 
     def worst(self, want: Tensor, got: Tensor) -> Ratio:

@@ -14,7 +14,7 @@ from torch.fx import Node
 from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.ops import MOVES, family_of, ops
+from fxmend.passes.graph.ops import MOVES, family_of, op_name, ops
 from fxmend.passes.graph.qdq import Encoding, behind_qdq, is_dq, is_q
 
 _RUNS = 6
@@ -53,6 +53,12 @@ class _Noise:
             return value
         if is_q(node):
             return self._codes(value, Encoding.of(node))
+        if op_name(node) == "quantize_affine":
+            return (
+                self._codes(value, Encoding(1.0, 0, -128, 127, value.dtype))
+                if value.dtype is torch.int8
+                else value
+            )
         if not value.is_floating_point():
             return value
         if not self.half and value.element_size() > 2:

@@ -68,3 +68,4 @@ class GraphSession(Runner):
 
     def close(self) -> None:
         self.state.clear()
+        self.restored.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +14,8 @@ from torch.fx import Node
 from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.evaluate import compute, constants, data_operands
-from fxmend.passes.graph.ops import family_of, ops
-from fxmend.passes.graph.qdq import is_qdq
+from fxmend.passes.graph.ops import family_of, op_name, ops
+from fxmend.passes.graph.qdq import is_blockwise, is_qdq
 from fxmend.passes.graph.tensors import is_float, tensors_of
 from fxmend.runtime.compare import distance, is_discrete, spread_of
 
@@ -77,10 +78,19 @@ def behind_decisions(draft: Draft) -> set[Node]:
 
 
 def _decides(node: Node) -> bool:
-    if is_qdq(node) or not any(map(is_float, data_operands(node))):
+    if (
+        is_qdq(node)
+        or _is_dynamic_quantization(node)
+        or not any(map(is_float, data_operands(node)))
+    ):
         return False
     steps = family_of(node.target) in _STEPS | _THRESHOLDS or node.kwargs.get("rounding_mode")
     return bool(steps) or any(map(is_discrete, tensors_of(node)))
+
+
+def _is_dynamic_quantization(node: Node) -> bool:
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return is_blockwise(source) or op_name(source).startswith("choose_qparams")
 
 
 def within_reach(want: Tensor, got: Tensor, others: list[Tensor]) -> Tensor:

@@ -20,6 +20,7 @@ from fxmend.passes.graph.qdq import is_quantized
 Metric = tuple[Callable[[Any, Any], Any], float]
 """A score of the model's outputs and the program's, and the least mean that passes."""
 _SHALLOW, _DEEP_FLOAT16_DB, _LEEWAY_DB = 64, 20.0, 3.0
+_FEW_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -128,11 +129,13 @@ def verdict_of(readings: Readings, limits: Limits, stage: Stage = "execute") -> 
 def _at_its_worst(results: Mapping[Sample, Result], limits: Limits) -> tuple[OutputError, str]:
     sample, worst = min(results.items(), key=lambda item: item[1].ratio.score)
     leeway = limits.leeway if len(results) > 1 else 0
-    db, required = worst.ratio.db, limits.least - leeway - worst.ratio.slack
+    # The worst of many lies lower by chance, as one token does among a text's.
+    leeway = round(leeway * (1 + 2 * math.log10(max(1, len(results) / _FEW_SAMPLES))), 1)
+    db, required = worst.ratio.db, round(limits.least - leeway - worst.ratio.slack, 1)
     figure, on = worst.figure or f"{db:.1f} dB", sample.name
     mean = -10 * math.log10(statistics.fmean(10 ** (-r.ratio.score / 10) for r in results.values()))
     if leeway and mean - limits.least < db - required:
-        db, required = round(mean - worst.ratio.slack, 1), required + leeway
+        db, required = round(mean - worst.ratio.slack, 1), round(required + leeway, 1)
         figure, on = f"{db:.1f} dB", f"the mean of {len(results)} samples"
     shares = [result.agreement for result in results.values() if result.agreement is not None]
     output = OutputError(

@@ -35,6 +35,7 @@ from fxmend.passes.graph.qdq import (
     DEQUANTIZE,
     QUANTIZE,
     Encoding,
+    is_blockwise,
     is_dq,
     is_q,
     is_transparent,
@@ -226,9 +227,11 @@ class PerChannelActivation(Rule):
 
 def _sides(node: Node) -> list[bool]:
     """For each float tensor that the node reads or makes, whether it is quantized."""
+    if is_blockwise(node):
+        return []
     sides = [False for _ in numbers_among_operands(node)]
     for operand in data_operands(node):
-        if is_float(operand):
+        if is_float(operand) and not is_blockwise(operand):
             while is_transparent(operand) and not is_dq(operand):
                 operand = operand_of(operand)
             sides.append(is_dq(operand))

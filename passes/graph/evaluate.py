@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from fxmend.diagnostics.errors import summarize
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.ops import FILLS_LIKE, aten, family_of, ops, overload_of
-from fxmend.passes.graph.qdq import is_blockwise
+from fxmend.passes.graph.qdq import is_blockwise, is_dq
 from fxmend.passes.graph.tensors import is_static, tensors_in
 
 Step = Callable[[Node, Mapping[Node, Any]], Any]
@@ -81,6 +81,8 @@ class Runner:
     ) -> None:
         self.draft, self.observe, self.step = draft, observe, step
         self.written = written_placeholders(draft)
+        self.restored: dict[Node, Any] = {}
+        self.calls = 0
         self.reset()
 
     def reset(self) -> None:
@@ -93,13 +95,25 @@ class Runner:
         def step(node: Node, values: Mapping[Node, Any]) -> Any:
             if node.op == "get_attr":
                 return self.draft.attribute(node)
-            value = given[node] if node.op == "placeholder" else self.step(node, values)
+            if node.op == "placeholder":
+                value = given[node]
+            elif (value := self.restored.get(node)) is None:
+                value = self.step(node, values)
+                # Restoring a weight costs more than a step of a language model does with it.
+                if self.calls and self.step is compute and self._restores_weight(node):
+                    self.restored[node] = value
             seen = self.observe(node, value)
             return value if node in self.written else seen
 
         outputs = run(self.draft.graph, step)
+        self.calls += 1
         results = [*(given[node] for node in nodes if node in self.written), *outputs]
         return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), results)
+
+    def _restores_weight(self, node: Node) -> bool:
+        operands = node.all_input_nodes
+        is_fixed = all(a in self.state and a not in self.written for a in operands)
+        return is_fixed and (is_dq(node) or is_blockwise(node))
 
     def _own(self, node: Node, value: Any) -> Any:
         return value.detach().clone() if node in self.written else value

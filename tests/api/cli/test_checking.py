@@ -59,3 +59,34 @@ def test_a_recipe_is_saved_and_replayed_and_inspect_shows_the_scales(cli, files)
     before = cli("inspect m.pte").stdout
     assert cli(f"{line} --recipe recipe.json --validation images.npy").exit_code == 0
     assert "int8[1, 3, 6, 10], scale" in before and cli("inspect m.pte").stdout == before
+
+
+STREAM = """\
+import torch
+
+
+class Stream(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = torch.nn.Buffer(torch.zeros(2))
+
+    def forward(self, x):
+        return self.total.add_(x.sum(0)) * 1
+
+
+def build():
+    return Stream(), (torch.ones(3, 2),), {"dynamic_shapes": ({0: torch.export.Dim("n", max=8)},)}
+"""
+
+
+def test_buckets_share_state_and_run_takes_a_sequence(cli, project):
+    (project / "stream.py").write_text(STREAM)
+    np.save(project / "pairs.npy", np.ones((3, 2, 2), np.float32))
+    np.save(project / "four.npy", np.ones((4, 2), np.float32))
+    options = "--buckets 2,4 --padding 0 --constant get_rate=16000"
+    result = cli(f"lower stream.py:build -t xnnpack -o m.pte {options}")
+    assert result.exit_code == 0 and "forward_2: total" in result.stdout
+    assert all(part in cli("inspect m.pte").stdout for part in ("arena 2 at 0", "get_rate"))
+    result = cli("run m.pte --sequence forward_2=pairs.npy --sequence forward_4=four.npy")
+    assert [line.split()[-1] for line in result.stdout.splitlines()] == ["2", "4", "6", "10"]
+    assert cli("lower stream.py:build -t xnnpack -o m.pte --buckets two").exit_code == 2

@@ -1,6 +1,8 @@
 """A recipe replays a lowering with no search, and may be edited."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,9 +12,28 @@ from torch import nn
 
 import fxmend
 from fxmend import InputError
+from fxmend.lowering.toolchain.find import worker_environment
 from support import FP16, W8, module
 
 STORED = Path(__file__).parents[2] / "released" / "recipe-1.json"
+WITH_QUANT_RECIPE = """\
+import torch
+from executorch.backends.qualcomm.quantizer.quant_recipe import QuantGranularity, QuantRecipe
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from torchao.quantization.pt2e import MinMaxObserver
+
+import fxmend
+
+quantizer = QnnQuantizer()
+quantizer.set_recipe(QuantRecipe(QuantDtype.use_8a8w, False, MinMaxObserver, QuantGranularity.PER_TENSOR))
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).eval()
+ranges = [
+    fxmend.lower(model, torch.randn(9, 8), "qnn:SM8650:8a8w", quantizer=quantizer, keep_float=kept)
+    .recipe["methods"]["forward"]["ranges"]
+    for kept in ([], ["1"])
+]
+assert "linear_1@8" in ranges[0] and "linear_1@8" not in ranges[1], ranges
+"""
 
 
 def detector(classes=3):
@@ -86,3 +107,8 @@ def test_a_recipe_that_does_not_fit_names_the_difference(recipe, classes, target
     model, samples = detector(classes)
     with pytest.raises(InputError, match=cause):
         fxmend.lower(model, samples[0], target, recipe=recipe())
+
+
+def test_keep_float_holds_beside_the_users_quant_recipe(tmp_path):
+    (script := tmp_path / "export.py").write_text(WITH_QUANT_RECIPE)
+    subprocess.run([sys.executable, script], env=worker_environment(tmp_path), check=True)
