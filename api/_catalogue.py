@@ -18,8 +18,10 @@ from fxmend.passes.rules.arithmetic import Arithmetic
 from fxmend.passes.rules.blocks import Blocks
 from fxmend.passes.rules.caches import Caches
 from fxmend.passes.rules.casts import Casts
+from fxmend.passes.rules.complex import Complex
 from fxmend.passes.rules.constants import FoldConstants
 from fxmend.passes.rules.convolutions import Convolutions
+from fxmend.passes.rules.data_dependent import DataDependent
 from fxmend.passes.rules.indexing import Indexing
 from fxmend.passes.rules.integers import Integers
 from fxmend.passes.rules.masks import Masks
@@ -31,6 +33,7 @@ from fxmend.passes.rules.program import Program
 from fxmend.passes.rules.quantizer import Annotation, Quantizer
 from fxmend.passes.rules.ranges import Ranges
 from fxmend.passes.rules.rank import Ranks
+from fxmend.passes.rules.recomposed import Recomposed
 from fxmend.passes.rules.reductions import Reductions
 from fxmend.passes.rules.resizing import Resizing
 
@@ -38,6 +41,8 @@ T = TypeVar("T")
 # Where a node breaks several rules, the first one's fix is applied first.
 PASSES: tuple[Pass, ...] = (
     Program(),
+    Complex(),
+    DataDependent(),
     FoldConstants(),
     Integers(),
     Caches(),
@@ -48,6 +53,7 @@ PASSES: tuple[Pass, ...] = (
     Resizing(),
     Padding(),
     Norms(),
+    Recomposed(),
     Ranges(),
     Arithmetic(),
     Casts(),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxmend.diagnostics import InputError, Target
 from fxmend.diagnostics.errors import only_own_errors, summarize
@@ -32,7 +32,7 @@ class LanguageModel:
     @only_own_errors()
     def __init__(
         self,
-        model: nn.Module,
+        model: Any,
         samples: Sequence[Any],
         max_length: int = 256,
         prefill_length: int = 16,
@@ -43,7 +43,7 @@ class LanguageModel:
             raise InputError(
                 f"{type(model).__name__} is not a model of transformers that generates."
             )
-        self.model: Any = model
+        self.model = model
         self.max_length, self.prefill_length = max_length, prefill_length
         self.has_encoder = bool(self.model.config.is_encoder_decoder)
         if max_length < 2 or not (self.has_encoder or 2 <= prefill_length < max_length):

@@ -79,7 +79,8 @@ class Decoder(nn.Module):
 
     def _blank(self) -> Tensor | None:
         """With its keys and values in the cache, only the shape of the encoder's result is read."""
-        return self.encoded and torch.zeros((), dtype=self.model.dtype).expand(self.encoded)
+        zero = torch.zeros((), dtype=self.model.dtype)
+        return zero.expand(self.encoded) if self.encoded else None
 
     def _fields(self, caches: list[Any] | None = None) -> list[tuple[str, Any, str]]:
         return [

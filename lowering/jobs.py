@@ -19,6 +19,7 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.report import PassRecord
 from fxmend.lowering.backends.backend import LoweringOptions, Trace, backend_of
 from fxmend.lowering.backends.emit import to_bytes
+from fxmend.lowering.backends.nonzero import nonzero_by_rows
 from fxmend.lowering.backends.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
 from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.quantization.pt2e import quantize
@@ -70,6 +71,8 @@ class Compile:
         with contextlib.ExitStack() as stack:
             for shortcut in (code_on_demand, fewer_overrides) if is_tested_executorch() else ():
                 stack.enter_context(shortcut())
+            if not self.options.stock:
+                stack.enter_context(nonzero_by_rows())
             edges, surveys, passes = {}, {}, {}
             for name, (edge, trace) in self.lower().items():
                 edges[name], passes[name] = edge, trace.passes

@@ -61,10 +61,8 @@ class Whole:
             calls = (*between[:_PADDED_SAMPLES], *each.least_filled)
             if not (calls and method.verifier and method.built.samples):
                 continue
-            changes = {"inputs": calls[0], "calibration": (), "validation": calls}
-            draft = open_draft(
-                dataclasses.replace(model, shared=method.original.model.shared, **changes)
-            )  # type: ignore[arg-type]
+            model = dataclasses.replace(model, inputs=calls[0], calibration=(), validation=calls)
+            draft = open_draft(dataclasses.replace(model, shared=method.original.model.shared))
             verifier = Verifier(draft, method.verifier.limits, calibrates=False)
             given = retried(
                 functools.partial(self._answers, method, verifier.samples, name, buckets)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxmend.passes.forms import kernels
 from fxmend.passes.forms.pieces import around_axis, take, triangle
 from fxmend.passes.graph.ops import aten
 from fxmend.passes.rules.sorting import bucketize, sort_by_topk
@@ -68,6 +69,13 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.bucketize.Tensor: bucketize,
     aten.clamp.Tensor: _clamp,
     aten.exp2.default: lambda x: (x * math.log(2)).exp(),
+    aten.embedding_bag.default: kernels.embedding_bag,
+    aten.embedding_bag.padding_idx: kernels.embedding_bag,
+    aten.kthvalue.default: kernels.kth_value,
+    aten.median.default: lambda x: kernels.median(x.reshape(-1), 0, False)[0],
+    aten.median.dim: kernels.median,
+    aten.quantile.default: kernels.quantile,
+    aten.quantile.scalar: kernels.quantile,
     aten.logical_or.default: lambda x, other: _truth(x) | _truth(other),
     aten.logical_xor.default: lambda x, other: _truth(x) ^ _truth(other),
     aten.logsumexp.default: _logsumexp,

@@ -13,6 +13,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms import kernels
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.folding import fold
 from fxmend.passes.graph.ops import (
@@ -29,7 +30,7 @@ from fxmend.passes.graph.ops import (
     overload_of,
     supported,
 )
-from fxmend.passes.graph.tensors import is_float
+from fxmend.passes.graph.tensors import is_float, tensors_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.pooling import (
     ADAPTIVE_AVG,
@@ -105,12 +106,18 @@ def _left_over(call: Call) -> list[str]:
     overload, backend = overload_of(call.node.target), call.target.backend
     if overload is None or overload.namespace != "aten" or call.op in _COMMON | _FREE:
         return []
+    if any(
+        t.is_complex() for near in (call.node, *call.node.all_input_nodes) for t in tensors_of(near)
+    ):
+        return []  # CPX001 speaks for these
     if backend == "qnn" and call.op is aten.one_hot:
         return ["aten.ge.Scalar", "aten.lt.Scalar"]  # the checks of its range
     if call.op in _SHAPING or _is_delegated(str(overload), backend):
         return []
     if backend == "qnn" and (call.op in _QNN_PREPARES | _QNN_ELSEWHERE or is_kept_whole(call.node)):
         return []
+    if call.op is aten.quantile:
+        return ["aten.sort.default"]  # its decomposition writes in place, and cannot be traced
     leaves = (leaf for leaf in leaves_of(call) if leaf.startswith("aten."))
     return sorted(leaf for leaf in leaves if not _is_delegated(leaf, backend))
 
@@ -142,6 +149,8 @@ class _Respelling(Rule):
             return call.rewritten(EQUIVALENTS[call.node.target])
         if _is_near(call):
             raise Declined("OPS005 mends it, within a bound")
+        if call.op in ADAPTIVE_MAX and call.uses_result(1):
+            return call.rewritten(kernels.adaptive_maxima_with_places)
         if call.op in ADAPTIVE_MAX:
             return UnevenAdaptiveMax().rewrite(call)
         if call.op in MAX_POOLS:

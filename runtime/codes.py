@@ -17,7 +17,7 @@ def to_codes(inputs: Sequence[Any], method: Method) -> list[Any]:
         if wanted.scale is None or not (torch.is_tensor(value) and value.is_floating_point()):
             return value
         limits = torch.iinfo(dtype := getattr(torch, str(wanted.dtype)))
-        codes = (value / wanted.scale).round() + wanted.zero_point
+        codes = (value / wanted.scale).round() + (wanted.zero_point or 0)
         return codes.clamp(limits.min, limits.max).to(dtype)
 
     return [*map(coded, inputs, method.inputs), *inputs[len(method.inputs) :]]

@@ -14,7 +14,7 @@ from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import constant_value, constants
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import arguments_of, aten, family_of, op_name, ops
-from fxmend.passes.graph.qdq import is_blockwise
+from fxmend.passes.graph.qdq import is_blockwise, operand_of
 from fxmend.passes.graph.tensors import is_static, place_of
 
 # A smaller table saves too little for the operators that it adds.
@@ -31,8 +31,8 @@ def torchao_operators() -> Any:
 def quantize_products(draft: Draft, numbers: Precision) -> None:
     """Give each product its weight in codes, and its input quantized row by row as it runs."""
     made: dict[tuple[Node, int, bool], tuple[Any, ...]] = {}
-    lookups = (node for node in draft.operations if family_of(node.target) is aten.embedding)
-    tables = {place_of(draft.stored[n.args[0]]) for n in lookups if n.args[0] in draft.stored}
+    looked_up = (operand_of(n) for n in draft.operations if family_of(n.target) is aten.embedding)
+    tables = {place_of(draft.stored[table]) for table in looked_up if table in draft.stored}
     for node in draft.operations:
         if not (parts := _as_linear(draft, node)):
             continue

@@ -29,7 +29,7 @@ from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, written_placeholde
 from fxmend.passes.graph.evaluate import compute, constants, data_operands
 from fxmend.passes.graph.ops import aten
 from fxmend.passes.graph.qdq import is_qdq, operand_of
-from fxmend.passes.graph.tensors import is_float, tensors_of
+from fxmend.passes.graph.tensors import depends_on_data, is_float, tensors_of
 
 
 def is_unit(node: Node) -> bool:
@@ -62,6 +62,9 @@ class Cutter:
 
     def cut(self, units: Collection[Node]) -> tuple[Draft, Samples] | None:
         """The piece and its samples; None where it has no result to compare."""
+        # A piece is traced at fixed sizes, which those that depend on the data do not have.
+        if any(depends_on_data(unit.meta["val"]) for unit in units):
+            return None
         piece = _Piece(self, set(units))
         return piece.finish() if piece.outputs else None
 

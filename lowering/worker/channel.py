@@ -37,7 +37,7 @@ class _Pickler(pickle.Pickler):
         if type(value) is not Tensor or not value.numel():
             return NotImplemented
         dense = value.detach().clone().resolve_conj()
-        data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+        data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
         return _tensor, (pickle.PickleBuffer(data), dense.dtype, dense.shape, dense.stride())
 
 

@@ -35,7 +35,7 @@ class Shelf:
         weakref.finalize(self, _remove, self.folder, os.getpid())
 
     def put(self, tensor: Tensor) -> Shelved:
-        data = tensor.detach().reshape(-1).view(torch.uint8).numpy()
+        data = tensor.detach().reshape(-1).view(torch.uint8).numpy().data
         path = self.folder / hashlib.sha256(data).hexdigest()
         if not path.exists():
             try:

@@ -170,7 +170,7 @@ def _averages(
     ]
     # Each product rounds a quantized tensor again, so small factors are joined.
     if factors and math.prod(factor.numel() for factor in factors) <= SMALL_CONSTANT:
-        factors = [math.prod(factors[1:], start=factors[0])]  # type: ignore[type-var]
+        factors = [math.prod(factors[1:], start=factors[0])]
     for factor in factors:
         x = x * factor
     return x

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -43,6 +44,11 @@ def is_float_tensor(value: object) -> bool:
 def place_of(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for two tensors that are the same memory."""
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.dtype
+
+
+def depends_on_data(value: Any) -> bool:
+    """Whether a size is known only once the values are, as after `nonzero`."""
+    return not is_static(value) and bool(free_unbacked_symbols(tensors_in(value)))
 
 
 def is_static(value: Any) -> bool:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import constants
+from fxmend.passes.graph.ops import op_name
 from fxmend.passes.graph.tensors import bytes_of, example_shape, tensors_of
 from fxmend.passes.graph.work import multiply_adds, window_elements
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
@@ -97,7 +98,12 @@ def _of_region(draft: Draft, node: Node, rewrite: Rewrite) -> _Cost:
 
 def _work(nodes: Iterable[Node]) -> int:
     """Each element of a result counts as one multiply-add."""
-    return sum(max(multiply_adds(n), window_elements(n)) + _elements(n) for n in nodes)
+    return sum(max(multiply_adds(n), window_elements(n)) + _elements(n) * _steps(n) for n in nodes)
+
+
+def _steps(node: Node) -> int:
+    """A Fourier transform passes over its data some log n times."""
+    return 16 if "fft" in op_name(node) or "stft" in op_name(node) else 1
 
 
 def _elements(node: Node) -> int:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from fxmend.diagnostics.errors import summarize
-from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.draft import Draft, writes_in_place
 from fxmend.passes.graph.evaluate import (
     NoValues,
     compute,
@@ -23,8 +23,8 @@ from fxmend.passes.graph.evaluate import (
 )
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import BROADCASTS, FILLS, MOVES, aten, family_of
-from fxmend.passes.graph.qdq import is_dq, is_q, is_qdq, is_quantized
-from fxmend.passes.graph.tensors import describe, is_static, tensors_in
+from fxmend.passes.graph.qdq import is_dq, is_q, is_qdq, is_quantized, operand_of
+from fxmend.passes.graph.tensors import depends_on_data, describe, is_static, tensors_in
 from fxmend.passes.rewriting.bound import check_cost
 from fxmend.passes.rewriting.encodings import encode_new_tensors
 from fxmend.passes.rewriting.equivalence import check_types, check_values
@@ -39,6 +39,7 @@ def editing(draft: Draft) -> Iterator[None]:
     before = draft.edits
     yield
     if draft.edits != before:
+        _drop_counted_only(draft)
         encode_new_tensors(draft)
         share(draft, draft.added_constants)
         draft.forget()
@@ -48,6 +49,8 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
     """Carry out a rewrite whole and return the new nodes, or raise `Declined`."""
     node = rewrite.node or node
     operands = rewrite.operands
+    if depends_on_data(node.meta.get("val")):
+        raise Declined("its shape depends on the data")
     try:
         template = _checked_template(draft, node, rewrite, operands, exact)
         folded = _fold(draft, template, operands)
@@ -68,6 +71,24 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
     return [new for new in added if not new._erased]
 
 
+def _drop_counted_only(draft: Draft) -> None:
+    """Export's checks of a size that depends on the data would keep its tensor alive."""
+    checks = draft.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+    if not checks:
+        return
+    needed = {draft.output}
+    for node in reversed(draft.graph.nodes):
+        if writes_in_place(node) or needed.intersection(node.users):
+            needed.add(node)
+    for check in checks:
+        sources = check.all_input_nodes
+        for node in sources:
+            sources += node.all_input_nodes if not tensors_in(node.meta.get("val")) else []
+        tensors = [operand_of(n) if n.target is operator.getitem else n for n in sources]
+        if any(depends_on_data(n.meta.get("val")) and n not in needed for n in tensors):
+            draft.sweep([check])
+
+
 def _checked_template(
     draft: Draft, node: Node, rewrite: Rewrite, operands: list[Node | Tensor], exact: bool
 ) -> GraphModule:
@@ -76,7 +97,7 @@ def _checked_template(
 
     def outline(argument: Any) -> Any:
         if isinstance(argument, Node | Tensor):
-            value = argument.meta["val"] if isinstance(argument, Node) else argument
+            value = argument.meta.get("val") if isinstance(argument, Node) else argument
             return places.get(argument), describe(value) or str(value)
         return argument
 

@@ -118,6 +118,28 @@ def _with_alpha(name: str, x: Tensor, other: Any, alpha: float) -> Tensor:
     )
 
 
+class ScaledProductSum(Rule):
+    """XNNPACK takes `addmm` for a linear layer, and ignores its `alpha` and `beta`."""
+
+    code: str = "ARI010"
+    ops: Ops = ops("addmm")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "multiplies by alpha and beta explicitly"
+    witness = Witness(lambda x, w, b: torch.addmm(b, x, w, alpha=0.25), (3, 6), w=(6, 5), b=(5,))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.alpha == call.beta == 1 or not call.producer("mat2").is_constant:
+            return None
+        message = f"addmm has alpha={call.alpha:g} and beta={call.beta:g}"
+        return Violation(message, quiet=not call.producer().is_constant)
+
+    @staticmethod
+    def fix(bias: Tensor, x: Tensor, weight: Tensor, *, beta: float, alpha: float) -> Tensor:
+        product = (x @ weight) * torch.tensor(alpha, dtype=x.dtype)
+        return product + bias * beta if beta else product
+
+
 class Softplus(Rule):
     """QNN has no softplus, and its decomposition compares with a number, which runs on the CPU.
 
@@ -353,6 +375,7 @@ class Arithmetic(Pass):
     preconditions: tuple[Rule, ...] = (
         ScaledElu(),
         DroppedAlpha(),
+        ScaledProductSum(),
         Softplus(),
         ErrorFunction(),
         QuantizedPowerOfNumber(),

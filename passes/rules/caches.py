@@ -63,8 +63,8 @@ class AttentionCopiesCache(Rule):
         _attend,
         (1, 4, 1, 8),
         lambda: torch.tensor([2]),
-        keys=(1, 2, 6, 8),
-        values=(1, 2, 6, 8),
+        keys=lambda: torch.zeros(1, 2, 6, 8),
+        values=lambda: torch.zeros(1, 2, 6, 8),
         target="xnnpack",
     )
 

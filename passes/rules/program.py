@@ -21,6 +21,7 @@ from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.folding import with_own_constants
+from fxmend.passes.forms.kernels import deformable_convolution
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.evaluate import is_random
 from fxmend.passes.graph.marks import Mark
@@ -167,7 +168,7 @@ class CustomOperator(Rule):
     code: str = "PRG004"
     effect: Effect = Effect.CRASH
     stops_lowering: bool = True
-    remedy: str = "inlines it, if it is made of ATen operators"
+    remedy: str = "inlines it, if it is made of ATen operators or is torchvision's deform_conv2d"
     help: str = (
         "Write it in ATen operators, or give it an `out` overload and a kernel for the runtime."
     )
@@ -180,6 +181,8 @@ class CustomOperator(Rule):
         return Violation(f"{overload.name()} is a custom operator")
 
     def rewrite(self, call: Call) -> Rewrite:
+        if str(call.node.target) == "torchvision.deform_conv2d.default":
+            return call.rewritten(deformable_convolution)
         if str(call.node.target) in leaves_of(call):
             raise Declined("it has no decomposition")
         return decomposition(call)

@@ -13,6 +13,7 @@ from fxmend.passes.fold_qdq.rules import float_regions
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.qdq import is_quantized
+from fxmend.passes.rules.data_dependent import sized_by_data
 
 
 class Qnn(Backend):
@@ -33,6 +34,8 @@ class Qnn(Backend):
         return [] if find.is_tested_executorch() else [note]
 
     def prepare(self, draft: Draft) -> None:
+        for node in draft.analysis(sized_by_data):
+            Mark.CPU.set(node, Mark.CPU.of(node) or "a shape here depends on the data")
         for node in draft.analysis(float_regions) if draft.analysis(is_quantized) else ():
             Mark.FLOAT.set(node, Mark.FLOAT.of(node) or "it was not quantized")
 

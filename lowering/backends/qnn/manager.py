@@ -84,13 +84,14 @@ def own_passes(trace: Trace, ends: Ends | None = None) -> Any:
 
 def _tag_codes(ends: Ends, graph: Graph) -> None:
     """The delegate then converts nothing at these inputs and outputs."""
-    placeholders, outputs = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+    placeholders: Any = graph.find_nodes(op="placeholder")
+    outputs: Any = graph.output_node().args[0]
     for nodes, encodings in (
         (placeholders[-ends.arguments :], ends.inputs),
         (outputs, ends.outputs),
     ):
         for place, encoding in encodings.items():
-            nodes[place].meta[QCOM_QUANTIZED_IO] = dtype_of(encoding)  # type: ignore[index]
+            nodes[place].meta[QCOM_QUANTIZED_IO] = dtype_of(encoding)
 
 
 def _on_graph(change: Any) -> Any:

@@ -25,7 +25,8 @@ from torchao.quantization.pt2e import MinMaxObserver
 import fxmend
 
 quantizer = QnnQuantizer()
-quantizer.set_recipe(QuantRecipe(QuantDtype.use_8a8w, False, MinMaxObserver, QuantGranularity.PER_TENSOR))
+recipe = QuantRecipe(QuantDtype.use_8a8w, False, MinMaxObserver, QuantGranularity.PER_TENSOR)
+quantizer.set_recipe(recipe)
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).eval()
 ranges = [
     fxmend.lower(model, torch.randn(9, 8), "qnn:SM8650:8a8w", quantizer=quantizer, keep_float=kept)

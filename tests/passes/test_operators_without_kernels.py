@@ -1,0 +1,95 @@
+"""Spectra, order statistics and the like, in operators that the backends have."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import fft, nn
+
+import fxmend
+from cases import field
+from support import FP16, build, db, module, operators, run
+
+WINDOW = torch.hann_window(12)
+as_real = torch.view_as_real
+
+
+def spectrum(x):
+    return torch.stft(x, 16, 5, 12, WINDOW, normalized=True, return_complex=True)
+
+
+SPECTRAL = {
+    "long": lambda x: as_real(fft.fft(x.repeat(1, 20), 750, norm="ortho")),
+    "long and back": lambda x: fft.irfft(fft.rfft(x, 1024).conj() * 0.5j, 1023),
+    "prime": lambda x: fft.ifft(x, 131, norm="forward").imag,
+    "two axes": lambda x: fft.irfft2(fft.fftshift(fft.rfft2(x, (5, 30)), 0)),
+    "all axes": lambda x: fft.ifftn(fft.fftn(x) / (2 + 1j)).real,
+    "stft": lambda x: spectrum(x).abs() + spectrum(x).angle().cos(),
+    "istft": lambda x: torch.istft(spectrum(x).square(), 16, 5, 12, WINDOW, length=38),
+    "rotary": lambda x: as_real(torch.view_as_complex(x.view(3, -1, 2)) * fft.fft(WINDOW, 20)),
+    "pieces": lambda x: as_real(torch.cat(fft.fft(x).chunk(3, 1)[::-1], 1).sum(0).exp().T),
+    "products": lambda x: (torch.einsum("ab,cb->ac", z := fft.rfft(x), z) @ z - 1).imag,
+}
+
+
+@pytest.mark.parametrize("function", SPECTRAL.values(), ids=SPECTRAL)
+def test_complex_work_becomes_real_pairs(function):
+    model, inputs = module(function), (torch.randn(3, 40) / 4,)
+    repaired = fxmend.repair(model, inputs, "portable")
+    values = (node.meta.get("val") for node in repaired.program.graph.nodes)
+    assert repaired.report.ok and not any(torch.is_tensor(v) and v.is_complex() for v in values)
+    assert db(run(model, inputs), run(repaired.program.module(), inputs)) > 90
+
+
+def test_a_long_transform_stores_little():
+    model, x = module(lambda x: fft.rfft(x).abs()), torch.randn(1, 2**16)
+    program = fxmend.repair(model, x, FP16).program
+    assert sum(constant.numel() for constant in program.constants.values()) < 6 * 2**16
+    assert db(model(x), program.module()(x)) > 90
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (*x.median(0, True), x.median(), *x.kthvalue(2, 1)),
+        lambda x: (
+            x.quantile(0.3),
+            x.quantile(torch.tensor([0.1, 0.8]), 1, interpolation="nearest"),
+        ),
+        lambda x: F.adaptive_max_pool2d(x[None], (3, 4), return_indices=True),
+        lambda x: F.embedding_bag(
+            torch.tensor([1, 4, 0, 4]), x, torch.tensor([0, 3, 3]), mode="max"
+        ),
+        lambda x: F.embedding_bag(torch.tensor([[1, 4], [0, 2]]), x, padding_idx=2),
+    ],
+)
+def test_an_operator_without_a_kernel_runs_on_the_cpu(function):
+    model, inputs = module(function), (torch.randn(5, 7),)
+    assert not fxmend.diagnose(model, inputs, "portable").ok
+    assert db(run(model, inputs), fxmend.lower(model, inputs, "portable").run(*inputs)) > 100
+
+
+@pytest.mark.parametrize(
+    "case", [field.istft_head, field.fourier_unit, field.routed_experts, field.refine_in_while_loop]
+)
+def test_models_of_public_reports_lower_whole(case):
+    model, inputs = build(case)
+    lowered = fxmend.lower(model, inputs, FP16, strict=True)
+    assert lowered.report.ok and db(run(model, inputs), lowered.run(*inputs)) > 40
+
+
+@pytest.mark.parametrize("target", [FP16, "xnnpack"])
+def test_a_shape_that_depends_on_data_stays_on_the_cpu(target):
+    model, inputs = build(field.where_one_argument)
+    lowered = fxmend.lower(model, inputs, target)
+    assert lowered.report.ok and lowered.report.placement.multiply_add_share == 1
+    assert db(run(model, other := (inputs[0].abs(),)), lowered.run(*other)) > 50
+
+
+def test_a_loop_whose_length_depends_on_data_is_refused_with_the_reason():
+    def halve(m, x):
+        return torch.while_loop(lambda y: y.sum() > 1, lambda y: (m.fc(y) / 2,), (x,))[0]
+
+    repaired = fxmend.repair(module(halve, fc=nn.Linear(4, 4)), torch.ones(4), "portable")
+    assert "while_loop" in operators(repaired.program) and "depends on the data" in str(
+        repaired.report
+    )
