@@ -26,6 +26,7 @@ from fxmend.passes.rules.indexing import Indexing
 from fxmend.passes.rules.integers import Integers
 from fxmend.passes.rules.masks import Masks
 from fxmend.passes.rules.norms import Norms
+from fxmend.passes.rules.observers import Observers
 from fxmend.passes.rules.padding import Padding
 from fxmend.passes.rules.pooling import Pooling
 from fxmend.passes.rules.products import Products
@@ -61,6 +62,7 @@ PASSES: tuple[Pass, ...] = (
     Reductions(),
     Indexing(),
     Quantizer(),
+    Observers(),
     Blocks(),
     LayoutTransform(),
     Ranks(),

@@ -64,12 +64,14 @@ class Attempt:
     """Those that a recipe sets."""
     graph_db: float = math.inf
     """The q/dq graph against the model. A program that is nearer to the graph is no miscompile."""
+    is_alone: bool = True
+    """Whether the program has no other method."""
     shelf: Shelf = field(default_factory=Shelf)
 
     def lower(self, draft: Draft, samples: Samples, takes_loss: bool = False) -> Result:
         """Compile the draft, execute it on `samples` where that can be done, and compare."""
         packed = self._pack(draft, "lower")
-        job = Compile({self.method: packed}, self.target, self.options)
+        job = Compile({self.method: packed}, self.target, self.options, not self.is_alone)
         compiled = submit(job, self.seconds(draft))
         given, verdict = [], Verdict()
         if samples and not backend_of(self.target).executor.why_not:

@@ -62,8 +62,6 @@ class Builder:
     """Of a partition."""
     cures: Sequence[Cure] = ()
     """Those that a recipe names."""
-    is_alone: bool = False
-    """Whether the program has no other method, with which state would have to be shared."""
 
     def build(self, draft: Draft, samples: Samples, takes_loss: bool = False) -> Build:
         """With `takes_loss`, only a miscompile is searched for."""
@@ -73,7 +71,11 @@ class Builder:
             draft, samples, attempt, self._left, Mark.CPU, target, self.rules, self.clock
         )
         search.adopt(self.cures)
-        if self.is_alone and samples and (inside := self._with_state_inside(search, takes_loss)):
+        if (
+            self.attempt.is_alone
+            and samples
+            and (inside := self._with_state_inside(search, takes_loss))
+        ):
             return inside
         try:
             draft, result = search.run(functools.partial(self.check_toolchain, bool(samples)))

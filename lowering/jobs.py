@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import io
 import logging
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -18,7 +19,7 @@ from fxmend.diagnostics import Target
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.report import PassRecord
 from fxmend.lowering.backends.backend import LoweringOptions, Trace, backend_of
-from fxmend.lowering.backends.emit import to_bytes
+from fxmend.lowering.backends.emit import Buffers, copy_of, to_bytes
 from fxmend.lowering.backends.nonzero import nonzero_by_rows
 from fxmend.lowering.backends.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
 from fxmend.lowering.failure import Failure, Stage
@@ -29,6 +30,9 @@ from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
 from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.survey import Survey, survey
+
+_kept: dict[str, tuple[Any, tuple[Any, Trace]]] = {}
+"""In a worker, each method's last Edge program, and what it was made of."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,9 @@ class Compile:
     methods: dict[str, wire.Packed]
     target: Target
     options: LoweringOptions = field(default_factory=LoweringOptions)
+    keeps: bool = False
+    """Whether the worker holds on to the Edge program, for the whole one that is to follow."""
+    buffers: Mapping[str, Buffers] = field(default_factory=dict)
 
     def run(self) -> Compiled:
         with contextlib.ExitStack() as stack:
@@ -76,13 +83,29 @@ class Compile:
             edges, surveys, passes = {}, {}, {}
             for name, (edge, trace) in self.lower().items():
                 edges[name], passes[name] = edge, trace.passes
+                if self.keeps or self.buffers:
+                    edges[name] = copy_of(edge, name, self.buffers.get(name, {}))
                 surveys[name] = survey(edge.exported_program(name), trace.bytes_permuted)
             last = backend_of(self.target).last_passes(self.options)
             return Compiled(to_bytes(edges, self.options, last), surveys, passes)
 
     def lower(self) -> dict[str, tuple[Any, Trace]]:
-        programs = {name: wire.received(packed) for name, packed in self.methods.items()}
-        return backend_of(self.target).lower_all(programs, self.target, self.options)
+        options = dataclasses.replace(self.options, constant_methods={})
+        keys = {
+            n: (packed.graph, packed.tensors, self.target, options)
+            for n, packed in self.methods.items()
+        }
+        made = {
+            name: _kept[name][1]
+            for name, key in keys.items()
+            if name in _kept and _kept[name][0] == key
+        }
+        if not self.keeps:
+            _kept.clear()
+        programs = {n: wire.received(packed) for n, packed in self.methods.items() if n not in made}
+        made |= backend_of(self.target).lower_all(programs, self.target, options)
+        _kept.update({name: (keys[name], made[name]) for name in keys if self.keeps})
+        return {name: made[name] for name in keys}
 
 
 @dataclass(frozen=True)

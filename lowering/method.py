@@ -45,7 +45,7 @@ class MethodLowering:
         self.quantizes = self.target.quantized and not draft.analysis(is_quantized)
         self.not_executed = self._why_not_execute()
         self.given = settings.recipe.methods[attempt.method] if settings.recipe else None
-        self.built, self.is_alone = Build(draft), True
+        self.built = Build(draft)
         self.precisions: dict[str, Any] = dict(self.given.precisions) if self.given else {}
         self._cures: list[Cure] = []
         if self.given:
@@ -155,7 +155,7 @@ class MethodLowering:
         self.built, self.context, self.report = Build(repair.draft), repair.context, repair.report
         rules = [rule for rule in pipeline.rules if rule.code not in self.context.engine.withheld]
         least, cures = self.settings.min_partition_operators, self._given_cures(of_quantizer=False)
-        self.builder = Builder(self.attempt, rules, self.clock, least, cures, self.is_alone)
+        self.builder = Builder(self.attempt, rules, self.clock, least, cures)
         if self.given:
             require_known(self.precisions, (node.name for node in self.report.graph), "a precision")
             mark_precisions(repair.draft, self.precisions)

@@ -82,13 +82,13 @@ def _lower_each(drafts: Mapping[str, Draft], settings: Settings) -> dict[str, Me
     attempt = Attempt(
         settings.target, options, settings.tolerance, settings.quantizer, settings.timeout
     )
+    attempt = dataclasses.replace(attempt, is_alone=len(drafts) == 1)
     clock = Clock(settings.budget, settings.progress, replays=bool(settings.recipe))
     methods = {
         name: MethodLowering(draft, dataclasses.replace(attempt, method=name), settings, clock)
         for name, draft in drafts.items()
     }
     for method in methods.values():
-        method.is_alone = len(methods) == 1
         method.run()
     return methods
 

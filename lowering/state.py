@@ -49,15 +49,10 @@ class State:
         if self.shared:
             self._share(models, peers or {})
 
-    def as_saved(self, method: str, draft: Draft) -> Draft:
-        """The draft with each buffer's first value, under the name that all methods know it by."""
-        draft = draft.fork()
-        held = {b.names[method]: b for b in self.buffers if method in b.names}
-        for name, node in state_of(draft).items():
-            if buffer := held.get(name):
-                draft.specs[node] = dataclasses.replace(draft.specs[node], target=buffer.name)
-                draft.stored[node] = buffer.first
-        return draft
+    def as_saved(self, method: str) -> dict[str, tuple[str, Tensor]]:
+        """For each of its buffers, the name that all methods know it by, and its first value."""
+        held = (buffer for buffer in self.buffers if method in buffer.names)
+        return {b.names[method]: (b.name, b.first.detach()) for b in held}
 
     def primed(self, method: str, session: Session) -> Session:
         """`session`, at the state that the method's samples start from."""

@@ -43,8 +43,9 @@ class Whole:
             first.options, ends=self.ends, constant_methods=settings.constant_methods
         )
         is_done = len(methods) == 1 and options == first.options
-        packed = {name: first.packed if is_done else self._packed(name) for name in methods}
-        self.compilation = Compile(packed, settings.target, options)
+        packed = {name: self._packed(name) for name in methods}
+        buffers = {name: state.as_saved(name) for name in methods}
+        self.compilation = Compile(packed, settings.target, options, buffers=buffers)
         self.buffer = self.executable = first.compiled.buffer if is_done else self._compiled()
         if not is_done:
             self._check()
@@ -76,10 +77,10 @@ class Whole:
         return Ends.of(self.methods[name].built.draft, on_cpu)
 
     def _packed(self, name: str) -> wire.Packed:
+        if name not in self.ends:
+            return self.results[name].packed
         method = self.methods[name]
-        draft = self.state.as_saved(name, method.built.draft)
-        if name in self.ends:
-            draft = method.backend.with_codes(draft, self.ends[name])
+        draft = method.backend.with_codes(method.built.draft, self.ends[name])
         return wire.pack(draft, method.attempt.shelf)
 
     def _compiled(self) -> bytes:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.partition.equivalents import EQUIVALENTS, NEAR_EQUIVALENTS
@@ -16,6 +17,7 @@ from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms import kernels
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.folding import fold
+from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.ops import (
     CASTS,
     CONVOLUTIONS,
@@ -32,6 +34,7 @@ from fxmend.passes.graph.ops import (
 )
 from fxmend.passes.graph.tensors import is_float, tensors_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rules.data_dependent import sized_by_data
 from fxmend.passes.rules.pooling import (
     ADAPTIVE_AVG,
     ADAPTIVE_MAX,
@@ -206,9 +209,13 @@ class NoBuilder(_Respelling):
 
     def check(self, call: Call) -> Violation | None:
         left = [leaf for leaf in _left_over(call) if _has_kernel(leaf)]
-        if not left or _is_near(call):
+        if not left or _is_near(call) or call.node in call.analysis(_sized_by_data):
             return None
         return Violation(f"QNN has no builder for {_names(left)}")
+
+
+def _sized_by_data(draft: Draft) -> set[Node]:
+    return set(draft.analysis(sized_by_data))
 
 
 class NearEquivalent(Rule):

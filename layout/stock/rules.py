@@ -147,7 +147,8 @@ class LowerRankOperand(_LayoutRule):
             return Violation(message, quiet=True) if call.own_passes else None
         if any(tensor.dim() > 1 for tensor in lower):
             return Violation(message)
-        fits = lower[0].shape[0] == call.result.shape[1]
+        # HTP does not check how the operands of a comparison broadcast.
+        fits = lower[0].shape[0] == call.result.shape[1] or call.op in ops("gt ge lt le eq ne")
         return Violation(message, Effect.WRONG_RESULT if fits else Effect.CPU_FALLBACK)
 
     def rewrite(self, call: Call) -> Rewrite:

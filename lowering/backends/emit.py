@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.passes.graph.marks import Mark
@@ -13,8 +16,12 @@ from fxmend.passes.graph.ops import aten, family_of
 from fxmend.runtime.pte.overlap import with_equal_weights_once
 from fxmend.runtime.pte.reader import encoding_methods
 
+Buffers = Mapping[str, tuple[str, Tensor]]
+"""For a method's buffers by name, the name that all methods know, and the first value."""
+
 
 def to_bytes(edges: dict[str, Any], options: LoweringOptions, passes: list[Any]) -> bytes:
+    """The `edges` are used up."""
     from executorch.exir import ExecutorchBackendConfig
     from executorch.exir.passes import MemoryPlanningPass
 
@@ -36,6 +43,23 @@ def to_bytes(edges: dict[str, Any], options: LoweringOptions, passes: list[Any])
     planning = MemoryPlanningPass(share_mutable_buffers=len(edges) > 1 and bool(started))
     config = ExecutorchBackendConfig(passes, planning, emit_mutable_buffer_names=True)
     return with_equal_weights_once(bytes(edge.to_executorch(config).buffer))
+
+
+def copy_of(edge: Any, method: str, buffers: Buffers) -> Any:
+    """A method's `EdgeProgramManager` for `to_bytes` to use up. It shares the weights."""
+    from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+
+    program = copy.copy(edge.exported_program(method))
+    module = program._graph_module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
+    module.meta = dict(edge.exported_program(method).graph_module.meta)
+    signature = program._graph_signature = copy.deepcopy(program.graph_signature)
+    for spec in (*signature.input_specs, *signature.output_specs):
+        spec.target = buffers[spec.target][0] if spec.target in buffers else spec.target
+    program._state_dict, program._constants = (
+        dict(buffers.get(name, (name, value)) for name, value in tensors.items())
+        for tensors in (program.state_dict, program.constants)
+    )
+    return EdgeProgramManager({method: program}, None, EdgeCompileConfig(_check_ir_validity=False))
 
 
 def _merged(edges: dict[str, Any], constants: dict[str, Any]) -> Any:

@@ -34,6 +34,7 @@ from fxmend.passes.graph.ops import CONVOLUTIONS, MOVES, arguments_of, family_of
 from fxmend.passes.graph.qdq import Encoding, behind_qdq, is_dq, is_q, operand_of
 from fxmend.passes.graph.source import source_of
 from fxmend.passes.graph.tensors import bytes_of
+from fxmend.runtime.compare import EQUAL_DB
 
 _ROUNDS, _RANKED_SAMPLES = 10, 3
 # Above the floor, in dB: the goal, and what a tensor must not hold a result under by itself.
@@ -133,7 +134,9 @@ class Lifter:
         with self.clock.running():
             for _ in range(_ROUNDS):
                 short = max(self._shortfall(mix), goal - mix.level)
-                if short <= 0 and not (aims and self._may_gain(mix)):
+                # The first round of each method is had, however large the model.
+                has_time = self.clock.has_time_to_spare or not mix.lifts
+                if short <= 0 and not (aims and has_time and self._may_gain(mix)):
                     return mix
                 costs = self._costs(mix)
                 lifts = self._chosen(mix, costs, short, aims)
@@ -150,7 +153,7 @@ class Lifter:
 
     @property
     def _aim(self) -> float:
-        return min(_AIM_DB, self.verifier.limits.least / 2 + self._goal)
+        return min(_AIM_DB, self.verifier.limits.least / 2 + 2 * self._goal)
 
     @property
     def _goal(self) -> float:
@@ -225,6 +228,9 @@ class Lifter:
         lack = self._goal - max(0.0, mix.verdict.margin) + short if aims and self._goal else 0
         wished = left * 10 ** (-(lack + 1) / 10) if lack > 0 else math.inf
         aim = 10 ** (-(self.verifier.limits.least + self._aim) / 10) if aims else math.inf
+        # An index that tips at a near-tie passes, and still shows. More bits make that rare.
+        tips = any(o.db == EQUAL_DB and o.agreement not in (None, 1) for o in mix.verdict.outputs)
+        aim /= 1000 if tips else 1
         bits = self.target.numbers.weight_bits or 8
         weights = sum(bytes_of(node) for node in self.floats.stored if node.users) * bits / 32
         added = sum(lift.added_bytes for lift in mix.lifts)

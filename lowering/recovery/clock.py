@@ -29,7 +29,7 @@ class Clock:
         self.why_over = "a recipe is replayed with no search" if replays else used_up
         budget = 0 if replays else budget
         self.say = progress or (lambda _: None)
-        self.left, self.deadline, self.probes = budget, 0.0, 0
+        self.budget, self.left, self.deadline, self.probes = budget, budget, 0.0, 0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -42,6 +42,11 @@ class Clock:
     @property
     def is_over(self) -> bool:
         return self.deadline <= time.monotonic()
+
+    @property
+    def has_time_to_spare(self) -> bool:
+        """For what is only nice to have."""
+        return self.deadline - time.monotonic() > self.budget * 3 / 4
 
     def start_probe(self, what: str, failure: Failure) -> None:
         if self.is_over:

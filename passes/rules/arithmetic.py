@@ -157,12 +157,15 @@ class Softplus(Rule):
     witness = Witness(F.softplus, (3, 8))
 
     def check(self, call: Call) -> Violation | None:
-        if call.op is aten.softplus and not call.precision.quantized:
+        if not call.precision.quantized:
             with contextlib.suppress(NoValues):
-                scaled = call.producer().values() * call.beta
-                if bool(((scaled > _FP16_LARGEST_EXPONENT) & (scaled <= call.threshold)).any()):
+                scaled, most = (
+                    call.producer().values() * call.get("beta", 1),
+                    call.get("threshold", 20),
+                )
+                if bool(((scaled > _FP16_LARGEST_EXPONENT) & (scaled <= most)).any()):
                     return Violation(
-                        "softplus reads values whose exp overflows fp16", Effect.WRONG_RESULT
+                        f"{call.name} reads values whose exp overflows fp16", Effect.WRONG_RESULT
                     )
         return Violation(f"QNN has no builder for {call.name}")
 

@@ -14,6 +14,7 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.ops import Ops, ops
+from fxmend.passes.rewriting.rewrite import Rewrite
 
 _XNNPACK = Scope(backend="xnnpack")
 _GROUP, _FIRST_HTP = 32, 69
@@ -32,17 +33,8 @@ def _witness(block: tuple[int, int], dynamic: bool = True, target: str | None = 
 
     def linear(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         ao: Any = torch.ops.torchao
-        if dynamic:
-            limits = torch.int8, -128, 127
-            chosen = ao.choose_qparams_affine(
-                x, "ASYMMETRIC", [1, 64], *limits, None, None, torch.int8
-            )
-            x = ao.dequantize_affine(
-                ao.quantize_affine(x, [1, 64], *chosen, *limits), [1, 64], *chosen, *limits
-            )
-        return F.linear(
-            x, ao.dequantize_affine(codes, list(block), scales, zeros, torch.int8, -8, 7)
-        )
+        weight = ao.dequantize_affine(codes, list(block), scales, zeros, torch.int8, -8, 7)
+        return _with_input_in_8_bits(x, weight, None) if dynamic else F.linear(x, weight)
 
     def codes() -> Tensor:
         import torchao.quantization  # noqa: F401  (registers the operators)
@@ -112,5 +104,57 @@ class BlocksOnOldChip(Rule):
         return None
 
 
+class WeightsOnly(Rule):
+    """XNNPACK takes torchao's quantized weights only beside dynamically quantized activations.
+
+    Lowering ends in "Missing out variants". The fix keeps the weight's codes, and costs what 8-bit
+    activations cost: about 40 dB for a layer.
+    """
+
+    code: str = "BLK004"
+    ops: Ops = ops("linear")
+    effect: Effect = Effect.CRASH
+    scope: Scope = _XNNPACK
+    remedy: str = "gives each row of its input 8 bits as the program runs"
+    exact: bool = False
+    witness = _witness((1, 32), dynamic=False)
+
+    def check(self, call: Call) -> Violation | None:
+        if _block_of(call) and call.producer().name != "dequantize_affine":
+            return Violation("the weight is quantized in blocks, and the input is float")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_with_input_in_8_bits)
+
+
+def _with_input_in_8_bits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    ao: Any = torch.ops.torchao
+    rows, limits = [*[1] * (x.dim() - 1), x.shape[-1]], (torch.int8, -128, 127)
+    chosen = ao.choose_qparams_affine(x, "ASYMMETRIC", rows, *limits, None, None, torch.int8)
+    codes = ao.quantize_affine(x, rows, *chosen, *limits)
+    return F.linear(ao.dequantize_affine(codes, rows, *chosen, *limits), weight, bias)
+
+
+class BlocksWithoutDelegate(Rule):
+    """torchao's quantized weights have no kernel on the CPU."""
+
+    code: str = "BLK005"
+    ops: Ops = ops("linear")
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend="portable")
+    help: str = "Lower for xnnpack. For this target, `fxmend lower` spells the quantization out."
+    witness = _witness((1, 32))
+
+    def check(self, call: Call) -> Violation | None:
+        return Violation("the weight is quantized in blocks") if _block_of(call) else None
+
+
 class Blocks(Pass):
-    preconditions: tuple[Rule, ...] = (GroupSize(), GroupsAcrossRows(), BlocksOnOldChip())
+    preconditions: tuple[Rule, ...] = (
+        GroupSize(),
+        GroupsAcrossRows(),
+        BlocksOnOldChip(),
+        WeightsOnly(),
+        BlocksWithoutDelegate(),
+    )

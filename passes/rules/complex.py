@@ -27,7 +27,7 @@ from fxmend.passes.graph.tensors import tensors_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 # What ExecuTorch's CPU kernels do with complex tensors.
-_ON_THE_CPU = ops("fft_rfft fft_irfft abs view_as_real")
+_ON_THE_CPU = ops("fft_rfft fft_irfft view_as_real")
 _LINEAR = MOVES | ops(
     "cat stack sum mean neg roll cumsum index pad constant_pad_nd fft_fftshift fft_ifftshift"
 )
@@ -54,12 +54,12 @@ def _complex_work(draft: Draft) -> list[Node]:
     ]
 
 
-def _needs_no_pairs(draft: Draft) -> bool:
-    return all(family_of(node.target) in _ON_THE_CPU for node in draft.analysis(_complex_work))
+def _operators(draft: Draft) -> set[Any]:
+    return {family_of(node.target) for node in draft.analysis(_complex_work)}
 
 
 class ComplexNumbers(Rule):
-    """No delegate takes complex numbers, and the CPU has only `rfft`, `irfft` and `abs` for them.
+    """No delegate takes complex numbers, and the CPU has little more than `rfft` and `irfft`.
 
     The fix carries real and imaginary parts apart. A transform becomes products with stored
     matrices, in n log n where its length has small factors. That rounds differently, by some 1e-6
@@ -77,7 +77,10 @@ class ComplexNumbers(Rule):
         if call.node not in call.analysis(_members):
             return None
         message = f"{call.name} works on complex numbers"
-        if call.analysis(_needs_no_pairs):
+        # Only QNN's flow skips the check of types that refuses `abs`.
+        if call.analysis(_operators) <= _ON_THE_CPU | (
+            {aten.abs} if call.target.backend == "qnn" else set()
+        ):
             is_returned = any(map(_is_complex, call.draft.output.all_input_nodes))
             stays = call.target.backend != "qnn" or is_returned
             return None if stays else Violation(message, Effect.CPU_FALLBACK)

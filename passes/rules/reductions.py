@@ -181,8 +181,31 @@ class LogSoftmaxOfOne(Rule):
         return Rewrite(lambda x, dtype: (x - x).to(dtype), call["input"], call.result.dtype)
 
 
+class PlaceInWholeTensor(Rule):
+    """With `keepdim` and no axis, the argmax builders reduce only one axis."""
+
+    code: str = "RED007"
+    ops: Ops = ops("argmax argmin")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "reduces the flattened tensor"
+    witness = Witness(lambda x: torch.argmax(-x, keepdim=True), (2, 3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        is_whole = call.dim is None and call.keepdim and call.input.dim() > 1
+        return Violation(f"{call.name} keeps all axes") if is_whole else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_of_flattened, call.node.target, call["input"])
+
+
+def _of_flattened(target: Any, x: Tensor) -> Tensor:
+    return target(x.reshape(1, -1), 1, True).reshape([1] * x.dim())
+
+
 class Reductions(Pass):
     preconditions: tuple[Rule, ...] = (
+        PlaceInWholeTensor(),
         ExtremeWithIndices(),
         ReductionOfEverything(),
         IntegerSum(),

@@ -121,3 +121,17 @@ def test_diagnose_foresees_the_layer_that_loses_most():
     (finding,) = report.findings
     assert report.ok and (finding.effect, finding.source.module) == (Effect.PRECISION_RISK, "1")
     assert not fxmend.diagnose(model, samples[0], "qnn:SM8650:16a8w", calibration=samples).findings
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_torchao_quantized_keeps_its_codes(dynamic):
+    from torchao import quantization as ao
+
+    model, (x,) = layers(), rows(1)[0]
+    config = ao.IntxWeightOnlyConfig(torch.int4, granularity=ao.PerGroup(32))
+    if dynamic:
+        config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))
+    ao.quantize_(model, config)
+    lowered = fxmend.lower(model, x, "xnnpack", strict=True)
+    assert lowered.report.ok and len(lowered.buffer) < 0.62 * 2 * WIDTH**2
+    assert db(run(model, (x,)), lowered.run(x)) > 30
