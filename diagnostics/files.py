@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ def write_whole(path: str | os.PathLike[str], content: bytes | str) -> None:
     destination = Path(path).resolve()
     with _scratch_beside(destination) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+        if destination.exists():
+            shutil.copymode(destination, scratch)
         scratch.replace(destination)
 
 

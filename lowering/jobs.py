@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import gc
 import io
 import logging
+import sys
+import tempfile
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
 import torch
 
@@ -19,7 +22,7 @@ from fxmend.diagnostics import Target
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.report import PassRecord
 from fxmend.lowering.backends.backend import LoweringOptions, Trace, backend_of
-from fxmend.lowering.backends.emit import Buffers, copy_of, to_bytes
+from fxmend.lowering.backends.emit import Buffers, copy_of, write
 from fxmend.lowering.backends.nonzero import nonzero_by_rows
 from fxmend.lowering.backends.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
 from fxmend.lowering.failure import Failure, Stage
@@ -30,7 +33,9 @@ from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
 from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.survey import Survey, survey
+from fxmend.runtime.pte.overlap import with_equal_weights_once
 
+_LARGE_BYTES = 2**24
 _kept: dict[str, tuple[Any, tuple[Any, Trace]]] = {}
 """In a worker, each method's last Edge program, and what it was made of."""
 
@@ -60,6 +65,8 @@ class Compiled:
     buffer: bytes
     surveys: dict[str, Survey]
     passes: dict[str, list[PassRecord]]
+    spends_worker: bool = False
+    """ExecuTorch holds on to some of a large program's weights, and a new worker is cheap."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,16 @@ class Compile:
     buffers: Mapping[str, Buffers] = field(default_factory=dict)
 
     def run(self) -> Compiled:
+        """Through a file, so that the program and all that it was made of are never both held."""
+        with tempfile.TemporaryFile() as file:
+            surveys, passes = self._write(file)
+            if is_large := file.tell() > _LARGE_BYTES:
+                _release_memory()
+            file.seek(0)
+            buffer = with_equal_weights_once(file.read())
+        return Compiled(buffer, surveys, passes, is_large and not self.keeps)
+
+    def _write(self, file: IO[bytes]) -> tuple[dict[str, Survey], dict[str, list[PassRecord]]]:
         with contextlib.ExitStack() as stack:
             for shortcut in (code_on_demand, fewer_overrides) if is_tested_executorch() else ():
                 stack.enter_context(shortcut())
@@ -87,7 +104,8 @@ class Compile:
                     edges[name] = copy_of(edge, name, self.buffers.get(name, {}))
                 surveys[name] = survey(edge.exported_program(name), trace.bytes_permuted)
             last = backend_of(self.target).last_passes(self.options)
-            return Compiled(to_bytes(edges, self.options, last), surveys, passes)
+            write(file, edges, self.options, last)
+            return surveys, passes
 
     def lower(self) -> dict[str, tuple[Any, Trace]]:
         options = dataclasses.replace(self.options, constant_methods={})
@@ -124,6 +142,13 @@ class LowerToEdge:
                 exir.save(edge.exported_program(name), file)
                 saved[name] = file.getvalue()
         return saved
+
+
+def _release_memory() -> None:
+    """Graphs are cycles, and glibc keeps what they free."""
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def outcome_of(job: Job[Any]) -> Any:

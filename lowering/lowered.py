@@ -100,6 +100,7 @@ class LoadedProgram:
     def __init__(self, session: Session, drafts: Mapping[str, Draft]) -> None:
         self._session, self._drafts = session, drafts
         self._finalizer = weakref.finalize(self, _close_quietly, session)
+        self._finalizer.atexit = False
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Execute the first method."""

@@ -62,7 +62,7 @@ def _project_settings() -> Settings:
     candidates = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
     for file in filter(Path.is_file, candidates):
         try:
-            tools = tomli.loads(file.read_text(encoding="utf-8")).get("tool")
+            tools = tomli.loads(file.read_text(encoding="utf-8-sig")).get("tool")
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read the settings in {file}: {error}") from None
         if isinstance(tools, dict) and "fxmend" in tools:

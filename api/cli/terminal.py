@@ -7,12 +7,13 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from fxmend.diagnostics import FxmendError
+from fxmend.diagnostics import FxmendError, InputError
 
 log = logging.getLogger("fxmend")
 
@@ -27,12 +28,20 @@ def errors_as_messages(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(*args: object, **kwargs: object) -> None:
         try:
+            _require_working_folder()
             command(*args, **kwargs)
         except FxmendError as error:
             tell("error", str(error), "bold red")
             raise typer.Exit(error.exit_status) from None
 
     return guarded
+
+
+def _require_working_folder() -> None:
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        raise InputError("The working folder was deleted. Change to one that exists.") from None
 
 
 @contextlib.contextmanager

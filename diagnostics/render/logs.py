@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fxmend.diagnostics.logs import Explanation
 from fxmend.diagnostics.render.text import _inert
+from fxmend.diagnostics.tracebacks import Clues
 
 _NEXT_STEP = (
     "Capture standard error too (2>&1), or all of `adb logcat`: native code prints its reason "
@@ -13,9 +14,11 @@ _NEXT_STEP = (
 )
 
 
-def render(explanations: Sequence[Explanation]) -> str:
+def render(explanations: Sequence[Explanation], clues: Clues | None = None) -> str:
     blocks = [_block(explanation) for explanation in explanations]
-    if not explanations:
+    if clues and not any(each.role in ("cause", "symptom") for each in explanations):
+        blocks.append(_unknown(clues))
+    elif not explanations:
         blocks = [f"not known: fxmend knows no error in this log.\n  = next: {_NEXT_STEP}"]
     elif not any(each.role in ("cause", "symptom") for each in explanations):
         blocks.append(
@@ -23,6 +26,17 @@ def render(explanations: Sequence[Explanation]) -> str:
             f"that one is not known.\n  = next: {_NEXT_STEP}"
         )
     return "\n\n".join(blocks)
+
+
+def _unknown(clues: Clues) -> str:
+    seen = {"error": clues.error, "raised in": clues.step, "operator named": clues.operator}
+    lines = [f"  = {heading}: {_inert(text)}" for heading, text in seen.items() if text]
+    way_on = (
+        f"`fxmend lower MODEL -t {clues.target}` searches for the node at fault, and"
+        f" `fxmend reduce MODEL -t {clues.target} -o repro.py` shrinks the model for a report."
+    )
+    opening = "not known: fxmend does not know this error's cause. The traceback shows:"
+    return "\n".join((opening, *lines, f"  = next: {way_on}"))
 
 
 def _block(explanation: Explanation) -> str:

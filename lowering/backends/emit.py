@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -13,14 +13,15 @@ from torch.fx import GraphModule, Node
 from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of
-from fxmend.runtime.pte.overlap import with_equal_weights_once
 from fxmend.runtime.pte.reader import encoding_methods
 
 Buffers = Mapping[str, tuple[str, Tensor]]
 """For a method's buffers by name, the name that all methods know, and the first value."""
 
 
-def to_bytes(edges: dict[str, Any], options: LoweringOptions, passes: list[Any]) -> bytes:
+def write(
+    file: IO[bytes], edges: dict[str, Any], options: LoweringOptions, passes: list[Any]
+) -> None:
     """The `edges` are used up."""
     from executorch.exir import ExecutorchBackendConfig
     from executorch.exir.passes import MemoryPlanningPass
@@ -31,7 +32,8 @@ def to_bytes(edges: dict[str, Any], options: LoweringOptions, passes: list[Any])
         constants |= {scale: coded.scale, zero_point: coded.zero_point}
     edge = _merged(edges, constants)
     if options.stock:
-        return bytes(edge.to_executorch().buffer)
+        edge.to_executorch().write_to_file(file)
+        return
     started: set[str] = set()
     for program in map(edge.exported_program, edges):
         for node, name in _state(program).items():
@@ -42,11 +44,11 @@ def to_bytes(edges: dict[str, Any], options: LoweringOptions, passes: list[Any])
     # Methods may be given one arena for activations, so even state of their own must lie apart.
     planning = MemoryPlanningPass(share_mutable_buffers=len(edges) > 1 and bool(started))
     config = ExecutorchBackendConfig(passes, planning, emit_mutable_buffer_names=True)
-    return with_equal_weights_once(bytes(edge.to_executorch(config).buffer))
+    edge.to_executorch(config).write_to_file(file)
 
 
 def copy_of(edge: Any, method: str, buffers: Buffers) -> Any:
-    """A method's `EdgeProgramManager` for `to_bytes` to use up. It shares the weights."""
+    """A method's `EdgeProgramManager` for `write` to use up. It shares the weights."""
     from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 
     program = copy.copy(edge.exported_program(method))

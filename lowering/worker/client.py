@@ -224,6 +224,8 @@ def submit(job: Job[T_co], seconds: float) -> T_co:
 
     def once() -> T_co:
         outcome = (worker := lease()).run(job, seconds)
+        if getattr(outcome, "spends_worker", False):
+            worker.end()
         worker.release()
         return outcome
 

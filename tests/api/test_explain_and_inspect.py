@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from executorch.exir import to_edge
+from typer.testing import CliRunner
 
+from fxmend.cli import app
 from fxmend.diagnostics.logs import MAX_LOG_SIZE
 from fxmend.runtime import ProgramFile, read_pte
 
@@ -98,3 +100,22 @@ def test_no_torch_is_imported(fxmend, arguments):
     assert status == 0
     assert "fxmend" in packages
     assert not packages & {"torch", "executorch"}
+
+
+UNKNOWN = """\
+Traceback (most recent call last):
+  File "/app/export.py", line 9, in <module>
+  File "/env/executorch/backends/qualcomm/_passes/lift_anything.py", line 31, in call
+ZeroDivisionError: division by zero at aten.hypot.default
+
+Traceback (most recent call last):
+  File "/env/torch/fx/passes/infra/pass_manager.py", line 300, in __call__
+Exception: An error occurred when running the 'LiftAnything' pass
+"""
+
+
+def test_an_unknown_error_gets_its_pass_its_operator_and_the_next_command():
+    text = CliRunner().invoke(app, ["explain", "-"], input=UNKNOWN).stdout
+    assert "does not know this error's cause" in text and "= error: ZeroDivisionError" in text
+    assert "the pass LiftAnything" in text and "operator named: hypot" in text
+    assert "fxmend reduce MODEL -t qnn:SOC:PRECISION" in text

@@ -150,3 +150,23 @@ def test_verbose_shows_the_factorys_traceback(cli):
     result = cli("diagnose m.py:make -t xnnpack -v")
     assert result.exit_code == 2
     assert 'm.py", line 2, in make' in result.stderr
+
+
+def test_settings_may_start_with_a_byte_order_mark(cli, project):
+    (project / "pyproject.toml").write_text('[tool.fxmend]\nignore = ["COL"]\n', "utf-8-sig")
+    assert "COL002" not in (result := cli("diagnose nets.py:dilated -t qnn:SM8650")).stdout
+    assert result.exit_code != 2
+
+
+def test_an_overwritten_output_keeps_its_mode(cli, project):
+    (report := project / "report.json").touch(0o600)
+    cli("diagnose nets.py:dilated -t xnnpack -o report.json")
+    assert report.stat().st_size and report.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_deleted_working_folder_is_named(cli, project, monkeypatch):
+    (folder := project / "gone").mkdir()
+    monkeypatch.chdir(folder)
+    folder.rmdir()
+    result = cli(f"diagnose {project}/nets.py:dilated -t xnnpack")
+    assert result.exit_code == 2 and "working folder was deleted" in result.stderr
