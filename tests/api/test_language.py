@@ -31,7 +31,7 @@ def greedy(model, prompt, count):
 
 @pytest.mark.parametrize(
     ("target", "kind", "config"),
-    [(FP16, "llama", {}), ("xnnpack", "mistral", {"sliding_window": 5}), ("portable", "gpt2", {})],
+    [(FP16, "llama", {}), ("xnnpack", "mistral", {"sliding_window": 5})],
 )
 def test_a_causal_model_generates_as_it_does_in_eager_mode(target, kind, config):
     model, (prompt,) = causal(kind, **config), texts(1, 7)

@@ -20,7 +20,9 @@ def files(project):
 
 
 def test_lower_checks_on_both_kinds_of_samples_and_by_a_metric(cli, files):
-    line = "lower nets.py:dilated -t xnnpack:int8 -o m.pte --calibration images.npy --format json"
+    line = (
+        "lower nets.py:dilated -t qnn:SM8650:8a8w -o m.pte --calibration images.npy --format json"
+    )
     result = cli(f"{line} --metric scores.py:nearness --floor -0.5")
     verification = json.loads(result.stdout)["verification"]
     assert result.exit_code == 0 and verification["samples"] == 5
