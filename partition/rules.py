@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
+from fxmend.partition import xnnpack
 from fxmend.partition.equivalents import EQUIVALENTS, NEAR_EQUIVALENTS
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
@@ -311,6 +312,8 @@ class NotDelegated(Rule):
 
     def check(self, call: Call) -> Violation | None:
         left = [leaf for leaf in _left_over(call) if _has_kernel(leaf)]
+        if not left and call.target.backend == "xnnpack" and xnnpack.is_left(call):
+            return Violation(f"xnnpack does not take this {call.name}")
         return Violation(f"{call.target.backend} does not take {_names(left)}") if left else None
 
 

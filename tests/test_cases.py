@@ -53,3 +53,11 @@ def test_integers_are_multiplied_without_a_product(factor):
     program = fxmend.repair(model, inputs, FP16).program
     assert "aten.mul.Tensor" not in operators(program)
     assert torch.equal(program.module()(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize(
+    "recorded", [r for r in runs() if r.target == "xnnpack" and not r.fails], ids=lambda r: r.case
+)
+def test_a_fallback_on_xnnpack_is_foreseen_only_where_there_is_one(recorded):
+    findings = fxmend.diagnose(*recorded.build(), target="xnnpack").findings
+    assert not findings or recorded.outcome == "fallback", findings

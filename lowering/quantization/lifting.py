@@ -236,11 +236,13 @@ class Lifter:
         added = sum(lift.added_bytes for lift in mix.lifts)
         # Where one tensor drowns the rest, what they cost shows only once it is lifted.
         least = max((step.cost for step in steps), default=0) / 1000
+        # The CPU comes last: once what the accelerator can still gain is little.
+        resorts = sum(step.cost for step in steps if self._stays(step)) < left / 20
         chosen = []
         for step in sorted(steps, key=lambda s: -s.cost / (s.added_bytes + _FOR_AIM[0])):
-            stays = step.mark is Mark.WIDE or self.target.has_floats
+            stays = self._stays(step)
             reasons = (
-                (left > allowed, _FOR_FLOOR),
+                (left > allowed and (stays or resorts), _FOR_FLOOR),
                 (left > wished and stays, _FOR_GOAL),
                 (step.cost > aim and stays, _FOR_AIM),
             )
@@ -250,6 +252,10 @@ class Lifter:
                 chosen.append(replace(step, is_needed=left > allowed))
                 left, added = left - step.cost, added + step.added_bytes
         return chosen
+
+    def _stays(self, step: Lift) -> bool:
+        """On the accelerator."""
+        return step.mark is Mark.WIDE or self.target.has_floats
 
     def _steps(self, mix: Mix, costs: Counter[Node]) -> Iterator[Lift]:
         done = {(origin, lift.mark) for lift in mix.lifts for origin in lift.origins}

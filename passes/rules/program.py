@@ -19,10 +19,8 @@ from fxmend.passes.checking.engine import PLACEHOLDER
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
-from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.folding import with_own_constants
-from fxmend.passes.forms.kernels import deformable_convolution
-from fxmend.passes.graph.draft import Draft, written_placeholders
+from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import is_random
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import (
@@ -30,11 +28,8 @@ from fxmend.passes.graph.ops import (
     CONVOLUTIONS,
     RESHAPES,
     Ops,
-    aten,
-    is_custom,
     is_kept_whole,
     ops,
-    overload_of,
 )
 from fxmend.passes.graph.qdq import is_qdq
 from fxmend.passes.graph.tensors import (
@@ -45,64 +40,11 @@ from fxmend.passes.graph.tensors import (
     rank_of,
     tensors_of,
 )
-from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rewriting.rewrite import Rewrite
+from fxmend.passes.rules.buffers import MutatedBuffer, UnreadBuffer
+from fxmend.passes.rules.custom import CustomKernel, CustomOperator
 
 _CONTEXT_BYTES = 2**32
-
-
-class MutatedBuffer(Rule):
-    """ExecuTorch stores only the shape of a buffer that the model writes to, such as a KV cache.
-
-    On the CPU it happens to start as zeros. Inside the QNN delegate it starts as arbitrary memory.
-    No rewrite of the graph can change that; `fxmend lower` stores the initial value, or masks the
-    first call's reads.
-    """
-
-    code: str = "PRG001"
-    ops: Ops = frozenset({PLACEHOLDER})
-    effect: Effect = Effect.WRONG_RESULT
-    help: str = (
-        "Use `fxmend lower`, which stores the initial value; or lower with skip_mutable_buffer=True"
-        " and InitializedMutableBufferPass; or pass the state in as an input."
-    )
-    witness = Witness(lambda x, total: total.add_(x) * 2, (2, 4), total=(2, 4))
-
-    def check(self, call: Call) -> Violation | None:
-        if not call.is_stored or call.node not in written_placeholders(call.draft):
-            return None
-        if all(user.op is aten.copy or "norm" in user.name for user in call.users):
-            return None
-        value = call.draft.stored[call.node]
-        if call.target.backend == "qnn" or (not value.is_meta and bool(value.any())):
-            return Violation(
-                f"the buffer {call.draft.specs[call.node].target} is"
-                " written to, and loses its initial value"
-            )
-        return None
-
-
-class UnreadBuffer(Rule):
-    """QNN's partitioner takes a buffer that is written and never read for a used-up weight.
-
-    Lowering ends in "Buffer output ... does not point to a buffer that exists". The static cache of
-    transformers has such a buffer in each layer.
-    """
-
-    code: str = "PRG014"
-    ops: Ops = frozenset({PLACEHOLDER})
-    effect: Effect = Effect.CRASH
-    scope: Scope = QNN
-    help: str = "Use `fxmend lower`, which drops the buffer or keeps it on the CPU."
-    witness = Witness(
-        lambda x, last: (last.copy_(x.sum(0)), x.relu())[1], (2, 4), last=lambda: torch.zeros(4)
-    )
-
-    def check(self, call: Call) -> Violation | None:
-        if call.own_passes or not call.is_stored or not call.users:
-            return None
-        if all(u.op is aten.copy and u.node.args[1] is not call.node for u in call.users):
-            return Violation(f"the buffer {call.draft.specs[call.node].target} is never read")
-        return None
 
 
 class TrainingMode(Rule):
@@ -160,57 +102,6 @@ def _worst_refused(refused: Iterable[Node]) -> Node | None:
 
 def _effect_of_refusal(call: Call) -> Effect:
     return Effect.CRASH if is_kept_whole(call.node) else Effect.CPU_FALLBACK
-
-
-class CustomOperator(Rule):
-    """An operator from outside ATen has no builder, and without an `out` overload no kernel."""
-
-    code: str = "PRG004"
-    effect: Effect = Effect.CRASH
-    stops_lowering: bool = True
-    remedy: str = "inlines it, if it is made of ATen operators or is torchvision's deform_conv2d"
-    help: str = (
-        "Write it in ATen operators, or give it an `out` overload and a kernel for the runtime."
-    )
-    witness = Witness(lambda x: torch.ops.prims.bessel_j0(x), (4,))
-
-    def check(self, call: Call) -> Violation | None:
-        overload = overload_of(call.node.target)
-        if overload is None or not is_custom(overload) or _has_own_kernel(call):
-            return None
-        return Violation(f"{overload.name()} is a custom operator")
-
-    def rewrite(self, call: Call) -> Rewrite:
-        if str(call.node.target) == "torchvision.deform_conv2d.default":
-            return call.rewritten(deformable_convolution)
-        if str(call.node.target) in leaves_of(call):
-            raise Declined("it has no decomposition")
-        return decomposition(call)
-
-
-def _has_own_kernel(call: Call) -> bool:
-    family: Any = call.node.target.overloadpacket  # type: ignore[union-attr]
-    schemas = (getattr(family, name)._schema for name in family.overloads())
-    return any(argument.is_out for schema in schemas for argument in schema.arguments)
-
-
-class CustomKernel(Rule):
-    """A custom operator with an `out` overload lowers, and loads only where its kernel is linked.
-
-    Source: ExecuTorch's manual, "Kernel Registration". `fxmend lower` executes the program if the
-    kernel is ExecuTorch's own, as those of `llama::` are, or in a library that was loaded with
-    `torch.ops.load_library`.
-    """
-
-    code: str = "PRG012"
-    effect: Effect = Effect.DEVICE_RISK
-    help: str = "Link the library that registers its kernel into the app."
-
-    def check(self, call: Call) -> Violation | None:
-        overload = overload_of(call.node.target)
-        if overload is None or not is_custom(overload) or not _has_own_kernel(call):
-            return None
-        return Violation(f"{overload.name()} runs on the CPU, with a kernel of its own")
 
 
 class TooLargeForOneContext(Rule):
