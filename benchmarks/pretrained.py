@@ -43,7 +43,7 @@ def resnet18():
 def dinov2_small():
     vit = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
     model = Model(lambda m, image: m.vit(image).pooler_output, vit=vit)
-    return model, "xnnpack:int8", photographs(112), cosine
+    return model, "xnnpack:8da8w", photographs(112), cosine
 
 
 def minilm():

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
 Ranges = Mapping[str, tuple[float, float]]
 """By a tensor's name and bits, as in `linear_2@8`."""
+_searched: dict[Any, tuple[Tensor, Tensor]] = {}
 
 
 def settle_ranges(prepared: GraphModule, given: Ranges) -> Ranges:
     """The range of each calibrated activation. Those that are `given` replace the observers'."""
     ranges = {}
     for name, observer in _observers(prepared):
-        scale, zero_point = observer.calculate_qparams()
+        scale, zero_point = _chosen_by(observer)
         least, most = observer.quant_min, observer.quant_max
         if name in given:
             low, high = given[name]
@@ -29,6 +32,17 @@ def settle_ranges(prepared: GraphModule, given: Ranges) -> Ranges:
         low, high = (float(f"{(c - int(zero_point)) * float(scale):.9g}") for c in (least, most))
         ranges[name] = low, high
     return ranges
+
+
+def _chosen_by(observer: Any) -> tuple[Tensor, Tensor]:
+    """A histogram's search takes a second, and each round of lifting repeats most of them."""
+    if not hasattr(observer, "histogram"):
+        return observer.calculate_qparams()
+    seen = torch.cat([observer.histogram, observer.min_val.view(1), observer.max_val.view(1)])
+    codes = observer.quant_min, observer.quant_max, observer.qscheme, float(observer.eps)
+    if (key := (hashlib.sha256(seen.numpy().data).digest(), codes)) not in _searched:
+        _searched[key] = observer.calculate_qparams()
+    return _searched[key]
 
 
 def tensor_of(name: str) -> str:

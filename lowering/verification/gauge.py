@@ -23,7 +23,7 @@ from fxmend.runtime.compare import (
 )
 
 # So few values may all lie near zero by chance, and are then measured by their usual size.
-_FEW = 16
+_FEW, _RAREST = 16, 64
 # Beyond so many classes a result is logits, whose common offset changes no probability.
 _VOCABULARY = 8192
 _QUIETEST_SAMPLE_DB, _QUIETEST_BAND_DB, _ROUNDING_DB = 50, 80, 100
@@ -195,6 +195,8 @@ def _bands(usual: list[tuple[Tensor, Tensor]], axis: int) -> Tensor:
         gap, place = ordered.diff(prepend=ordered[:1]).max(0)
         is_small &= depth >= ordered[place]
         is_small &= (gap >= _CLEAR_GAP_DB) & (4 * is_small.sum() >= len(depth))
+    # An embedding has a few quiet channels, which are no output of their own.
+    is_small &= _RAREST * is_small.sum() >= len(depth)
     return torch.where(is_small, (depth - _FIRST_BAND_DB) // _BAND_DB + 1, 0).long()
 
 

@@ -73,3 +73,12 @@ def test_a_single_value_near_zero_is_measured_by_its_usual_size():
     gauge, want = gauged(module(lambda x: x * 2), *samples)
     assert gauge.worst(want, want + 0.01).db > 40
     assert gauge.worst(want, want + 1).db < 15
+
+
+@pytest.mark.parametrize(("width", "is_region"), [(8, True), (384, False)])
+def test_one_quiet_channel_is_a_region_only_among_few(width, is_region):
+    x = torch.randn(32, width)
+    x[:, 3] /= 100
+    result = open_draft(capture(module(torch.neg), x)).output.args[0][0]
+    ratio = Gauge(result, [x], fine=True).worst(x, x + torch.randn(x.shape) / 100)
+    assert (ratio.where == "index 3 of axis 1") == is_region
