@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -12,6 +14,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 # The tests run two at a time, beside their workers.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)

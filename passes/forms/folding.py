@@ -18,7 +18,7 @@ from fxmend.passes.graph.tensors import bytes_of, tensors_in, tensors_of
 from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
 from fxmend.passes.rewriting.sharing import bits_of
 
-# The elements that one folded constant may have, unless its sources have as many.
+# The floats that one folded constant may have, unless its sources have as many.
 LARGEST_CONSTANT = 2**22
 # The bytes by which folding that merely tidies may make the whole program larger.
 MOST_GROWTH = 2**25
@@ -51,7 +51,8 @@ def fold(call: Call, thrifty: bool = False) -> Rewrite:
     _check_size(node.meta["val"], read, _WORTH_A_LOOK * LARGEST_CONSTANT)
     value = call.at(node).constant()
     compact = value if is_q(node) or value.numel() <= SMALL_CONSTANT else _without_repeats(value)
-    _check_size(compact, read, LARGEST_CONSTANT)
+    # A node that cannot stay may take as many bytes in narrower elements.
+    _check_size(compact, read, LARGEST_CONSTANT * (1 if thrifty else max(1, 4 // value.itemsize)))
     if thrifty and compact.numel() > max(read, SMALL_CONSTANT):
         _check_growth(call.draft, compact)
     if compact is value:

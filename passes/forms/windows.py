@@ -156,11 +156,20 @@ def gathered_averages(
     return _averages(x, axes, *counting)
 
 
+def _pooled_by_planes(x: Tensor, kernel: list[int], stride: list[int]) -> Tensor:
+    """`avg_pool3d`, which has no kernel on the CPU."""
+    planes = F.avg_pool2d(x.reshape(-1, *x.shape[-3:]), kernel[1:], stride[1:])
+    pooled = F.avg_pool2d(planes.flatten(2)[None], (kernel[0], 1), (stride[0], 1))
+    return pooled.reshape(*x.shape[:-3], -1, *planes.shape[2:])
+
+
 def _averages(
-    x: Tensor, axes: Sequence[Sliding], count_padding: bool, divisor: int | None
+    x: Tensor, axes: Sequence[Sliding], count_padding: bool, divisor: int | None, flat: bool = False
 ) -> Tensor:
     kernel, stride = [axis.kernel for axis in axes], [axis.stride for axis in axes]
-    x = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(axes) - 1](x, kernel, stride)
+    x = (F.avg_pool1d, F.avg_pool2d, _pooled_by_planes if flat else F.avg_pool3d)[len(axes) - 1](
+        x, kernel, stride
+    )
     if divisor:
         return x if divisor == math.prod(kernel) else x * (math.prod(kernel) / divisor)
     factors = [

@@ -177,7 +177,8 @@ class AveragePoolDivisor(Rule):
 
     def rewrite(self, call: Call) -> Rewrite:
         counting = call.count_include_pad, call.get("divisor_override")
-        return Rewrite(padded_averages, call["input"], _windows(_fixed(call)), *counting)
+        flat = call.target.backend != "qnn"
+        return Rewrite(padded_averages, call["input"], _windows(_fixed(call)), *counting, flat)
 
 
 def _miscounted(call: Call) -> Violation | None:

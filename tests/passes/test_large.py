@@ -71,7 +71,7 @@ def test_faults_that_only_size_brings_are_found_and_mended(function, shape, effe
 def test_a_nan_reaches_only_the_windows_that_read_it(layer, code, value):
     x = torch.randn(1, layer.in_channels, 13, 14)
     repaired = fxmend.repair(layer, x, W8, select=[code])
-    assert [finding.status for finding in repaired.report.findings] == ["repaired"]
+    assert [unfit.code for each in repaired.report.passes for unfit in each.fallbacks] == [code]
     x[0, 1, 4, 6] = x[0, 2, 7, 7] = value
     torch.testing.assert_close(
         run(repaired.program.module(), (x,)), run(layer, (x,)), equal_nan=True

@@ -168,5 +168,5 @@ def test_a_deleted_working_folder_is_named(cli, project, monkeypatch):
     (folder := project / "gone").mkdir()
     monkeypatch.chdir(folder)
     folder.rmdir()
-    result = cli(f"diagnose {project}/nets.py:dilated -t xnnpack")
+    result = cli("diagnose nets.py:dilated -t xnnpack")
     assert result.exit_code == 2 and "working folder was deleted" in result.stderr

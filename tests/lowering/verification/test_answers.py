@@ -68,7 +68,7 @@ def test_banned_classes_leave_the_choice_among_the_others():
 
 def test_an_index_may_differ_only_at_a_near_tie():
     model = module(lambda m, x: m.fc(x).argmax(-1), fc=nn.Linear(16, 200))
-    lowered = lowered_on(model, features(), W8)
+    lowered = lowered_on(model, features(), W8, mixed_precision=False)
     want, got = pairs(model, lowered, features())
     assert lowered.report.ok and (want == got).float().mean() > 0.9
     assert 0.9 < lowered.report.verification.outputs[0].agreement < 1
