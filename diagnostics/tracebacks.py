@@ -30,7 +30,7 @@ def clues_in(log: str) -> Clues | None:
     if not (error := _ERROR.search(text)):
         return None
     files = [frame[1] for frame in _FRAME.finditer(text, 0, error.start())]
-    steps = [step for file in files if (step := _STEP.search(file))]
+    steps = list(filter(None, map(_STEP.search, files)))
     named, operator = _NAMED_PASS.search(text), _OPERATOR.search(error[0])
     step, built = f"the pass {named[1]}" if named else "", ""
     if steps and _BUILDER.match(steps[-1][2]):

@@ -24,7 +24,7 @@ def _has_whole_number(call: Call) -> bool:
     return is_float(call.node) and type(call.node.args[1]) is int
 
 
-_LEFT: dict[Any, Callable[[Call], bool]] = {
+_LEFT: dict[Any, Callable[[Call], Any]] = {
     **dict.fromkeys(
         ops(
             "layer_norm group_norm conv3d avg_pool1d max_pool1d adaptive_avg_pool1d flip select"
@@ -45,4 +45,4 @@ _LEFT: dict[Any, Callable[[Call], bool]] = {
 
 
 def is_left(call: Call) -> bool:
-    return call.op in _LEFT and not call.is_constant and _LEFT[call.op](call)
+    return call.op in _LEFT and not call.is_constant and bool(_LEFT[call.op](call))

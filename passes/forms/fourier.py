@@ -41,7 +41,7 @@ def transform(
         kept = size // 2 + 1 if is_half else size
         rows = _each(x, lambda t, d=dim, n=kept if inverse else size: _rows(t, d, n))
         if is_half and inverse:
-            result = _real_inverse(_as_pair(rows), size, scale)
+            result: Tensor | Pair = _real_inverse(_as_pair(rows), size, scale)
         else:
             result = _dft(rows, kept, 1 if inverse else -1, scale)
         shape = _first(x).movedim(dim, -1).shape[:-1]
