@@ -82,7 +82,7 @@ def whisper_tiny_encoder():
     net.embed_positions = torch.nn.Embedding.from_pretrained(net.embed_positions.weight[:frames])
     model = Model(lambda m, spectrum: m.net(spectrum).last_hidden_state, net=net)
     samples = [(each.contiguous(),) for each in spectra[..., : 2 * frames].split(1)]
-    return model, "qnn:SM8650:8a8w", samples, cosine
+    return model, "xnnpack:8da8w", samples, cosine
 
 
 def by_fxmend(model, target, samples):
