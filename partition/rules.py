@@ -301,6 +301,28 @@ def _reads_refused_operand(call: Call) -> bool:
     return call.target.quantized and (delegated or shared)
 
 
+class WholeNumber(Rule):
+    """Export makes an integer tensor of the `1` in `x + 1`, and the CPU casts that at each call."""
+
+    code: str = "OPS006"
+    ops: Ops = ops("add sub mul div")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "writes the number as a float"
+    witness = Witness(lambda x: x.relu() + 1, (3, 7))
+
+    def check(self, call: Call) -> Violation | None:
+        number = call.node.args[1]
+        if type(number) is not int or call.is_constant or not is_float(call.at(call["input"]).node):
+            return None
+        return Violation(f"xnnpack does not take this {call.name} with the whole number {number}")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        op, (x, number, *rest), options = call.node.target, call.node.args, call.node.kwargs
+        assert callable(op) and isinstance(number, int)
+        return Rewrite(lambda x: op(x, float(number), *rest, **options), x)
+
+
 class NotDelegated(Rule):
     """XNNPACK or Vulkan does not take the operator, so it runs on ExecuTorch's portable kernels."""
 
@@ -325,5 +347,6 @@ class Delegation(Pass):
         StrandedConstant(),
         NoBuilder(),
         NearEquivalent(),
+        WholeNumber(),
         NotDelegated(),
     )

@@ -7,7 +7,6 @@ from typing import Any
 
 from fxmend.passes.checking.call import Call
 from fxmend.passes.graph.ops import aten, ops
-from fxmend.passes.graph.tensors import is_float
 
 
 def _is_image_mean(call: Call) -> bool:
@@ -17,11 +16,6 @@ def _is_image_mean(call: Call) -> bool:
 
 def _changes_shape(call: Call) -> bool:
     return call.input.shape != call.result.shape
-
-
-def _has_whole_number(call: Call) -> bool:
-    """Export makes an integer tensor of it, and the CPU casts that."""
-    return is_float(call.node) and type(call.node.args[1]) is int
 
 
 _LEFT: dict[Any, Callable[[Call], Any]] = {
@@ -34,7 +28,6 @@ _LEFT: dict[Any, Callable[[Call], Any]] = {
         lambda _: True,
     ),
     **dict.fromkeys(ops("squeeze expand repeat tile"), _changes_shape),
-    **dict.fromkeys(ops("add sub mul div"), _has_whole_number),
     aten.adaptive_avg_pool2d: lambda call: call.output_size != (1, 1) or call.input.dim() != 4,
     aten.mean: lambda call: not _is_image_mean(call),
     aten.pad: lambda call: call.mode != "constant",

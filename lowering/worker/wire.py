@@ -70,7 +70,10 @@ def unpack(packed: Packed) -> ExportedProgram:
     mapped = {shelved: packed.shelf.get(shelved) for shelved in set(packed.tensors.values())}
     for tensors in (program.state_dict, program.constants):
         for name, value in tensors.items():
-            if name in packed.tensors:
+            if name in packed.tensors and name in program.graph_signature.buffers:
+                # Two caches that start equal are still two.
+                tensors[name] = packed.shelf.get(packed.tensors[name])
+            elif name in packed.tensors:
                 tensors[name] = _like(value, mapped[packed.tensors[name]].detach())
             elif isinstance(value, Tensor):
                 value.requires_grad_(False)

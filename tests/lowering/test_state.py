@@ -155,3 +155,13 @@ def test_a_rotary_embedding_holds_far_past_the_samples(target):
     )
     assert db(run(model, (x := torch.randn(1, WIDTH), late)), lowered.run(x, late)) > 35
     assert lowered.report.placement.multiply_add_share == 1
+
+
+def test_large_buffers_that_start_equal_stay_apart():
+    def step(m, x):
+        return m.keys.add_(x).sum(0) - m.values.sub_(x).sum(0)
+
+    model = module(step, **{name: nn.Buffer(torch.zeros(256, 256)) for name in ("keys", "values")})
+    x = torch.randn(256)
+    with fxmend.lower(model, (x,), "xnnpack").session() as session:
+        assert db([512 * x, 1024 * x], [session(x), session(x)]) > 100
