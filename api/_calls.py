@@ -134,6 +134,9 @@ def lower(
     min_partition_operators: int = 0,
     quantizer: Any = None,
     compiler_specs: Any = None,
+    device: str | None = None,
+    runner: str | os.PathLike[str] | None = None,
+    app_qnn: str | None = None,
     budget: float = 600.0,
     timeout: float | None = None,
     progress: Progress = None,
@@ -163,6 +166,9 @@ def lower(
         min_partition_operators: Give smaller partitions back to the CPU.
         quantizer: A PT2E quantizer in place of the backend's default one.
         compiler_specs: QNN compiler specs in place of the target's default ones.
+        device: Where to execute: `runner:PATH`, `adb` or `adb:SERIAL`. By default, in a worker.
+        runner: For `adb`, the path of an ExecuTorch runner that was built for Android.
+        app_qnn: The version of QNN that the app ships, such as "2.37".
         budget: The seconds that the search for an unforeseen fault may take.
         timeout: The seconds after which one step counts as hung. It grows with the model.
         progress: Called with a line of text at each step.
@@ -192,6 +198,9 @@ def lower(
         min_partition_operators=min_partition_operators,
         quantizer=quantizer,
         compiler_specs=compiler_specs,
+        device=device,
+        runner=runner,
+        app_qnn=app_qnn,
         budget=budget,
         timeout=timeout,
         progress=progress,
@@ -211,13 +220,15 @@ def verify(
     tolerance: float | None = None,
     metric: Metric | None = None,
     timeout: float | None = None,
+    device: str | None = None,
+    runner: str | os.PathLike[str] | None = None,
+    app_qnn: str | None = None,
 ) -> Report:
     """Execute any `.pte` on the samples, in order, and compare its answers with the model's.
 
     `program` is a path or the bytes. The target is read from it, as a float one: give that of a
     quantized program. The other arguments mean what they mean to `lower`.
     """
-    from fxmend.lowering.attempt import Attempt
     from fxmend.lowering.given_program import target_of, verify_program
     from fxmend.lowering.settings import Settings
     from fxmend.runtime import read_pte
@@ -226,20 +237,21 @@ def verify(
         raise InputError(f"The program is a {type(program).__name__}. Give a .pte's path or bytes.")
     file = read_pte(program)
     target = Target.parse(target) if target else target_of(file)
-    options = {"tolerance": tolerance, "metric": metric, "timeout": timeout}
+    options: dict[str, Any] = {"tolerance": tolerance, "metric": metric, "timeout": timeout}
+    options |= {"device": device, "runner": runner, "app_qnn": app_qnn}
     settings = Settings.checked(target=target, pipeline=Pipeline((), ()), **options)
     buffer = (
         Path(program).read_bytes() if isinstance(program, str | os.PathLike) else bytes(program)
     )
-    _prepare(target)
+    if not settings.device:
+        _prepare(target)
     with undisturbed():
         given = inputs, kwargs, dynamic_shapes, samples
         if isinstance(model, LanguageModel):
             models = _captured(target, model, *given)
         else:
             models = capture_methods(model, *given, each=capture_on_samples)
-        attempt = Attempt(target, tolerance=settings.tolerance, timeout=settings.timeout)
-        return verify_program(models, buffer, file, attempt, settings.metric)
+        return verify_program(models, buffer, file, settings)
 
 
 @only_own_errors()

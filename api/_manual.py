@@ -8,6 +8,7 @@ from fxmend._catalogue import all_rules, own_preconditions, unknown_code
 from fxmend.diagnostics import Effect, Target
 from fxmend.lowering.quantization.forecast import FORESEEN_LOSS
 from fxmend.lowering.recovery.findings import MET
+from fxmend.lowering.shipping import OLDER_QNN, UNFIT_SPECS
 from fxmend.passes.checking.pipeline import DECLINED_TRANSFORM
 from fxmend.passes.checking.rule import Rule, Scope
 
@@ -50,6 +51,7 @@ def entries(target: Target | None = None) -> list[Entry]:
 def met_entries() -> list[Entry]:
     """The codes that name no rule."""
     described = {**MET, "declined": DECLINED_TRANSFORM, "foreseen loss": FORESEEN_LOSS}
+    described |= {"older QNN": OLDER_QNN, "unfit specs": UNFIT_SPECS}
     return [
         Entry(code=code, name=kind, effect=effect, documentation=text, scope="every target")
         for kind, (code, effect, text) in described.items()

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from fxmend.diagnostics.errors import InputError
 from fxmend.diagnostics.files import write_whole
 from fxmend.diagnostics.finding import Finding, Source
+from fxmend.diagnostics.needs import AppNeeds
 from fxmend.diagnostics.target import Target
 
 Format = Literal["text", "json", "sarif", "html"]
@@ -167,6 +168,8 @@ class Verification(BaseModel, frozen=True):
     """How many of the user's were checked. Those that were not executed were simulated."""
     executed_samples: int = 0
     metrics: tuple[MetricScore, ...] = ()
+    call_ms: dict[str, float] = {}
+    """By method, the quickest call as a runner measured it."""
 
     @property
     def db(self) -> float | None:
@@ -231,6 +234,7 @@ class Report(BaseModel, frozen=True):
     lifted: tuple[Lifted, ...] = ()
     quantized_io: tuple[Coded, ...] = ()
     state: tuple[StateBuffer, ...] = ()
+    app: AppNeeds | None = None
 
     @property
     def ok(self) -> bool:

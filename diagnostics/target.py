@@ -22,7 +22,10 @@ from fxmend.diagnostics.capabilities import (
 )
 from fxmend.diagnostics.errors import InputError
 
-FORMS = "qnn:<SoC>:fp16|8a8w|16a8w|16a4w, xnnpack, xnnpack:int8|8da8w|8da4w, vulkan or portable"
+FORMS = (
+    "qnn:<SoC>:fp16|8a8w|16a8w|16a4w, xnnpack, xnnpack:int8|8da8w|8da4w, vulkan, vulkan:fp16"
+    " or portable"
+)
 _WITHOUT_FP16 = frozenset(
     "QCM6490 SAR2230P SM7675 SM8635 SSG2115P SSG2125P SW6100 SXR1230P".split()  # noqa: SIM905
 )

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fxmend.diagnostics.finding import Finding, Source, Status
+from fxmend.diagnostics.needs import ANDROID_PACKAGE_QNN, AppNeeds, is_older
 from fxmend.diagnostics.report import (
     CpuOperator,
     Lifted,
@@ -173,6 +174,7 @@ def evidence(verification: Verification) -> list[str]:
         lines.append(
             f"against {verification.reference}, on {counted(verification.samples, 'sample')}{rest}"
         )
+    lines += [_of_method(f"a call takes {ms:.4g} ms", m) for m, ms in verification.call_ms.items()]
     for metric in verification.metrics:
         name = _of_method(metric.name, metric.method)
         low = "" if metric.score >= metric.floor else " (too low)"
@@ -255,6 +257,31 @@ def state_rows(report: Report) -> list[tuple[str, ...]]:
     ]
 
 
+def need_rows(app: AppNeeds) -> list[tuple[str, str]]:
+    """What the app links and ships, as (heading, text)."""
+    rows = [("libraries", ", ".join(("executorch", *app.libraries)))]
+    rows += [("operators", ",".join(app.operators))] * bool(app.operators)
+    if app.qnn_version:
+        pinned = (
+            f". ExecuTorch's Android package brings {ANDROID_PACKAGE_QNN}, which cannot load it"
+        )
+        too_old = is_older(ANDROID_PACKAGE_QNN, app.qnn_version)
+        rows.append(("QNN", f"{app.qnn_version} or newer{pinned * too_old}"))
+    if app.qnn_libraries:
+        rows.append(("QNN libraries", ", ".join(Path(path).name for path in app.qnn_libraries)))
+    return rows
+
+
+def signature_rows(app: AppNeeds) -> list[tuple[str, ...]]:
+    """A table of the methods, its heading first. Those that only give a constant are left out."""
+    heading: tuple[str, ...] = ("method", "inputs", "outputs", "planned memory")
+    return [heading] + [
+        (each.name, _runs(each.inputs), _runs(each.outputs), size(each.planned_bytes))
+        for each in app.methods
+        if each.inputs or each.planned_bytes
+    ]
+
+
 def pass_rows(report: Report) -> list[tuple[str, ...]]:
     """A table of the passes that did or found something, its heading first."""
 
@@ -283,6 +310,10 @@ def unchecked_rows(report: Report) -> list[tuple[str, str]]:
 
 def _of_method(name: str, method: str) -> str:
     return name if method == "forward" else f"{method}: {name}"
+
+
+def _runs(items: Sequence[str]) -> str:
+    return "; ".join(_times({item: len(list(run))}) for item, run in itertools.groupby(items))
 
 
 def _times(counts: Mapping[str, int]) -> str:

@@ -18,6 +18,7 @@ from fxmend.diagnostics.report import (
 )
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.method import MethodLowering
+from fxmend.lowering.shipping import with_needs
 from fxmend.lowering.state import WHAT_THE_APP_DOES
 from fxmend.lowering.verification.made_up import symbols_of
 from fxmend.lowering.verification.summary import combined, verification_of
@@ -58,7 +59,9 @@ def report_of(methods: Methods) -> Report:
 def with_program(report: Report, whole: Whole) -> Report:
     """`report`, with where the program's work runs and how it compared."""
     methods, ends, file = whole.methods, whole.ends, read_pte(whole.buffer)
-    verification = combined({name: _verification(m) for name, m in methods.items()})
+    verification = combined(
+        {name: _verification(m, whole.executable) for name, m in methods.items()}
+    )
     if whole.executable is not whole.buffer and verification.executed:
         verification = verification.model_copy(update={"how": verification.how + _AS_TWIN})
     notes = [note for each in ends.values() for note in each.notes]
@@ -76,7 +79,9 @@ def with_program(report: Report, whole: Whole) -> Report:
         "notes": (*report.notes, *notes),
         "verification": verification,
     }
-    return report.model_copy(update=update)
+    specs = whole.settings.compiler_specs
+    misfits = backend_of(report.target).misfits(specs, report.target) if specs else ()
+    return with_needs(report.model_copy(update=update), file, whole.settings.app_qnn, misfits)
 
 
 def _settled(method: MethodLowering) -> Iterable[Finding]:
@@ -180,8 +185,11 @@ def _placement(file: ProgramFile, methods: Methods) -> Placement:
     )
 
 
-def _verification(method: MethodLowering) -> Verification:
+def _verification(method: MethodLowering, buffer: bytes) -> Verification:
     if method.not_executed or not method.verifier:
         return Verification(executed=False, how=f"lowered, not executed: {method.not_executed}")
-    where, executed = method.backend.executor.description, method.built.samples
-    return verification_of(method.verifier, method.verdict, method.outputs, executed, where)
+    executor, name = method.attempt.executor, method.attempt.method
+    where = executor.description, {name: executor.milliseconds(buffer, name)}
+    return verification_of(
+        method.verifier, method.verdict, method.outputs, method.built.samples, *where
+    )

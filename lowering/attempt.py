@@ -19,7 +19,7 @@ from fxmend.lowering.quantization.pt2e import quantize
 from fxmend.lowering.quantization.ranges import Ranges
 from fxmend.lowering.quantization.sensitivity import without_rounding
 from fxmend.lowering.verification.comparison import Comparison
-from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
+from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers, has_state
 from fxmend.lowering.verification.verdict import Limits, Verdict
 from fxmend.lowering.worker import wire
 from fxmend.lowering.worker.client import retried, submit
@@ -33,7 +33,7 @@ from fxmend.passes.graph.functional import as_given, open_draft
 from fxmend.passes.graph.tensors import bytes_of
 from fxmend.runtime.codes import FloatSession
 from fxmend.runtime.pte.reader import read_pte
-from fxmend.runtime.session import Session
+from fxmend.runtime.session import Executor, Session
 
 # Weights of 4 bits may lose nearly all, and are then given more.
 _UNRELATED_4_BIT_DB = -3.0
@@ -67,6 +67,11 @@ class Attempt:
     is_alone: bool = True
     """Whether the program has no other method."""
     shelf: Shelf = field(default_factory=Shelf)
+    device: Executor | None = None
+
+    @property
+    def executor(self) -> Executor:
+        return self.device or backend_of(self.target).executor
 
     def lower(self, draft: Draft, samples: Samples, takes_loss: bool = False) -> Result:
         """Compile the draft, execute it on `samples` where that can be done, and compare."""
@@ -74,7 +79,7 @@ class Attempt:
         job = Compile({self.method: packed}, self.target, self.options, not self.is_alone)
         compiled = submit(job, self.seconds(draft))
         given, verdict = [], Verdict()
-        if samples and not backend_of(self.target).executor.why_not:
+        if samples and not self.executor.why_not:
             given = self.execute(compiled.buffer, draft, samples)
             limits = Limits.of(draft, self.target, self.tolerance)
             good = max(limits.least, min(limits.good, self.graph_db))
@@ -89,11 +94,11 @@ class Attempt:
         return retried(lambda: answers(self.open(buffer, draft), samples, self.method))
 
     def open(self, buffer: bytes, draft: Draft) -> Session:
-        session = backend_of(self.target).executor.open(buffer, self.seconds(draft))
+        session = self.executor.open(buffer, self.seconds(draft), has_state(draft))
         return FloatSession(session, read_pte(buffer))
 
     def missing_kernel(self, draft: Draft) -> str | None:
-        if not (operators := custom_operators(draft.graph)):
+        if self.device or not (operators := custom_operators(draft.graph)):
             return None
         missing = submit(FindMissing(operators), self.seconds(draft))
         return f"the runtime here has no kernel for {', '.join(missing)}" if missing else None

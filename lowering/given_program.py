@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from fxmend.diagnostics import Effect, InputError, Report, Status, Target
 from fxmend.diagnostics.report import Placement, Verification, joined
 from fxmend.lowering.attempt import Attempt
-from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery import findings
+from fxmend.lowering.settings import Settings
+from fxmend.lowering.shipping import with_needs
 from fxmend.lowering.state import State
 from fxmend.lowering.verification.samples import each_answer
 from fxmend.lowering.verification.summary import combined, verification_of
@@ -44,12 +45,14 @@ def target_of(file: ProgramFile) -> Target:
 
 
 def verify_program(
-    models: Mapping[str, Model],
-    buffer: bytes,
-    file: ProgramFile,
-    attempt: Attempt,
-    metric: Metric | None,
+    models: Mapping[str, Model], buffer: bytes, file: ProgramFile, settings: Settings
 ) -> Report:
+    attempt = Attempt(
+        settings.target,
+        device=settings.device,
+        tolerance=settings.tolerance,
+        timeout=settings.timeout,
+    )
     in_file = {method.name: method for method in file.methods}
     if list(models) == ["forward"] and len(in_file) == 1:
         models = dict.fromkeys(in_file, models["forward"])
@@ -58,7 +61,7 @@ def verify_program(
     state = State(models)
     reports = {
         name: _verify(
-            state, buffer, in_file[name], dataclasses.replace(attempt, method=name), metric
+            state, buffer, in_file[name], dataclasses.replace(attempt, method=name), settings.metric
         )
         for name in models
     }
@@ -71,14 +74,14 @@ def verify_program(
         reports[first] = report.model_copy(update={"findings": (*report.findings, *found)})
     parts = {name: report.verification for name, report in reports.items() if report.verification}
     update = {"verification": combined(parts), "placement": Placement(**file.calls)}
-    return joined(reports).model_copy(update=update)
+    return with_needs(joined(reports).model_copy(update=update), file, settings.app_qnn)
 
 
 def _verify(
     state: State, buffer: bytes, method: Method, attempt: Attempt, metric: Metric | None
 ) -> Report:
     draft, target = state.drafts[method.name], attempt.target
-    executor = backend_of(target).executor
+    executor = attempt.executor
     if executor.why_not:
         raise InputError(f"The program cannot be executed: {executor.why_not}.")
     if any(map(is_random, draft.operations)):
@@ -114,7 +117,8 @@ def _verify(
     found = []
     if failure := verdict.failure:
         found.append(findings.met(None, failure, status=Status.FOUND, help=_WAY_OUT))
-    checked = verification_of(verifier, verdict, verdict.outputs, samples, executor.description)
+    where = executor.description, {method.name: executor.milliseconds(buffer, method.name)}
+    checked = verification_of(verifier, verdict, verdict.outputs, samples, *where)
     if failure and found[0].effect is Effect.CRASH:
         checked = Verification(executed=False, how=f"not executed: {failure}")
     return Report(

@@ -103,8 +103,7 @@ class Compile:
                 if self.keeps or self.buffers:
                     edges[name] = copy_of(edge, name, self.buffers.get(name, {}))
                 surveys[name] = survey(edge.exported_program(name), trace.bytes_permuted)
-            last = backend_of(self.target).last_passes(self.options)
-            write(file, edges, self.options, last)
+            write(file, edges, self.options, backend_of(self.target))
             return surveys, passes
 
     def lower(self) -> dict[str, tuple[Any, Trace]]:
@@ -179,7 +178,7 @@ def warm_up() -> None:
     # A backend that cannot be imported fails the jobs that need it, and no others.
     for target in map(Target.parse, ("qnn:SM8650:8a8w", "xnnpack:int8")):
         with contextlib.suppress(Exception):
-            backend_of(target).partitioners()
+            backend_of(target).partitioners(target)
             backend_of(target).quantizer(target, False)
     if is_tested_executorch():
         cache_operator_lists()

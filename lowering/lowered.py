@@ -23,6 +23,7 @@ from fxmend.diagnostics.errors import only_own_errors
 from fxmend.diagnostics.files import write_whole
 from fxmend.diagnostics.logs import explain_log
 from fxmend.diagnostics.recipe import Recipe
+from fxmend.lowering.backends.vulkan import BACKEND as VULKAN
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, LowerToEdge
 from fxmend.lowering.worker.client import retried, submit
@@ -32,7 +33,7 @@ from fxmend.passes.graph.draft import Draft, without_strings, written_placeholde
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.passes.graph.tensors import dense_like
 from fxmend.runtime.pte.reader import read_pte
-from fxmend.runtime.session import Session, check_fit
+from fxmend.runtime.session import Calls, Executor, Session, check_fit
 
 _RUN_SECONDS = 3600
 
@@ -162,9 +163,12 @@ def run_program(buffer: bytes, inputs: Sequence[Any], method: str = "forward") -
 
 
 @only_own_errors()
-def run_calls(buffer: bytes, calls: Sequence[tuple[str, Sequence[Any]]]) -> list[list[Any]]:
+def run_calls(
+    buffer: bytes, calls: Calls, device: Executor | None = None, seconds: float | None = None
+) -> list[list[Any]]:
     """Execute methods in order on one loaded program."""
-    methods = {each.name: each for each in read_pte(bytes(buffer)).methods}
+    file = read_pte(bytes(buffer))
+    methods = {each.name: each for each in file.methods}
     for name, inputs in calls:
         if name not in methods:
             raise InputError(
@@ -172,13 +176,11 @@ def run_calls(buffer: bytes, calls: Sequence[tuple[str, Sequence[Any]]]) -> list
             )
         check_fit(inputs, methods[name])
     dense = tree_map_only(Tensor, dense_like, list(calls))
-
-    def once() -> list[list[Any]]:
-        with contextlib.closing(Host().open(bytes(buffer), _RUN_SECONDS)) as session:
-            return [session.call(*call) for call in dense]
-
+    executor = device or (VULKAN.executor if "VulkanBackend" in file.backends else Host())
+    if executor.why_not:
+        raise FxmendError(f"The program cannot be executed: {executor.why_not}.")
     with _explained("The program cannot be executed"):
-        return retried(once)
+        return executor.run(bytes(buffer), dense, seconds or _RUN_SECONDS)
 
 
 @contextlib.contextmanager

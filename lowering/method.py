@@ -128,7 +128,7 @@ class MethodLowering:
             return "there are no example inputs"
         if any(map(is_random, self.original.operations)):
             return "the model draws random numbers, so its results cannot be compared"
-        return self.backend.executor.why_not or self.attempt.missing_kernel(self.original)
+        return self.attempt.executor.why_not or self.attempt.missing_kernel(self.original)
 
     def _repair(self) -> bool:
         self.clock.say("repairing")

@@ -20,6 +20,7 @@ from fxmend.lowering.recovery.clock import Clock
 from fxmend.lowering.replay import check_fit
 from fxmend.lowering.settings import Settings
 from fxmend.lowering.state import State
+from fxmend.lowering.verification.samples import has_state
 from fxmend.lowering.whole import Whole
 from fxmend.partition.pins import mark_modules
 from fxmend.passes.graph.capture import Model
@@ -59,15 +60,22 @@ def lower_models(given: Mapping[str, Model], settings: Settings) -> Lowered:
     drafts = {
         name: buckets[name].draft if name in buckets else state.drafts[name] for name in given
     }
-    executor = backend_of(settings.target).executor
-    opener = functools.partial(_open, executor, whole.executable, buckets)
+    executor = settings.device or backend_of(settings.target).executor
+    with_state = any(map(has_state, state.drafts.values()))
+    opener = functools.partial(_open, executor, whole.executable, buckets, with_state)
     return Lowered(whole.buffer, report, drafts | state.drafts, whole.compilation, recipe, opener)
 
 
 def _open(
-    executor: Executor, buffer: bytes, buckets: Mapping[str, Buckets], seconds: float
+    executor: Executor,
+    buffer: bytes,
+    buckets: Mapping[str, Buckets],
+    with_state: bool,
+    seconds: float,
 ) -> Session:
-    floats = FloatSession(executor.open(buffer, seconds), read_pte(buffer), checks=True)
+    if executor.why_not:
+        raise FxmendError(f"The program cannot be executed: {executor.why_not}.")
+    floats = FloatSession(executor.open(buffer, seconds, with_state), read_pte(buffer), checks=True)
     return BucketSession(floats, buckets)
 
 
@@ -82,7 +90,7 @@ def _lower_each(drafts: Mapping[str, Draft], settings: Settings) -> dict[str, Me
     attempt = Attempt(
         settings.target, options, settings.tolerance, settings.quantizer, settings.timeout
     )
-    attempt = dataclasses.replace(attempt, is_alone=len(drafts) == 1)
+    attempt = dataclasses.replace(attempt, is_alone=len(drafts) == 1, device=settings.device)
     clock = Clock(settings.budget, settings.progress, replays=bool(settings.recipe))
     methods = {
         name: MethodLowering(draft, dataclasses.replace(attempt, method=name), settings, clock)

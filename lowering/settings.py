@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 from fxmend.diagnostics import InputError, Target
 from fxmend.diagnostics.recipe import Recipe
 from fxmend.lowering.backends.backend import backend_of
+from fxmend.lowering.devices.choice import runner_on
+from fxmend.lowering.devices.runner import Runner
 from fxmend.passes.checking.pipeline import Pipeline
 
 _Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
@@ -41,9 +43,11 @@ class Settings(BaseModel, frozen=True):
     budget: float = Field(default=600.0, ge=0)
     timeout: float | None = Field(default=None, gt=0)
     progress: Callable[[str], None] | None = None
+    device: InstanceOf[Runner] | None = None
+    app_qnn: str | None = Field(default=None, pattern=r"^v?\d+(\.\d+)+$")
 
     @classmethod
-    def checked(cls, **given: Any) -> Settings:
+    def checked(cls, device: Any = None, runner: Any = None, **given: Any) -> Settings:
         if given.get("recipe") is not None:
             recipe = given["recipe"] = Recipe.read(given["recipe"])
             given |= {key: value for key, value in recipe.options if not given.get(key)}
@@ -57,7 +61,9 @@ class Settings(BaseModel, frozen=True):
             raise InputError(f"{first['loc'][0]} cannot be {value}. {first['msg']}.") from None
         if conflict := settings._conflict():
             raise InputError(conflict)
-        return settings
+        if device is not None and not settings.verify:
+            raise InputError("verify=False executes nothing on the device. Leave one of them out.")
+        return settings.model_copy(update={"device": runner_on(device, runner, settings.target)})
 
     def _conflict(self) -> str | None:
         name = self.target.name
@@ -68,7 +74,7 @@ class Settings(BaseModel, frozen=True):
                 return f"{option} is for quantized targets, and {name} is a float target."
         if self.quantized_io and (self.target.numbers.dynamic or not self.target.quantized):
             return f"quantized_io needs activations with fixed ranges, and {name} has none."
-        for option in ("compiler_specs", "xnnpack_fallback", "share_weights"):
+        for option in ("compiler_specs", "xnnpack_fallback", "share_weights", "app_qnn"):
             if getattr(self, option) and option not in backend_of(self.target).options:
                 return f"{option} is for QNN targets, and the target is {name}."
         if self.share_weights and (self.quantized_io or self.compiler_specs):

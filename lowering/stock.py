@@ -13,6 +13,7 @@ from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.qdq import is_quantized
+from fxmend.runtime.session import Executor
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,17 @@ class Outcome:
     failure: Failure | None = None
 
 
-def lower_with_stock(draft: Draft, target: Target) -> Result:
+def lower_with_stock(draft: Draft, target: Target, device: Executor | None = None) -> Result:
     """Quantize where the target asks for it, lower, execute and compare; or raise a `Failure`."""
-    attempt = Attempt(target, LoweringOptions(stock=True))
+    attempt = Attempt(target, LoweringOptions(stock=True), device=device)
     if target.quantized and not draft.analysis(is_quantized):
         draft = attempt.quantize_faithfully(draft, [Sample(draft.model.samples[0])])
     return attempt.lower(draft, [Sample(draft.model.inputs or ())])
 
 
-def stock_outcome(model: Model, target: Target) -> Outcome:
+def stock_outcome(model: Model, target: Target, device: Executor | None = None) -> Outcome:
     try:
-        result = lower_with_stock(open_draft(model), target)
+        result = lower_with_stock(open_draft(model), target, device)
     except Failure as failure:
         effect = Effect.WRONG_RESULT if failure.is_wrong_result else Effect.CRASH
         return Outcome(effect, failure.message, failure)

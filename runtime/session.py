@@ -14,6 +14,9 @@ from fxmend.diagnostics import InputError
 from fxmend.diagnostics.wording import counted
 from fxmend.runtime.pte.reader import Method, read_pte
 
+Calls = Sequence[tuple[str, Sequence[Any]]]
+"""Methods by name, each with its flat inputs."""
+
 
 class Session(Protocol):
     """A loaded program, or a model that stands in for one. It keeps its state between calls."""
@@ -35,8 +38,14 @@ class Executor(Protocol):
     def why_not(self) -> str | None:
         """Why it cannot run its backend's programs here, if so."""
 
-    def open(self, buffer: bytes, seconds: float) -> Session:
+    def open(self, buffer: bytes, seconds: float, has_state: bool = True) -> Session:
         """A call that takes longer than `seconds` counts as hung."""
+
+    def run(self, buffer: bytes, calls: Calls, seconds: float) -> list[list[Any]]:
+        """The results of calls that are all known beforehand, in one session."""
+
+    def milliseconds(self, buffer: bytes, method: str) -> float | None:
+        """The quickest call that it made of the method, where it measures them."""
 
 
 class RuntimeSession:

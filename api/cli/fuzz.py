@@ -29,6 +29,8 @@ def fuzz(
     ] = False,
     lower: Annotated[bool, Option(help="Check `lower` too, and not only `diagnose`.")] = True,
     format: FormatOption = Format.TEXT,
+    device: options.Device = None,
+    runner: options.Runner = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Hold diagnose and lower against unmodified ExecuTorch on random models."""
@@ -45,7 +47,8 @@ def fuzz(
 
         names = options.split(operators) if operators else None
         space = Space.of(names, 1, max_operators, corners=corners)
-        totals = run_campaign(parsed, space, seed, range(start, start + count), output, lower, show)
+        indices, where = range(start, start + count), {"device": device, "runner": runner}
+        totals = run_campaign(parsed, space, seed, indices, output, lower, show, **where)
     typer.echo(totals.model_dump_json(indent=2) if format is Format.JSON else totals)
     if not totals.ok:
         raise typer.Exit(1)

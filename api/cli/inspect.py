@@ -13,12 +13,15 @@ def inspect(
     program: Annotated[Path, typer.Argument(metavar="MODEL.pte", help="An ExecuTorch program.")],
     output_format: FormatOption = Format.TEXT,
 ) -> None:
-    """Show a program's methods, inputs, outputs, delegates, CPU kernels and planned memory."""
+    """Show a program's methods, delegates, kernels and memory, and what an app must ship."""
     from fxmend.runtime import read_pte
+    from fxmend.runtime.pte.needs import needs_of
     from fxmend.runtime.pte.render import render
 
     contents = read_pte(program)
     if output_format is Format.JSON:
-        typer.echo(json.dumps(contents.model_dump(), indent=2))
+        typer.echo(
+            json.dumps(contents.model_dump() | {"app": needs_of(contents).model_dump()}, indent=2)
+        )
     else:
         typer.echo(render(contents))

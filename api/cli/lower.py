@@ -66,6 +66,10 @@ def lower(
     ignore: options.Ignore = None,
     fail_on: options.FailOn = None,
     budget: options.Budget = 600.0,
+    timeout: options.Timeout = None,
+    device: options.Device = None,
+    runner: options.Runner = None,
+    app_qnn: options.AppQnn = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Repair, lower, execute and compare the model, and write the program."""
@@ -96,6 +100,10 @@ def lower(
             xnnpack_fallback=xnnpack_fallback,
             min_partition_operators=min_partition_operators,
             budget=budget,
+            timeout=timeout,
+            device=device,
+            runner=runner,
+            app_qnn=app_qnn,
             progress=progress,
         )
         lowered.save(output)

@@ -73,6 +73,19 @@ ReportFile = Annotated[
 Budget = Annotated[
     float, Option(metavar="SECONDS", min=0, help="The time allowed for the search for a fault.")
 ]
+Device = Annotated[
+    str | None,
+    Option("--device", metavar="DEVICE", help="Execute on runner:PATH, adb or adb:SERIAL."),
+]
+Runner = Annotated[
+    Path | None, Option(metavar="FILE", help="For adb: an ExecuTorch runner built for Android.")
+]
+AppQnn = Annotated[
+    str | None, Option(metavar="VERSION", help="The QNN that the app ships, such as 2.37.")
+]
+Timeout = Annotated[
+    float | None, Option(metavar="SECONDS", min=0.001, help="When one step counts as hung.")
+]
 Verbose = Annotated[
     bool, Option("--verbose", "-v", help="Show the log of ExecuTorch and QNN, and tracebacks.")
 ]

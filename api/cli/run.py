@@ -25,9 +25,12 @@ def run(
         Path | None,
         Option("--output", "-o", metavar="FILE", help="Save the outputs, as .pt or .npz."),
     ] = None,
+    timeout: options.Timeout = None,
+    device: options.Device = None,
+    runner: options.Runner = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Execute a .pte on this machine."""
+    """Execute a .pte on this machine or on a phone."""
     inputs = inputs or []
     methods = {each.name: each for each in read_pte(program).methods}
     steps: list[tuple[str, Path | None]] = [(method, None)] * bool(inputs or not sequence)
@@ -45,6 +48,7 @@ def run(
         from torch.utils._pytree import tree_leaves
 
         from fxmend.cli.tensor_files import read_calls, read_inputs, write_tensors
+        from fxmend.lowering.devices.choice import runner_on
         from fxmend.lowering.lowered import run_calls
 
         calls = [
@@ -53,7 +57,11 @@ def run(
             for values in (read_calls(path, methods[name]) if path else [read_inputs(inputs)])
         ]
         progress("executing")
-        answers = run_calls(program.read_bytes(), calls)
+        buffer, executor = program.read_bytes(), runner_on(device, runner)
+        answers = run_calls(buffer, calls, executor, timeout)
+    for name in dict.fromkeys(name for name, _ in calls):
+        if executor and (time := executor.milliseconds(buffer, name)) is not None:
+            tell(name, f"a call takes {time:.4g} ms on {executor.description}")
     for number, results in enumerate(answers, 1):
         for index, result in enumerate(results):
             echo(f"{f'call {number}, ' * bool(sequence)}output {index}: {_summary(result)}")

@@ -40,10 +40,16 @@ def verify(
     tolerance: options.Tolerance = None,
     metric: options.Metric = None,
     floor: options.Floor = None,
+    timeout: options.Timeout = None,
+    device: options.Device = None,
+    runner: options.Runner = None,
+    app_qnn: options.AppQnn = None,
+    fail_on: options.FailOn = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Execute a .pte, and compare its answers with the model's."""
     parsed = Target.parse(target) if target else None
+    settings = Settings.gather(None, None, fail_on) if fail_on else Settings()
     files = ModelFiles.check(model, inputs, None, samples, metric, floor)
     read_pte(program)
     check_outputs(output, reads=[*files.paths, program])
@@ -53,7 +59,15 @@ def verify(
         progress("executing")
         given = arguments.pop("validation", None)
         report = fxmend.verify(
-            **arguments, program=program, samples=given, target=parsed, tolerance=tolerance
+            **arguments,
+            program=program,
+            samples=given,
+            target=parsed,
+            tolerance=tolerance,
+            timeout=timeout,
+            device=device,
+            runner=runner,
+            app_qnn=app_qnn,
         )
     reporter.publish(report)
-    Settings().enforce(report)
+    settings.enforce(report)

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -14,6 +15,7 @@ import fxmend
 from fxmend.diagnostics import Effect, Finding, FxmendError, InputError, Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.backends.backend import backend_of
+from fxmend.lowering.devices.choice import runner_on
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.stock import stock_outcome
 from fxmend.passes.graph.capture import capture
@@ -36,8 +38,12 @@ def run_campaign(
     folder: Path,
     lower: bool = True,
     progress: Callable[[Verdict], None] = lambda _: None,
+    **where: Any,
 ) -> Tally:
-    """Append each verdict to the results in `folder`, and write a reproducer for each cause."""
+    """Append each verdict to the results in `folder`, and write a reproducer for each cause.
+
+    `where` holds `device` and `runner`, as `fxmend.lower` takes them.
+    """
     backend_of(target).require_toolchain()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -47,7 +53,7 @@ def run_campaign(
     verdicts: list[Verdict] = []
     try:
         for index in indices:
-            verdicts.append(judge(space.nth(seed, index), target, seed, index, lower))
+            verdicts.append(judge(space.nth(seed, index), target, seed, index, lower, **where))
             results.write(verdicts[-1].model_dump_json() + "\n")
             progress(verdicts[-1])
     finally:
@@ -59,8 +65,10 @@ def run_campaign(
     return totals
 
 
-def judge(recipe: Recipe, target: Target, seed: int, index: int, lower: bool = True) -> Verdict:
-    started = time.monotonic()
+def judge(
+    recipe: Recipe, target: Target, seed: int, index: int, lower: bool = True, **where: Any
+) -> Verdict:
+    started, device = time.monotonic(), runner_on(where.get("device"), where.get("runner"), target)
     verdict = Verdict(
         seed=seed,
         index=index,
@@ -73,7 +81,7 @@ def judge(recipe: Recipe, target: Target, seed: int, index: int, lower: bool = T
     try:
         with undisturbed():
             program = capture(*case).program
-            stock = stock_outcome(capture(program, case[1]), target)
+            stock = stock_outcome(capture(program, case[1]), target, device)
         verdict.stock, verdict.stock_detail = stock.effect or "right", stock.detail
         alarms = _diagnose(verdict, program, case, target)
     except ToolchainError:
@@ -81,7 +89,7 @@ def judge(recipe: Recipe, target: Target, seed: int, index: int, lower: bool = T
     except Exception as error:
         verdict.misses += (_raised("error", error),)
     else:
-        recovered = _lower(verdict, program, case, target) if lower else []
+        recovered = _lower(verdict, program, case, target, where) if lower else []
         if stock.failure and not alarms:
             verdict.misses += (_unforeseen(stock.failure, recovered, recipe),)
         elif not stock.failure:
@@ -104,14 +112,16 @@ def _diagnose(
     return alarms
 
 
-def _lower(verdict: Verdict, program: ExportedProgram, case: Case, target: Target) -> list[Finding]:
+def _lower(
+    verdict: Verdict, program: ExportedProgram, case: Case, target: Target, where: dict[str, Any]
+) -> list[Finding]:
     """Returns the findings of the faults that no rule knew."""
     module, inputs = case
     generator = torch.Generator().manual_seed(verdict.index)
     given = [inputs, *scaled_samples(module, inputs, GIVEN_SCALES, generator)]
     calls = [inputs, *scaled_samples(module, inputs, KEPT_BACK_SCALES, generator)]
     try:
-        lowered = fxmend.lower(program, inputs, target, calibration=given)
+        lowered = fxmend.lower(program, inputs, target, calibration=given, **where)
         report = lowered.report
         if not report.ok:
             raise FxmendError(next(f.message for f in report.findings if f.stands))

@@ -42,6 +42,11 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
         rows = wording.output_rows(report, verification)
         evidence = (Text(f"  {_inert(line)}") for line in wording.evidence(verification))
         yield [_headed("verification", verification.how), *evidence, *_table(rows)]
+    if report.app is not None:
+        needs = (
+            _headed(f"  {heading}", text, "") for heading, text in wording.need_rows(report.app)
+        )
+        yield [Text("the app needs", "bold"), *needs, *_table(wording.signature_rows(report.app))]
     yield list(_assumptions(report))
     yield [
         *(

@@ -56,6 +56,8 @@ class Backend:
     """Those arguments of `fxmend.lower` that are for this backend alone."""
     schema: str | None = None
     """What its compiler hands to flatc, as a path within ExecuTorch."""
+    alignment = 128
+    """Of the segments of a `.pte`, in bytes."""
     extra = "executorch"
     """The extra of fxmend that installs it."""
 
@@ -64,6 +66,10 @@ class Backend:
         require_executorch(self.extra)
 
     def notes(self) -> list[str]:
+        return []
+
+    def misfits(self, specs: list[Any], target: Target) -> list[tuple[str, str]]:
+        """Where a user's compiler specs and the target disagree, each with its way out."""
         return []
 
     def prepare(self, draft: Draft) -> None:
@@ -91,7 +97,7 @@ class Backend:
         """The draft that `lower` needs for a program that takes and gives codes."""
         return ends.without_conversions(draft)
 
-    def partitioners(self) -> list[Any]:
+    def partitioners(self, target: Target) -> list[Any]:
         return []
 
     def quantizer(self, target: Target, stock: bool, clips: bool = False) -> Any:
@@ -115,8 +121,8 @@ class Backend:
         from executorch.exir import to_edge_transform_and_lower as to_edge
 
         if options.stock:
-            return to_edge({name: program}, partitioner=self.partitioners()), Trace()
-        partitioners = list(map(honouring_pins, self.partitioners()))
+            return to_edge({name: program}, partitioner=self.partitioners(target)), Trace()
+        partitioners = list(map(honouring_pins, self.partitioners(target)))
         # The check refuses operators outside Core ATen even where the runtime has a kernel.
         config = EdgeCompileConfig(_check_ir_validity=False)
         return to_edge({name: program}, None, partitioners, compile_config=config), Trace()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from fxmend.lowering.backends.backend import LoweringOptions
+from fxmend.lowering.backends.backend import Backend, LoweringOptions
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of
 from fxmend.runtime.pte.reader import encoding_methods
@@ -20,7 +20,7 @@ Buffers = Mapping[str, tuple[str, Tensor]]
 
 
 def write(
-    file: IO[bytes], edges: dict[str, Any], options: LoweringOptions, passes: list[Any]
+    file: IO[bytes], edges: dict[str, Any], options: LoweringOptions, backend: Backend
 ) -> None:
     """The `edges` are used up."""
     from executorch.exir import ExecutorchBackendConfig
@@ -43,7 +43,12 @@ def write(
         _write_in_place(program)
     # Methods may be given one arena for activations, so even state of their own must lie apart.
     planning = MemoryPlanningPass(share_mutable_buffers=len(edges) > 1 and bool(started))
-    config = ExecutorchBackendConfig(passes, planning, emit_mutable_buffer_names=True)
+    config = ExecutorchBackendConfig(
+        backend.last_passes(options),
+        planning,
+        segment_alignment=backend.alignment,
+        emit_mutable_buffer_names=True,
+    )
     edge.to_executorch(config).write_to_file(file)
 
 

@@ -29,7 +29,7 @@ class Xnnpack(Backend):
             blocks.quantize_products(draft, target.numbers)
         blocks.quantize_tables(draft)
 
-    def partitioners(self) -> list[Any]:
+    def partitioners(self, target: Target) -> list[Any]:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
         return [XnnpackPartitioner()]

@@ -16,16 +16,18 @@ def verification_of(
     outputs: Sequence[OutputError],
     executed: Samples,
     where: str,
+    milliseconds: Mapping[str, float | None],
 ) -> Verification:
     own = [sample for sample in verifier.samples if sample.typical and not sample.probes]
     return Verification(
         executed=True,
-        how=f"executed on {where}, not on a device",
+        how=f"executed on {where}",
         outputs=tuple(outputs),
         reference=verifier.model.description,
         samples=len(own),
         executed_samples=sum(sample in executed for sample in own),
         metrics=tuple(filter(None, [verdict.metric])),
+        call_ms={name: time for name, time in milliseconds.items() if time is not None},
     )
 
 
@@ -41,4 +43,5 @@ def combined(parts: Mapping[str, Verification]) -> Verification:
     }
     for field in ("samples", "executed_samples"):
         update[field] = sum(getattr(part, field) for part in parts.values())
+    update["call_ms"] = {name: ms for part in parts.values() for name, ms in part.call_ms.items()}
     return min(parts.values(), key=lambda part: part.executed).model_copy(update=update)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from fxmend.lowering.failure import Stage
-from fxmend.lowering.worker.client import lease
+from fxmend.lowering.worker.client import lease, retried
 from fxmend.lowering.worker.operators import Kernels, kernels_for
 from fxmend.runtime.pte.reader import read_pte
-from fxmend.runtime.session import RuntimeSession
+from fxmend.runtime.session import Calls, RuntimeSession
 
 _loaded: list[RuntimeSession] = []
 """In a worker, the session that it serves."""
@@ -18,11 +19,28 @@ _loaded: list[RuntimeSession] = []
 
 @dataclass(frozen=True)
 class Host:
-    description: str = "this machine's CPU"
-    why_not: str | None = None
+    engine: str = "this machine's CPU"
 
-    def open(self, buffer: bytes, seconds: float) -> HostSession:
+    @property
+    def description(self) -> str:
+        return f"{self.engine}, not on a device"
+
+    @property
+    def why_not(self) -> str | None:
+        return None
+
+    def open(self, buffer: bytes, seconds: float, has_state: bool = True) -> HostSession:
         return HostSession(buffer, seconds)
+
+    def run(self, buffer: bytes, calls: Calls, seconds: float) -> list[list[Any]]:
+        def once() -> list[list[Any]]:
+            with contextlib.closing(self.open(buffer, seconds)) as session:
+                return [session.call(*call) for call in calls]
+
+        return retried(once)
+
+    def milliseconds(self, buffer: bytes, method: str) -> float | None:
+        return None  # an emulator's time says nothing of a device's
 
 
 class HostSession:

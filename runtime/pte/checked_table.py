@@ -67,8 +67,9 @@ class CheckedTable:
             raise Malformed(f"the name at byte {span.start:,} has no end")
         return self._data[span.start : span.stop].decode(errors="replace")
 
-    def byte_count(self, field: int) -> int:
-        return len(self._elements(field, 1))
+    def span(self, field: int) -> range:
+        """Where a vector of bytes lies in the file."""
+        return self._elements(field, 1)
 
     def table(self, field: int, what: str) -> CheckedTable:
         position = self.place(field)

@@ -11,7 +11,7 @@ import struct
 from collections import Counter
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flatbuffers.number_types import (
     Float64Flags,
@@ -40,6 +40,17 @@ class Value(BaseModel, frozen=True):
     """For integer codes: value = (code - zero_point) * scale."""
     zero_point: int | None = None
     number: float | None = Field(default=None, exclude=True)
+    order: tuple[int, ...] = Field(default=(), exclude=True)
+    """The axes as they lie in memory, outermost first."""
+
+    @property
+    def description(self) -> str:
+        if self.shape is None:
+            return self.kind
+        text = f"{self.dtype}{list(self.shape)}{' at most (dynamic)' * self.dynamic}"
+        return text + (
+            f", scale {self.scale:.9g}, zero point {self.zero_point}" if self.scale else ""
+        )
 
 
 class Delegate(BaseModel, frozen=True):
@@ -51,6 +62,8 @@ class Delegate(BaseModel, frozen=True):
     """The chip that a QNN blob was built for."""
     other_socs: tuple[str, ...] = ()
     """The further chips of a QNN blob that was built for several."""
+    qnn_version: str | None = None
+    """The QNN that compiled the blob."""
 
 
 class Held(BaseModel, frozen=True):
@@ -78,6 +91,8 @@ class Method(BaseModel, frozen=True):
     arenas: int = 1
     """State that methods share lies in the second."""
     state: tuple[Held, ...] = ()
+    index: int = Field(default=0, exclude=True)
+    """Its place in the file."""
 
 
 class ProgramFile(BaseModel, frozen=True):
@@ -85,6 +100,17 @@ class ProgramFile(BaseModel, frozen=True):
 
     size: int
     methods: tuple[Method, ...]
+    named_data: dict[str, int] = {}
+    """The sizes of what delegates keep outside their blobs, such as XNNPACK's weights."""
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(d.backend for m in self.methods for d in m.delegates))
+
+    @property
+    def socs(self) -> tuple[str, ...]:
+        chips = (soc for m in self.methods for d in m.delegates for soc in (d.soc, *d.other_socs))
+        return tuple(dict.fromkeys(filter(None, chips)))
 
     @property
     def calls(self) -> dict[str, Any]:
@@ -116,7 +142,7 @@ def read_pte(source: bytes | str | os.PathLike[str]) -> ProgramFile:
 
 # Each table's fields by their place in ExecuTorch's schemas, which only ever append.
 class _Program(IntEnum):
-    METHODS, CONSTANTS, INLINE_BLOBS, SEGMENTS = 1, 2, 3, 4
+    METHODS, CONSTANTS, INLINE_BLOBS, SEGMENTS, NAMED_DATA = 1, 2, 3, 4, 7
 
 
 class _Method(IntEnum):
@@ -128,7 +154,7 @@ class _Union(IntEnum):
 
 
 class _Tensor(IntEnum):
-    DTYPE, SIZES, ALLOCATION, DYNAMISM, EXTRA = 0, 2, 6, 8, 9
+    DTYPE, SIZES, ORDER, ALLOCATION, DYNAMISM, EXTRA = 0, 2, 3, 6, 8, 9
 
 
 class _Delegate(IntEnum):
@@ -139,6 +165,14 @@ class _QnnOptions(IntEnum):
     SOC, TARGETS = 0, 13
 
 
+class _Blobs(NamedTuple):
+    data: Bytes
+    spans: tuple[list[range], list[range]]
+    """Of those that lie inline, and of the segments."""
+
+
+# A QNN blob names its compiler's build in plain text, near its start.
+_QNN_BUILD, _QNN_BUILD_WITHIN = re.compile(rb"v(\d{1,2}\.\d{1,3}\.\d{1,3})\.\d{6}"), 1 << 16
 _CHAIN_INSTRUCTIONS = 2
 _KERNEL_CALL, _DELEGATE_CALL, _LAST_INSTRUCTION = 1, 2, 5
 _KINDS = (
@@ -204,14 +238,21 @@ def _read_program(data: Bytes) -> ProgramFile:
     ]
     _require_size(max((segments_start + at + n for at, n in spans if n), default=0), size)
     for constant in program.tables(_Program.CONSTANTS):
-        constant.byte_count(0)  # Only to see that it lies inside the file.
-    inline_sizes = [blob.byte_count(0) for blob in program.tables(_Program.INLINE_BLOBS)]
-    blob_sizes = (inline_sizes, [length for _, length in spans])
-
-    methods = tuple(_read_method(each, blob_sizes) for each in program.tables(_Program.METHODS))
+        constant.span(0)  # Only to see that it lies inside the file.
+    inline = [blob.span(0) for blob in program.tables(_Program.INLINE_BLOBS)]
+    segments = [range(segments_start + at, segments_start + at + n) for at, n in spans]
+    blobs = _Blobs(data, (inline, segments))
+    methods = tuple(
+        _read_method(each, index, blobs)
+        for index, each in enumerate(program.tables(_Program.METHODS))
+    )
     if not methods:
         raise Malformed("it has no methods")
-    return ProgramFile(size=size, methods=_with_encodings(methods))
+    named = {
+        each.text(0): len(item_at(segments, each.number(1, Uint32Flags), "segment"))
+        for each in program.tables(_Program.NAMED_DATA)
+    }
+    return ProgramFile(size=size, methods=_with_encodings(methods), named_data=named)
 
 
 def encoding_methods(method: str, role: str, index: int) -> tuple[str, str]:
@@ -247,13 +288,13 @@ def _require_size(needed: int, size: int) -> None:
         raise Malformed(f"it should have at least {needed:,} bytes, and has {size:,}")
 
 
-def _read_method(method: CheckedTable, blob_sizes: tuple[list[int], list[int]]) -> Method:
+def _read_method(method: CheckedTable, index: int, blobs: _Blobs) -> Method:
     values = method.tables(_Method.VALUES)
     inputs, outputs = (
         tuple(_read_value(values.at(i, "value")) for i in method.numbers(field, Int32Flags))
         for field in (_Method.INPUTS, _Method.OUTPUTS)
     )
-    delegates = tuple(_read_delegate(each, blob_sizes) for each in method.tables(_Method.DELEGATES))
+    delegates = tuple(_read_delegate(each, blobs) for each in method.tables(_Method.DELEGATES))
     kernels = [
         ".".join(filter(None, (operator.text(0), operator.text(1))))
         for operator in method.tables(_Method.OPERATORS)
@@ -272,6 +313,7 @@ def _read_method(method: CheckedTable, blob_sizes: tuple[list[int], list[int]]) 
         kernel_calls=calls[_KERNEL_CALL],
         planned_bytes=sum(buffer_sizes),
         arenas=len(buffer_sizes),
+        index=index,
         state=tuple({held.name: held for held in map(_read_held, values) if held}.values()),
     )
 
@@ -320,22 +362,27 @@ def _read_value(value: CheckedTable) -> Value:
         kind=kind,
         dtype=_DTYPES.get(dtype, f"dtype {dtype}"),
         shape=shape,
+        order=tuple(tensor.numbers(_Tensor.ORDER, Uint8Flags)),
         dynamic=bool(tensor.number(_Tensor.DYNAMISM, Uint8Flags)),
     )
 
 
-def _read_delegate(delegate: CheckedTable, blob_sizes: tuple[list[int], list[int]]) -> Delegate:
+def _read_delegate(delegate: CheckedTable, blobs: _Blobs) -> Delegate:
     blob = delegate.table(_Delegate.BLOB, "a delegate's blob")
-    sizes = item_at(blob_sizes, blob.number(0, Uint8Flags), "blob location")
+    spans = item_at(blobs.spans, blob.number(0, Uint8Flags), "blob location")
+    span = item_at(spans, blob.number(1, Uint32Flags), "blob")
     chips = [
         chip
         for spec in delegate.tables(_Delegate.COMPILE_SPECS)
         if spec.text(0) == "qnn_compile_spec"
         for chip in _read_chips(spec.nested(1))
     ]
+    head = span[:_QNN_BUILD_WITHIN]
+    build = _QNN_BUILD.search(blobs.data, head.start, head.stop) if chips else None
     return Delegate(
+        qnn_version=build[1].decode() if build else None,
         backend=delegate.text(_Delegate.BACKEND),
-        size=item_at(sizes, blob.number(1, Uint32Flags), "blob"),
+        size=len(span),
         soc=chips[0] if chips else None,
         other_socs=tuple(chips[1:]),
     )

@@ -6,8 +6,10 @@ from fxmend.diagnostics import Target
 from fxmend.diagnostics.target import installed_executorch
 from fxmend.lowering.backends.backend import Backend, LoweringOptions
 from fxmend.lowering.backends.qnn.caches import with_caches_inside
+from fxmend.lowering.backends.qnn.specs import CheckSpecs
 from fxmend.lowering.quantization.ends import Ends
 from fxmend.lowering.toolchain import find
+from fxmend.lowering.worker.client import submit
 from fxmend.lowering.worker.host import Host
 from fxmend.passes.fold_qdq.rules import float_regions
 from fxmend.passes.graph.draft import Draft
@@ -15,10 +17,13 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.qdq import is_quantized
 from fxmend.passes.rules.data_dependent import sized_by_data
 
+_SPEC_SECONDS = 120
+
 
 class Qnn(Backend):
     executor = Host("the x86 HTP emulator")
-    options = ("compiler_specs", "xnnpack_fallback", "share_weights")
+    options = ("compiler_specs", "xnnpack_fallback", "share_weights", "app_qnn")
+    alignment = 256
     schema = "backends/qualcomm/serialization/qc_compiler_spec.fbs"
     extra = "qnn"
 
@@ -32,6 +37,9 @@ class Qnn(Backend):
             f" {installed_executorch()} the repaired model went through the stock passes."
         )
         return [] if find.is_tested_executorch() else [note]
+
+    def misfits(self, specs: list[Any], target: Target) -> list[tuple[str, str]]:
+        return submit(CheckSpecs(specs, target), _SPEC_SECONDS)
 
     def prepare(self, draft: Draft) -> None:
         for node in draft.analysis(sized_by_data):

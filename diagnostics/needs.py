@@ -1,0 +1,49 @@
+"""What an app must link and ship to run a program."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel
+
+from fxmend.diagnostics.target import socs
+
+ANDROID_PACKAGE_QNN = "2.37"
+"""The QNN that ExecuTorch's Android package depends on, as its release workflow has it for 1.5."""
+
+
+class Signature(BaseModel, frozen=True):
+    """A method's flat inputs and outputs, each as in `float32[1, 3]`, and its memory."""
+
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    planned_bytes: int
+
+
+class AppNeeds(BaseModel, frozen=True):
+    size: int
+    """Of the `.pte`, in bytes."""
+    backends: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+    """ExecuTorch's CMake targets for the backends and the kernels."""
+    operators: tuple[str, ...] = ()
+    """For a selective build."""
+    qnn_version: str | None = None
+    """That of the compiler. The app's must be no older."""
+    qnn_libraries: tuple[str, ...] = ()
+    """By their paths in the QNN SDK."""
+    methods: tuple[Signature, ...] = ()
+
+
+def qnn_libraries_for(soc: str) -> tuple[str, ...]:
+    if soc not in socs():
+        return ()
+    htp = socs()[soc].htp
+    on_cpu = ("libQnnHtp.so", "libQnnSystem.so", f"libQnnHtpV{htp}Stub.so")
+    skeleton = f"lib/hexagon-v{htp}/unsigned/libQnnHtpV{htp}Skel.so"
+    return (*(f"lib/aarch64-android/{name}" for name in on_cpu), skeleton)
+
+
+def is_older(app: str, compiler: str) -> bool:
+    """By major and minor version."""
+    ours, theirs = ([int(n) for n in v.removeprefix("v").split(".")[:2]] for v in (app, compiler))
+    return ours < theirs

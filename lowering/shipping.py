@@ -1,0 +1,39 @@
+"""What stands between a right program and the app that is to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fxmend.diagnostics import Effect, Finding, Report
+from fxmend.diagnostics.needs import is_older
+from fxmend.runtime.pte.needs import needs_of
+from fxmend.runtime.pte.reader import ProgramFile
+
+OLDER_QNN = (
+    "APP001",
+    Effect.DEVICE_RISK,
+    "The app's QNN is older than the one that compiled the program, and will refuse to load it.",
+)
+UNFIT_SPECS = (
+    "APP002",
+    Effect.DEVICE_RISK,
+    "The given compiler specs disagree with the target, or ask for what the program lacks.",
+)
+
+
+def with_needs(
+    report: Report, file: ProgramFile, app_qnn: str | None, misfits: Iterable[tuple[str, str]] = ()
+) -> Report:
+    """`misfits` are those of the compiler specs, each with its way out."""
+    app, found = needs_of(file), [_finding(UNFIT_SPECS, *misfit) for misfit in misfits]
+    if app_qnn and app.qnn_version and is_older(app_qnn, app.qnn_version):
+        message = f"the app has QNN {app_qnn}, and QNN {app.qnn_version} compiled the program"
+        way_out = (
+            f"Ship QNN {app.qnn_version} or newer, or lower with QNN_SDK_ROOT at the app's SDK."
+        )
+        found.append(_finding(OLDER_QNN, message, way_out))
+    return report.model_copy(update={"app": app, "findings": (*report.findings, *found)})
+
+
+def _finding(kind: tuple[str, Effect, str], message: str, way_out: str) -> Finding:
+    return Finding(code=kind[0], effect=kind[1], message=message, help=way_out)
