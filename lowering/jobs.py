@@ -176,7 +176,7 @@ def warm_up() -> None:
     import executorch.runtime  # noqa: F401
 
     # A backend that cannot be imported fails the jobs that need it, and no others.
-    for target in map(Target.parse, ("qnn:SM8650:8a8w", "xnnpack:int8")):
+    for target in map(Target.parse, ("qnn:SM8650:8a8w", "xnnpack:int8", "vulkan")):
         with contextlib.suppress(Exception):
             backend_of(target).partitioners(target)
             backend_of(target).quantizer(target, False)

@@ -81,3 +81,24 @@ def code_on_demand() -> Iterator[None]:
 
     with mock.patch.object(GraphModule, "recompile", later):
         yield
+
+
+@contextlib.contextmanager
+def patterns_on_demand() -> Iterator[None]:
+    """Vulkan exports two rotary embeddings to look for. Each has a `cat` and four products."""
+    from executorch.backends.vulkan import patterns
+
+    def guarded(search: Any) -> Any:
+        def only_if_needed(*arguments: Any) -> Any:
+            names = [getattr(node.target, "__name__", "") for node in arguments[-1].graph.nodes]
+            may_match = "aten.cat.default" in names and names.count("aten.mul.Tensor") >= 4
+            with contextlib.ExitStack() as stack:
+                for entry in () if may_match else patterns.fusable_patterns.values():
+                    stack.enter_context(mock.patch.object(entry, "get_graphs_fn", None))
+                return search(*arguments)
+
+        return only_if_needed
+
+    searches = ("get_all_fusable_subgraphs", "replace_all_fusable_subgraphs")
+    with mock.patch.multiple(patterns, **{s: guarded(getattr(patterns, s)) for s in searches}):
+        yield
