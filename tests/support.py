@@ -1,5 +1,7 @@
 """What the tests share."""
 
+from dataclasses import dataclass
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -70,3 +72,22 @@ def quantized_by_stock(model, inputs, target):
     with undisturbed():
         attempt = Attempt(Target.parse(target), LoweringOptions(stock=True))
         return attempt.quantize(open_draft(capture(model, inputs))).finish()
+
+
+@dataclass
+class Specs:
+    """A job that makes compiler specs, since only a worker can import the QNN backend."""
+
+    soc: str
+    htp: dict
+    stage = "lower"
+
+    def run(self):
+        from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+        from executorch.backends.qualcomm.utils import utils
+
+        shared = self.htp.pop("shared_buffer", False)
+        options = utils.generate_htp_compiler_spec(**self.htp)
+        return utils.generate_qnn_executorch_compiler_spec(
+            QcomChipset[self.soc], options, shared_buffer=shared
+        )
