@@ -223,11 +223,13 @@ def verify(
     device: str | None = None,
     runner: str | os.PathLike[str] | None = None,
     app_qnn: str | None = None,
+    layers: bool = False,
 ) -> Report:
     """Execute any `.pte` on the samples, in order, and compare its answers with the model's.
 
     `program` is a path or the bytes. The target is read from it, as a float one: give that of a
-    quantized program. The other arguments mean what they mean to `lower`.
+    quantized program. With `layers`, the tensors inside it are compared too, and the report names
+    the first that departs. The other arguments mean what they mean to `lower`.
     """
     from fxmend.lowering.given_program import target_of, verify_program
     from fxmend.lowering.settings import Settings
@@ -239,11 +241,12 @@ def verify(
     target = Target.parse(target) if target else target_of(file)
     options: dict[str, Any] = {"tolerance": tolerance, "metric": metric, "timeout": timeout}
     options |= {"device": device, "runner": runner, "app_qnn": app_qnn}
-    settings = Settings.checked(target=target, pipeline=Pipeline((), ()), **options)
+    pipeline = pipeline_for(target, None, (), (), ())
+    settings = Settings.checked(target=target, pipeline=pipeline, layers=layers, **options)
     buffer = (
         Path(program).read_bytes() if isinstance(program, str | os.PathLike) else bytes(program)
     )
-    if not settings.device:
+    if layers or not settings.device:
         _prepare(target)
     with undisturbed():
         given = inputs, kwargs, dynamic_shapes, samples

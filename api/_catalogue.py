@@ -37,6 +37,7 @@ from fxmend.passes.rules.rank import Ranks
 from fxmend.passes.rules.recomposed import Recomposed
 from fxmend.passes.rules.reductions import Reductions
 from fxmend.passes.rules.resizing import Resizing
+from fxmend.passes.rules.vulkan import Vulkan
 
 T = TypeVar("T")
 # Where a node breaks several rules, the first one's fix is applied first.
@@ -66,6 +67,7 @@ PASSES: tuple[Pass, ...] = (
     Blocks(),
     LayoutTransform(),
     Ranks(),
+    Vulkan(),
     Delegation(),
     Annotation(),
     FoldQDQ(),

@@ -72,6 +72,6 @@ BACKENDS = {
         takes_dynamic_shapes=False,
     ),
     "xnnpack": Capabilities((FP32, INT8, DA8W8, DA8W4), takes_channels_last=False),
-    "vulkan": Capabilities((FP32, FP16)),
+    "vulkan": Capabilities((FP32, FP16), takes_channels_last=False),
     "portable": Capabilities((FP32,), delegates=False),
 }

@@ -100,6 +100,21 @@ class OutputError(BaseModel, frozen=True):
     """The share of equal integers or, for what looks like logits, of equal top classes."""
 
 
+class Layer(BaseModel, frozen=True):
+    """A tensor inside a program, against the model's. Ratios are in dB."""
+
+    node: str
+    op: str
+    source: Source = Source()
+    db: float
+    """All its error, inherited or not."""
+    own_db: float
+    """The error that is made here: against the model's operator on the program's operands."""
+    departs: bool = False
+    """Whether that is more than the precision allows."""
+    method: str = "forward"
+
+
 class MetricScore(BaseModel, frozen=True):
     """The mean of the user's own measure over the samples."""
 
@@ -235,6 +250,11 @@ class Report(BaseModel, frozen=True):
     quantized_io: tuple[Coded, ...] = ()
     state: tuple[StateBuffer, ...] = ()
     app: AppNeeds | None = None
+    layers: tuple[Layer, ...] = ()
+
+    @property
+    def first_departure(self) -> Layer | None:
+        return next((layer for layer in self.layers if layer.departs), None)
 
     @property
     def ok(self) -> bool:
@@ -288,7 +308,7 @@ def joined(reports: Mapping[str, Report]) -> Report:
             for name, report in reports.items()
             for item in getattr(report, field)
         )
-        for field in ("findings", "graph", "passes", "assumptions", "lifted")
+        for field in ("findings", "graph", "passes", "assumptions", "lifted", "layers")
     }
     for field in ("unchecked", "notes"):
         update[field] = tuple(dict.fromkeys(item for r in every for item in getattr(r, field)))

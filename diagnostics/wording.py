@@ -20,6 +20,7 @@ from fxmend.diagnostics.report import (
     Verification,
 )
 
+_WORST_LAYERS = 5
 _OUTCOMES = {
     Status.REPAIRED: "repaired",
     Status.MOVED_TO_CPU: "moved to the CPU",
@@ -208,6 +209,35 @@ def output_rows(report: Report, verification: Verification) -> list[tuple[str, .
     ]
     filled = [any(column) for column in zip(*rows, strict=True)]
     return [tuple(itertools.compress(row, filled)) for row in (heading, *rows)]
+
+
+def layer_summary(report: Report) -> str:
+    compared = f"{counted(len(report.layers), 'tensor')} compared"
+    if first := report.first_departure:
+        where = ", ".join(filter(None, (first.node, place(first.source, first.method))))
+        return f"{compared}; the first that departs is {where}"
+    return f"{compared}; none departs by itself{'' if report.ok else ', so the error builds up'}"
+
+
+def layer_rows(report: Report) -> list[tuple[str, ...]]:
+    """A table of the layers that make the most error, in their order, and of the last."""
+    by_error = sorted(report.layers, key=lambda layer: (not layer.departs, layer.own_db))
+    shown = {
+        *by_error[:_WORST_LAYERS],
+        *filter(None, [report.first_departure]),
+        *report.layers[-1:],
+    }
+    heading: tuple[str, ...] = ("tensor", "error made here", "with what it inherits", "source")
+    return [heading] + [
+        (
+            layer.node,
+            decibels(layer.own_db) + " (departs)" * layer.departs,
+            decibels(layer.db),
+            place(layer.source, layer.method),
+        )
+        for layer in report.layers
+        if layer in shown
+    ]
 
 
 def lifted_rows(report: Report) -> list[tuple[str, ...]]:

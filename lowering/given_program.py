@@ -10,14 +10,15 @@ from fxmend.diagnostics import Effect, InputError, Report, Status, Target
 from fxmend.diagnostics.report import Placement, Verification, joined
 from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.failure import Failure
+from fxmend.lowering.layers.trace import Tracer
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.settings import Settings
 from fxmend.lowering.shipping import with_needs
 from fxmend.lowering.state import State
-from fxmend.lowering.verification.samples import each_answer
+from fxmend.lowering.verification.samples import Samples, each_answer, scenarios
 from fxmend.lowering.verification.summary import combined, verification_of
 from fxmend.lowering.verification.unseen import integer_probes, padded_inputs
-from fxmend.lowering.verification.verdict import Limits, Metric, Verdict
+from fxmend.lowering.verification.verdict import Limits, Readings, Verdict
 from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.checking.findings import outline
 from fxmend.passes.graph.capture import Model
@@ -31,6 +32,7 @@ _WAY_OUT = (
     "`fxmend lower` makes a program that is checked, and mended where it fails. If this one is"
     " quantized, give its target, whose limits then hold."
 )
+_ASK_WHERE = " With layers=True or --layers, the report names the layer that departs."
 _SHARE_IT = "Use `fxmend lower`, or MemoryPlanningPass(share_mutable_buffers=True)."
 
 
@@ -61,7 +63,7 @@ def verify_program(
     state = State(models)
     reports = {
         name: _verify(
-            state, buffer, in_file[name], dataclasses.replace(attempt, method=name), settings.metric
+            state, buffer, in_file[name], dataclasses.replace(attempt, method=name), settings
         )
         for name in models
     }
@@ -78,7 +80,7 @@ def verify_program(
 
 
 def _verify(
-    state: State, buffer: bytes, method: Method, attempt: Attempt, metric: Metric | None
+    state: State, buffer: bytes, method: Method, attempt: Attempt, settings: Settings
 ) -> Report:
     draft, target = state.drafts[method.name], attempt.target
     executor = attempt.executor
@@ -97,14 +99,15 @@ def _verify(
         if is_lossy
         else Limits.of(draft, target, attempt.tolerance)
     )
-    verifier = Verifier(draft, dataclasses.replace(limits, metric=metric), calibrates=False)
+    verifier = Verifier(
+        draft, dataclasses.replace(limits, metric=settings.metric), calibrates=False
+    )
     samples = [sample for sample in verifier.samples if not sample.probes]
-    assumptions = []
+    assumptions, readings = [], {}
     try:
         session = state.primed(method.name, attempt.open(buffer, draft))
-        verdict = verifier.verdict(
-            verifier.read(samples, each_answer(session, samples, method.name))
-        )
+        readings = verifier.read(samples, each_answer(session, samples, method.name))
+        verdict = verifier.verdict(readings)
     except Failure as crash:
         verdict = Verdict(failure=crash)
     else:
@@ -114,9 +117,22 @@ def _verify(
         assumptions = list(
             verifier.failed(probes, functools.partial(attempt.execute, buffer, draft))
         )
-    found = []
+    found, layers, notes = [], [], list(verifier.notes)
+    if settings.layers and readings:
+        tracer = Tracer(
+            draft,
+            attempt,
+            settings.pipeline,
+            state.before[method.name],
+            _up_to_the_fault(verifier, readings),
+        )
+        trace = tracer.trace(buffer, bool(verdict.failure))
+        layers, notes = trace.layers, [*notes, trace.note]
     if failure := verdict.failure:
-        found.append(findings.met(None, failure, status=Status.FOUND, help=_WAY_OUT))
+        first = next((layer.node for layer in layers if layer.departs), None)
+        node = next((node for node in draft.operations if node.name == first), None)
+        way_out = _WAY_OUT + _ASK_WHERE * (failure.is_wrong_result and not settings.layers)
+        found.append(findings.met(node, failure, status=Status.FOUND, help=way_out))
     where = executor.description, {method.name: executor.milliseconds(buffer, method.name)}
     checked = verification_of(verifier, verdict, verdict.outputs, samples, *where)
     if failure and found[0].effect is Effect.CRASH:
@@ -125,8 +141,17 @@ def _verify(
         command="verify",
         target=target,
         findings=tuple(found),
-        notes=tuple(verifier.notes),
+        notes=tuple(notes),
+        layers=tuple(layers),
         verification=checked,
         assumptions=tuple(assumptions),
         graph=outline(draft),
     )
+
+
+def _up_to_the_fault(verifier: Verifier, readings: Readings) -> Samples:
+    """The first sample that fails or else the worst, after those that set its state."""
+    failing = (s for s, reading in readings.items() if verifier.verdict({s: reading}).failure)
+    sample = next(failing, None) or min(readings, key=lambda each: readings[each].db)
+    scenario = next(s for s in scenarios(list(readings), verifier.with_state) if sample in s)
+    return scenario[: scenario.index(sample) + 1]

@@ -25,6 +25,7 @@ class Settings(BaseModel, frozen=True):
     pipeline: InstanceOf[Pipeline]
     verify: bool = True
     strict: bool = False
+    layers: bool = False
     tolerance: float | None = Field(default=None, allow_inf_nan=False)
     metric: tuple[Callable[[Any, Any], Any], FiniteFloat] | None = None
     mixed_precision: bool = True

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fxmend.passes.forms import kernels
-from fxmend.passes.forms.pieces import around_axis, take, triangle
+from fxmend.passes.forms.pieces import around_axis, one_hot, take, triangle
 from fxmend.passes.graph.ops import aten
 from fxmend.passes.rules.sorting import bucketize, sort_by_topk
 
@@ -53,11 +53,6 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
     return result if keepdim else result.reshape(x.sum(dims).shape)
 
 
-def _one_hot(x: Tensor, classes: int) -> Tensor:
-    hits = x.reshape(-1, 1).to(torch.int32) == torch.arange(classes, dtype=torch.int32)[None]
-    return hits.to(torch.int32).to(torch.int64).reshape(*x.shape, classes)
-
-
 def _fmod(x: Tensor, other: Any) -> Tensor:
     return x - (x / other).trunc() * other
 
@@ -79,7 +74,7 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.logical_or.default: lambda x, other: _truth(x) | _truth(other),
     aten.logical_xor.default: lambda x, other: _truth(x) ^ _truth(other),
     aten.logsumexp.default: _logsumexp,
-    aten.one_hot.default: _one_hot,
+    aten.one_hot.default: one_hot,
     aten.softshrink.default: lambda x, lambd: x - x.clamp(-lambd, lambd),
     aten.sort.default: sort_by_topk,
     aten.sort.stable: lambda x, *, stable, dim, descending: sort_by_topk(x, dim, descending),

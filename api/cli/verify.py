@@ -40,6 +40,10 @@ def verify(
     tolerance: options.Tolerance = None,
     metric: options.Metric = None,
     floor: options.Floor = None,
+    layers: Annotated[
+        bool,
+        Option("--layers", help="Compare the tensors inside, and name the first that departs."),
+    ] = False,
     timeout: options.Timeout = None,
     device: options.Device = None,
     runner: options.Runner = None,
@@ -64,6 +68,7 @@ def verify(
             samples=given,
             target=parsed,
             tolerance=tolerance,
+            layers=layers,
             timeout=timeout,
             device=device,
             runner=runner,

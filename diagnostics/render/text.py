@@ -42,6 +42,11 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
         rows = wording.output_rows(report, verification)
         evidence = (Text(f"  {_inert(line)}") for line in wording.evidence(verification))
         yield [_headed("verification", verification.how), *evidence, *_table(rows)]
+    if report.layers:
+        yield [
+            _headed("layers", wording.layer_summary(report)),
+            *_table(wording.layer_rows(report)),
+        ]
     if report.app is not None:
         needs = (
             _headed(f"  {heading}", text, "") for heading, text in wording.need_rows(report.app)

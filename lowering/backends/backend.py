@@ -33,6 +33,7 @@ class LoweringOptions:
     share_weights: bool = False
     state_inside: tuple[str, ...] = ()
     """The buffers that the delegate keeps."""
+    dumps_tensors: bool = False
 
 
 @dataclass
@@ -56,6 +57,8 @@ class Backend:
     """Those arguments of `fxmend.lower` that are for this backend alone."""
     schema: str | None = None
     """What its compiler hands to flatc, as a path within ExecuTorch."""
+    dumps_tensors = False
+    """Whether it can compile a delegate that gives its tensors to ETDump."""
     alignment = 128
     """Of the segments of a `.pte`, in bytes."""
     extra = "executorch"
@@ -100,6 +103,9 @@ class Backend:
     def partitioners(self, target: Target) -> list[Any]:
         return []
 
+    def own_partitioners(self, target: Target) -> list[Any]:
+        return list(map(honouring_pins, self.partitioners(target)))
+
     def quantizer(self, target: Target, stock: bool, clips: bool = False) -> Any:
         """`clips` says whether ranges may leave outliers out."""
         raise NotImplementedError
@@ -122,7 +128,7 @@ class Backend:
 
         if options.stock:
             return to_edge({name: program}, partitioner=self.partitioners(target)), Trace()
-        partitioners = list(map(honouring_pins, self.partitioners(target)))
+        partitioners = self.own_partitioners(target)
         # The check refuses operators outside Core ATen even where the runtime has a kernel.
         config = EdgeCompileConfig(_check_ir_validity=False)
         return to_edge({name: program}, None, partitioners, compile_config=config), Trace()

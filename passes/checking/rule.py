@@ -101,6 +101,8 @@ class Rule(BaseModel, frozen=True):
     remedy: str = "rewrites it"
     """What the fix does, to follow the words "fxmend repair"."""
     exact: bool = True
+    certain: bool = True
+    """False for a fault that may be gone in the runtime that the app has."""
     stops_lowering: bool = False
     """No way of lowering mends it, so `lower` refuses a model in which it stands."""
     help: str = "Write the operator another way, or let `fxmend lower` find a form that works."
@@ -132,3 +134,4 @@ class Rule(BaseModel, frozen=True):
 QNN = Scope(backend="qnn")
 QNN_FLOAT = Scope(backend="qnn", quantized=False)
 QNN_QUANTIZED = Scope(backend="qnn", quantized=True)
+VULKAN = Scope(backend="vulkan")

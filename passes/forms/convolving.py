@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.passes.checking.call import Call
-from fxmend.passes.forms.pieces import raised
+from fxmend.passes.forms.pieces import gathered, raised
 from fxmend.passes.graph.tensors import per_axis
 from fxmend.passes.rewriting.rewrite import Rewrite
 
@@ -75,3 +77,21 @@ def biased(result: Tensor, bias: Tensor | None, axes: int) -> Tensor:
 
 def with_explicit_padding(call: Call) -> Rewrite:
     return by_geometry(convolved, call)
+
+
+def by_products(x: Tensor, weight: Tensor, bias: Any, geometry: Geometry) -> Tensor:
+    """A 1-D or 2-D convolution as one batched product of each group's filters and its windows."""
+    stride, margins, dilation, groups = geometry
+    axes, kernel = len(stride), weight.shape[2:]
+    batch, x = x.shape[: -axes - 1], padded(x, margins)
+    counts = []
+    for dim in range(-axes, 0):
+        starts = torch.arange(0, int(x.shape[dim]) - dilation[dim] * (kernel[dim] - 1), stride[dim])
+        x = gathered(x, dim, dilation[dim] * torch.arange(kernel[dim])[:, None] + starts)
+        counts.append(len(starts))
+    if axes == 2:
+        x = x.reshape(-1, counts[0], kernel[1], counts[1]).transpose(1, 2)
+    windows = x.reshape(math.prod(batch) * groups, -1, math.prod(counts))
+    filters = weight.reshape(groups, -1, windows.shape[1])
+    filters = filters if math.prod(batch) == 1 else filters.repeat(math.prod(batch), 1, 1)
+    return biased(filters.bmm(windows).reshape(*batch, -1, *counts), bias, axes)

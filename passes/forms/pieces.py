@@ -106,3 +106,13 @@ def triangle(keep: Callable[..., Tensor], x: Tensor, diagonal: int) -> Tensor:
 def fenced(x: Tensor) -> Tensor:
     """The same tensor behind a reshape, which ExecuTorch's passes do not look through."""
     return x.reshape(-1).reshape(x.shape)
+
+
+def behind_an_axis(x: Tensor) -> Tensor:
+    """As `fenced`, for a tensor of any rank."""
+    return x.unsqueeze(0).squeeze(0)
+
+
+def one_hot(x: Tensor, classes: int) -> Tensor:
+    hits = x.reshape(-1, 1).to(torch.int32) == torch.arange(classes, dtype=torch.int32)[None]
+    return hits.to(torch.int32).to(torch.int64).reshape(*x.shape, classes)

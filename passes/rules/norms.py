@@ -24,14 +24,14 @@ from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.constants import weights_of
 from fxmend.passes.rules.quantizer import by_loss
 
-_BATCH_NORMS = ops("batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit")
-_GROUP_NORMS = ops("group_norm native_group_norm")
+BATCH_NORMS = ops("batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit")
+GROUP_NORMS = ops("group_norm native_group_norm")
 _LAYER_NORMS = ops("layer_norm native_layer_norm rms_norm")
 # The relative errors from which a result counts as wrong, and from which it is mended anyway.
 _WRONG, _WORTH_MENDING = 0.03, 1e-3
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
     if weight is not None:
         x = x * per_channel(weight, x.dim())
     return x if bias is None else x + per_channel(bias, x.dim())
@@ -41,7 +41,7 @@ def _by_running_statistics(
     x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
     scale = torch.rsqrt(variance + eps) * (1 if weight is None else weight)
-    return _affine(x, scale, (0 if bias is None else bias) - mean * scale)
+    return affine(x, scale, (0 if bias is None else bias) - mean * scale)
 
 
 def by_running_statistics(call: Call) -> Rewrite:
@@ -79,7 +79,7 @@ class BatchNormStatistics(Rule):
     """
 
     code: str = "NRM001"
-    ops: Ops = _BATCH_NORMS
+    ops: Ops = BATCH_NORMS
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
     remedy: str = "multiplies and adds"
@@ -130,7 +130,7 @@ class BatchStatistics(Rule):
     """For a batch norm without running statistics, the builder takes momentum and eps for them."""
 
     code: str = "NRM002"
-    ops: Ops = _BATCH_NORMS
+    ops: Ops = BATCH_NORMS
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
     remedy: str = "normalizes each channel of the whole batch with a group norm"
@@ -149,7 +149,7 @@ def _over_batch(x: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
     by_channel = x.transpose(0, 1)
     image = by_channel.reshape(1, x.shape[1], x.shape[0], -1)
     normal = torch.group_norm(image, x.shape[1], None, None, eps)
-    return _affine(normal.reshape(by_channel.shape).transpose(0, 1), weight, bias)
+    return affine(normal.reshape(by_channel.shape).transpose(0, 1), weight, bias)
 
 
 class InstanceNormArguments(Rule):
@@ -221,7 +221,7 @@ def _group_norm_4d(
         image = torch.group_norm(image, groups, weight.clone(), bias, eps)
     else:
         # Export drops trailing defaults, and the annotator reads the weights all the same.
-        image = _affine(torch.group_norm(image, groups, None, None, eps, False), weight, bias)
+        image = affine(torch.group_norm(image, groups, None, None, eps, False), weight, bias)
     return image if x.dim() == 4 else image.reshape(x.shape)
 
 
@@ -229,7 +229,7 @@ class GroupNormRank(Rule):
     """Below rank 4, QNN's group norm mixes the samples of a batch. It refuses rank 5."""
 
     code: str = "NRM004"
-    ops: Ops = _GROUP_NORMS
+    ops: Ops = GROUP_NORMS
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
     remedy: str = "reshapes the tensor to rank 4 around it"
@@ -312,7 +312,7 @@ def _over_rows(
     if inside:
         flat = (None if weight is None else weight.reshape(width) for weight in weights)
         return normalize(rows, (width,), *flat, eps=eps).reshape(x.shape)
-    return _affine(normalize(rows, (width,), eps=eps), *weights).reshape(x.shape)
+    return affine(normalize(rows, (width,), eps=eps), *weights).reshape(x.shape)
 
 
 class BatchNormsInARow(Rule):
@@ -322,7 +322,7 @@ class BatchNormsInARow(Rule):
     """
 
     code: str = "NRM006"
-    ops: Ops = _BATCH_NORMS
+    ops: Ops = BATCH_NORMS
     effect: Effect = Effect.CRASH
     scope: Scope = Scope(backend="xnnpack", since="1.2")
     remedy: str = "multiplies and adds"
@@ -334,7 +334,7 @@ class BatchNormsInARow(Rule):
 
     def check(self, call: Call) -> Violation | None:
         first = call.producer()
-        if first.op not in _BATCH_NORMS or call.input.dim() > 4:
+        if first.op not in BATCH_NORMS or call.input.dim() > 4:
             return None
         if _uses_own_statistics(call) or _uses_own_statistics(first):
             return None

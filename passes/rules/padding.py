@@ -66,7 +66,7 @@ def _by_cat(x: Tensor, amounts: list[tuple[int, tuple[int, int]]], value: float)
     return x
 
 
-def _by_index(call: Call) -> Rewrite:
+def by_index(call: Call) -> Rewrite:
     """Any other pad, by letting it pad the places of each axis."""
     picks = [
         (
@@ -100,7 +100,7 @@ class NegativePad(Rule):
 
     def rewrite(self, call: Call) -> Rewrite:
         if mode_of(call) != "constant":
-            return _by_index(call)
+            return by_index(call)
         return Rewrite(_crop_then_pad, call["input"], call.pad, call.value or 0)
 
 
@@ -143,7 +143,7 @@ class PadWithoutBuilder(Rule):
     def rewrite(self, call: Call) -> Rewrite:
         if mode_of(call) == "constant":
             return by_cat(call)
-        return _by_index(call)
+        return by_index(call)
 
 
 class OmittedPadValue(Rule):

@@ -145,14 +145,14 @@ def _stored_elements(draft: Draft) -> dict[Node, int]:
 class ChannelsLastInput(Rule):
     """A delegate is handed a tensor's memory, and takes it for contiguous.
 
-    QNN reads a channels-last input in the wrong order. XNNPACK can tell, except where there is one
-    channel. `fxmend lower` copies such an input on the CPU first.
+    QNN reads a channels-last input in the wrong order. XNNPACK and Vulkan can tell, except where
+    there is one channel. `fxmend lower` copies such an input on the CPU first.
     """
 
     code: str = "PRG005"
     ops: Ops = frozenset({PLACEHOLDER})
     effect: Effect = Effect.WRONG_RESULT
-    scope: Scope = Scope(backend=("qnn", "xnnpack"))
+    scope: Scope = Scope(backend=("qnn", "xnnpack", "vulkan"))
     help: str = "Export and run with contiguous inputs, or use `fxmend lower`."
     witness = Witness(
         lambda x, conv: conv(x),
@@ -169,7 +169,8 @@ class ChannelsLastInput(Rule):
         message = f"the input {call.node.target} is in channels-last memory format"
         if call.target.backend == "qnn":
             return None if value.is_contiguous() else Violation(message)
-        return Violation(message, Effect.CRASH) if value.shape[1] == 1 else None
+        effect = Effect.CRASH if call.target.backend == "xnnpack" else None
+        return Violation(message, effect) if value.shape[1] == 1 else None
 
 
 class ChannelsLastInside(Rule):

@@ -40,17 +40,17 @@ def _along(call: Call, axis: int, lines: Tensor) -> Tensor:
     return call.node.target(*given.values()).reshape(len(lines), -1)  # type: ignore[operator]
 
 
-def _spatial_sizes(call: Call) -> list[tuple[int, int]]:
+def spatial_sizes(call: Call) -> list[tuple[int, int]]:
     return list(zip(call.input.shape[2:], call.result.shape[2:], strict=True))
 
 
-def _picked(call: Call, axis: int) -> list[int]:
+def picked_places(call: Call, axis: int) -> list[int]:
     places = torch.arange(float(call.input.shape[2 + axis]))[None]
     return _along(call, axis, places)[0].long().tolist()
 
 
 def _picked_in_fp16(call: Call) -> list[float]:
-    ((old, new),), (factor,) = _spatial_sizes(call), _factors(call)
+    ((old, new),), (factor,) = spatial_sizes(call), factors_of(call)
     step = torch.tensor(1 / factor if factor else old / new, dtype=torch.float16)
     return (torch.arange(new).half() * step).floor().tolist()
 
@@ -74,8 +74,8 @@ class NearestPicksOthers(Rule):
         if call.op not in ops("upsample_nearest1d upsample_nearest2d"):
             return Violation(f"QNN has no builder for {call.name}", Effect.CPU_FALLBACK)
         flat = call.op is aten.upsample_nearest1d
-        for axis, (old, new) in enumerate(_spatial_sizes(call)):
-            picked = _picked(call, axis)
+        for axis, (old, new) in enumerate(spatial_sizes(call)):
+            picked = picked_places(call, axis)
             message = f"QNN picks other pixels in a nearest resize from {old} to {new}"
             if flat and (rounded := _picked_in_fp16(call)) != picked:
                 return Violation(message, Effect.CRASH if rounded[-1] >= old else None)
@@ -84,17 +84,17 @@ class NearestPicksOthers(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        picks = [(2 + axis, _picked(call, axis)) for axis in range(call.input.dim() - 2)]
+        picks = [(2 + axis, picked_places(call, axis)) for axis in range(call.input.dim() - 2)]
         return Rewrite(take_each, call["input"], picks)
 
 
-def _factors(call: Call) -> list[float | None]:
+def factors_of(call: Call) -> list[float | None]:
     """The scale factor that the call gives for each spatial axis."""
     each = [value for name, value in call.arguments.items() if name.startswith("scales")]
     return list(call.get("scale_factors") or each or [None] * (call.input.dim() - 2))
 
 
-class _ByTaps(Rule):
+class ByTaps(Rule):
     remedy: str = "gathers and weighs the neighbours along each axis"
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -103,10 +103,10 @@ class _ByTaps(Rule):
         cubic, antialias = "cubic" in call.name, call.name.endswith("_aa")
         how = Filter(cubic, antialias, call.align_corners, kernels_fuse(cubic))
         sizes, coarse = call.result.shape[2:], call.precision.activation_bits == 8
-        return Rewrite(interpolated, call["input"], sizes, _factors(call), how, coarse)
+        return Rewrite(interpolated, call["input"], sizes, factors_of(call), how, coarse)
 
 
-class FractionalScale(_ByTaps):
+class FractionalScale(ByTaps):
     """QNN and XNNPACK take the ratio of the sizes for a resize's scale, and ignore `scale_factor`.
 
     The two differ where the scaled size had to be rounded down.
@@ -123,13 +123,13 @@ class FractionalScale(_ByTaps):
             call.op is aten.upsample_bicubic2d and call.target.backend != "qnn"
         ):
             return None
-        for (old, new), factor in zip(_spatial_sizes(call), _factors(call), strict=True):
+        for (old, new), factor in zip(spatial_sizes(call), factors_of(call), strict=True):
             if factor and isinstance(old, int) and old > 1 and abs(new / factor - old) > 1e-3:
                 return Violation(f"scale_factor={factor:g} is not the ratio of {new} to {old}")
         return None
 
 
-class ResizeWithoutBuilder(_ByTaps):
+class ResizeWithoutBuilder(ByTaps):
     """QNN has no linear, trilinear or antialiased resize.
 
     The 1-D form becomes index arithmetic that HTP gets wrong, since its casts to integers round.
@@ -142,7 +142,7 @@ class ResizeWithoutBuilder(_ByTaps):
     witness = Witness(lambda x: F.interpolate(x, scale_factor=2, mode="trilinear"), (1, 2, 3, 4, 5))
 
     def check(self, call: Call) -> Violation | None:
-        resizes = any(old not in (1, new) for old, new in _spatial_sizes(call))
+        resizes = any(old not in (1, new) for old, new in spatial_sizes(call))
         wrong = call.op is aten.upsample_linear1d and resizes and not call.precision.quantized
         return Violation(
             f"QNN has no builder for {call.name}", Effect.WRONG_RESULT if wrong else None

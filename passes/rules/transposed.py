@@ -110,7 +110,7 @@ class GroupedTransposed(Rule):
         if call.groups <= _FEW_GROUPS:
             return Rewrite(_group_by_group, call.node.target, **call.arguments)
         few_zeros = math.prod(spatial(call, "stride")) <= MOST_WASTE or call.weight.dim() == 5
-        form = _spread_out if few_zeros else _pointwise_first
+        form = spread_out if few_zeros else _pointwise_first
         return by_geometry(form, call, list(call.result.shape))
 
 
@@ -140,7 +140,7 @@ def _by_output(weight: Tensor, groups: int) -> Tensor:
     return weight.reshape(groups, weight.shape[0] // groups, weight.shape[1], -1).transpose(1, 2)
 
 
-def _spread_out(
+def spread_out(
     x: Tensor, weight: Tensor, bias: Any, geometry: Geometry, shape: list[int]
 ) -> Tensor:
     """An ordinary convolution of the image with zeros between its pixels."""

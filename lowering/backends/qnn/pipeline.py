@@ -36,7 +36,7 @@ def lower(
         not target.quantized, use_weight_sharing=options.share_weights
     )
     specs = options.compiler_specs or qnn.generate_qnn_executorch_compiler_spec(
-        QcomChipset[target.soc], htp
+        QcomChipset[target.soc], htp, dump_intermediate_outputs=options.dumps_tensors
     )
     if options.stock:
         return _to_qnn(programs, specs), Trace()

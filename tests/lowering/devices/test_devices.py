@@ -116,7 +116,7 @@ def test_a_phone_gets_the_libraries_once_and_is_cleaned_up(phone, runners, sdk, 
     monkeypatch.setenv("QNN_SDK_ROOT", str(sdk))
     for _ in range(2):
         report = fxmend.verify(model, buffer, [inputs], **where)
-        assert report.ok and report.verification.call_ms
+        assert report.ok and report.verification.call_ms, report.findings
         assert report.verification.how == "executed on Stand-in (R5C1, SM8650)"
     assert (phone / "calls").read_text().count("libQnnHtpV75Skel.so") == 1
     assert left_on(phone) == ["tools"]

@@ -1,0 +1,1 @@
+"""Compare the tensors inside a program with the model's."""
