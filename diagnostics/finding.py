@@ -80,6 +80,10 @@ class Finding(BaseModel, frozen=True):
     certain: bool = True
     """False on an ExecuTorch version that the rule was not checked against."""
     method: str = "forward"
+    about: str = ""
+    """What the code stands for, whatever the model."""
+    known: bool | None = None
+    """Whether a baseline holds it; None where none was given."""
 
     @property
     def stands(self) -> bool:

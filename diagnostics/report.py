@@ -57,6 +57,8 @@ class CpuOperator(BaseModel, frozen=True):
     node: str = ""
     multiply_adds: int = 0
     method: str = "forward"
+    known: bool | None = None
+    """Whether a baseline holds it."""
 
 
 class Placement(BaseModel, frozen=True):
@@ -251,6 +253,8 @@ class Report(BaseModel, frozen=True):
     state: tuple[StateBuffer, ...] = ()
     app: AppNeeds | None = None
     layers: tuple[Layer, ...] = ()
+    model_file: str | None = None
+    """The file that the command line named."""
 
     @property
     def first_departure(self) -> Layer | None:
@@ -260,6 +264,18 @@ class Report(BaseModel, frozen=True):
     def ok(self) -> bool:
         """Whether no crash and no wrong result stands."""
         return not any(finding.stands and finding.effect.is_alarm for finding in self.findings)
+
+    def save_baseline(self, path: str | os.PathLike[str]) -> None:
+        """Write the findings as accepted ones, for `against`."""
+        from fxmend.diagnostics.baseline import Baseline
+
+        Baseline.of([self]).write(path)
+
+    def against(self, baseline: str | os.PathLike[str]) -> Report:
+        """The report, with `known` set on the findings that the baseline file holds."""
+        from fxmend.diagnostics.baseline import Baseline
+
+        return Baseline.read(baseline).marked(self)
 
     def render(self, format: Format = "text") -> str:
         """The report as `text`, `json`, `sarif` or `html`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from fxmend.diagnostics.finding import Finding, Source, Status
 from fxmend.diagnostics.needs import ANDROID_PACKAGE_QNN, AppNeeds, is_older
 from fxmend.diagnostics.report import (
+    Assumption,
     CpuOperator,
     Lifted,
     Placement,
@@ -71,7 +73,8 @@ def place(source: Source, method: str = "forward") -> str:
 def label(finding: Finding) -> str:
     """As in `crash[COL002]`, with what was done about it."""
     name = f"{'' if finding.certain else 'possible '}{finding.effect}[{finding.code}]"
-    return name if finding.status is Status.FOUND else f"{name} ({_OUTCOMES[finding.status]})"
+    facts = [_OUTCOMES.get(finding.status, ""), "in the baseline" * bool(finding.known)]
+    return f"{name} ({', '.join(filter(None, facts))})" if any(facts) else name
 
 
 def remarks(finding: Finding) -> list[tuple[str, str]]:
@@ -105,13 +108,38 @@ def tally(report: Report) -> str:
     settled = Counter(_OUTCOMES[f.status] for f in report.findings if not f.stands)
     groups = (", ".join(f"{n} {name}" for name, n in c.items()) for c in (standing, settled))
     is_untried = settled and not (report.verification and report.verification.executed)
-    return (
-        "; ".join(filter(None, groups)) + (" (not executed)" if is_untried else "") or "no findings"
-    )
+    known = sum(bool(finding.known) for finding in report.findings)
+    parts = (*groups, f"{known} in the baseline" * bool(known))
+    return "; ".join(filter(None, parts)) + " (not executed)" * bool(is_untried) or "no findings"
 
 
 def verdict(report: Report) -> str:
     return "ok" if report.ok else "failed"
+
+
+def headline(report: Report) -> tuple[str, list[str]]:
+    """Whether it is right, and in a line or two the evidence, the delegation and the size."""
+    verification, placement = report.verification, report.placement
+    if verification and verification.executed:
+        worst = [f"{decibels(verification.db)} at worst"] if verification.db is not None else []
+        on = [f"on {counted(verification.samples, 'sample')}"] * bool(verification.samples)
+        word = "right" if report.ok else "wrong"
+        lines = ["; ".join(filter(None, (" ".join((*worst, *on)), verification.how)))]
+        if report.command == "diagnose":
+            word = "fine as it is" if report.ok else "fails as it is"
+            lines = [f"as fxmend lowers it: {lines[0]}"]
+    elif verification:
+        word, lines = "not verified" if report.ok else "fails", [verification.how]
+    elif report.command in ("lower", "verify"):
+        word, lines = "no program", [tally(report)]
+    else:
+        word = "no failure foreseen" if report.ok else "will fail"
+        lines = ["by the rules alone; nothing was executed"]
+    if placement:
+        lines.append(
+            delegation(placement)[0] + (f"; {size(report.app.size)}" if report.app else "")
+        )
+    return word, lines
 
 
 def target_rows(reports: Sequence[Report]) -> list[tuple[str, ...]]:
@@ -161,6 +189,21 @@ def cpu_rows(placement: Placement) -> list[tuple[str, str, str]]:
             _times(Counter(op.op for op in same)),
             place(same[0].source, same[0].method),
             same[0].reason,
+        )
+        for same in groups.values()
+    ]
+
+
+def assumption_rows(report: Report) -> list[tuple[str, str]]:
+    """The assumptions as (text, place), one row for those of one line."""
+    groups: dict[tuple[object, ...], list[Assumption]] = {}
+    for each in report.assumptions:
+        kind = re.sub(r"`.*?`|[-\d.e+]*\d", "", each.text) if each.source.line else each.text
+        groups.setdefault((each.source.file, each.source.line, kind, each.method), []).append(each)
+    return [
+        (
+            same[0].text + f" (and {len(same) - 1} more on this line)" * (len(same) > 1),
+            place(same[0].source, same[0].method),
         )
         for same in groups.values()
     ]

@@ -96,8 +96,9 @@ def _lower_each(drafts: Mapping[str, Draft], settings: Settings) -> dict[str, Me
         name: MethodLowering(draft, dataclasses.replace(attempt, method=name), settings, clock)
         for name, draft in drafts.items()
     }
-    for method in methods.values():
-        method.run()
+    for number, (name, method) in enumerate(methods.items(), 1):
+        with clock.within(f"{name}, method {number} of {len(methods)}: " * (len(methods) > 1)):
+            method.run()
     return methods
 
 

@@ -36,4 +36,4 @@ def with_needs(
 
 
 def _finding(kind: tuple[str, Effect, str], message: str, way_out: str) -> Finding:
-    return Finding(code=kind[0], effect=kind[1], message=message, help=way_out)
+    return Finding(code=kind[0], effect=kind[1], message=message, help=way_out, about=kind[2])

@@ -11,8 +11,9 @@ from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.paths import check_outputs
 from fxmend.cli.reporter import Reporter
 from fxmend.cli.settings import Settings
-from fxmend.cli.terminal import working
+from fxmend.cli.terminal import tell, working
 from fxmend.diagnostics import Target
+from fxmend.diagnostics.baseline import Baseline
 
 
 def diagnose(
@@ -35,6 +36,12 @@ def diagnose(
     select: options.Select = None,
     ignore: options.Ignore = None,
     fail_on: options.FailOn = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="Fail only on findings that this file lacks.")
+    ] = None,
+    write_baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="Accept all findings, and write them here.")
+    ] = None,
     budget: options.Budget = 600.0,
     verbose: options.Verbose = False,
 ) -> None:
@@ -43,8 +50,9 @@ def diagnose(
     settings = Settings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration)
     sizes = options.bucketing(buckets, padding)
-    check_outputs(output, reads=files.paths)
-    reporter = Reporter(format, output)
+    check_outputs(output, write_baseline, reads=files.paths)
+    accepted = Baseline.read(baseline) if baseline and not write_baseline else None
+    reporter = Reporter(format, output, files.paths)
     reports = []
     with reporter.publishing_failures(), working(verbose) as progress:
         arguments = files.load()
@@ -61,5 +69,9 @@ def diagnose(
                 progress=progress,
             )
             reports.append(report)
+    if write_baseline:
+        (accepted := Baseline.of(reports)).write(write_baseline)
+        tell("wrote", str(write_baseline))
+    reports = list(map(accepted.marked, reports)) if accepted else reports
     reporter.publish(*reports)
     settings.enforce(*reports)

@@ -79,7 +79,7 @@ def lower(
     sizes, constants = options.bucketing(buckets, padding), options.named(constant or [])
     replayed = Recipe.read(recipe).model_dump() if recipe else None
     check_outputs(output, report, save_recipe, reads=files.paths)
-    reporter = Reporter(format, report)
+    reporter = Reporter(format, report, files.paths)
     with reporter.publishing_failures(), working(verbose) as progress:
         lowered = fxmend.lower(
             **files.load(),

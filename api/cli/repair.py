@@ -33,7 +33,7 @@ def repair(
     settings = Settings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration)
     check_outputs(output, report, reads=files.paths)
-    reporter = Reporter(format, report)
+    reporter = Reporter(format, report, files.paths)
     with reporter.publishing_failures(), working(verbose) as progress:
         from fxmend.cli.pt2 import save_pt2
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,9 +21,15 @@ from fxmend.diagnostics.report import Format, format_of, render
 class Reporter:
     format: Format | None = None
     file: Path | None = None
+    read: Sequence[Path] = ()
+    """The files that the command reads, the model's first."""
 
     def publish(self, *reports: Report) -> None:
         """Write the reports. Where they go to a file, standard output gets them as text."""
+        model = next(
+            (path.as_posix() for path in self.read if path.suffix in (".py", ".pt2")), None
+        )
+        reports = tuple(report.model_copy(update={"model_file": model}) for report in reports)
         if self.file is None and self.format not in (None, "text"):
             typer.echo(render(reports, self.format), nl=False)
             return

@@ -41,18 +41,23 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
             raise InputError(f"{origin}{key} is {first['input']!r}: {problem}.") from None
 
     def enforce(self, *reports: Report) -> None:
-        """End with status 1 if an alarm stands, or an effect that `fail-on` names."""
-        if not all(report.ok for report in reports):
-            raise typer.Exit(1)
+        """End with status 1 if an alarm stands, or an effect that `fail-on` names.
+
+        What a baseline knows does not count.
+        """
         met = {effect for report in reports for effect in _effects_left(report)}
+        if any(effect and effect.is_alarm for effect in met):
+            raise typer.Exit(1)
         if refused := [effect.value for effect in self.fail_on if effect in met]:
             raise FxmendError(f"fail-on refuses what the report shows: {', '.join(refused)}.")
 
 
 def _effects_left(report: Report) -> set[Effect | None]:
-    effects = {f.effect if f.stands else _LEFT_BY.get(f.status) for f in report.findings}
+    new = (finding for finding in report.findings if not finding.known)
+    effects = {f.effect if f.stands else _LEFT_BY.get(f.status) for f in new}
+    on_cpu = report.placement.cpu_operators if report.placement else ()
     # On the portable target the CPU is no fallback.
-    if report.placement and report.placement.cpu_operators and report.target.backend != "portable":
+    if report.target.capabilities.delegates and not all(operator.known for operator in on_cpu):
         effects.add(Effect.CPU_FALLBACK)
     return effects
 

@@ -57,7 +57,7 @@ def verify(
     files = ModelFiles.check(model, inputs, None, samples, metric, floor)
     read_pte(program)
     check_outputs(output, reads=[*files.paths, program])
-    reporter = Reporter(format, output)
+    reporter = Reporter(format, output, files.paths)
     with reporter.publishing_failures(), working(verbose) as progress:
         arguments = files.load()
         progress("executing")

@@ -40,7 +40,12 @@ def _template() -> jinja2.Template:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.globals.update(
-        wording=wording, asset=_asset, drawing=_drawing, on_scale=_on_scale, plot_db=_PLOT_DB
+        wording=wording,
+        asset=_asset,
+        drawing=_drawing,
+        on_scale=_on_scale,
+        positions=_positions,
+        plot_db=_PLOT_DB,
     )
     return environment.from_string(_asset("report.html"))
 
@@ -54,15 +59,21 @@ def _on_scale(db: float) -> float:
     return 0.0 if math.isnan(db) else round(100 * min(max(db / _PLOT_DB, 0), 1), 2)
 
 
+def _positions(report: Report) -> dict[tuple[str, str], int]:
+    return {(node.method, node.name): i for i, node in enumerate(report.graph)}
+
+
 def _drawing(report: Report) -> dict[str, Any]:
     """What graph.js draws. Nodes and findings refer to each other by index."""
-    index = {(node.method, node.name): i for i, node in enumerate(report.graph)}
+    index = _positions(report)
     findings = defaultdict(list)
     for number, finding in enumerate(report.findings):
         for name in finding.nodes:
             findings[finding.method, name].append(number)
     cpu_operators = report.placement.cpu_operators if report.placement else ()
     reasons = {(operator.method, operator.node): operator.reason for operator in cpu_operators}
+    lifted = {(each.method, each.node): each for each in report.lifted}
+    layers = {(layer.method, layer.node): layer for layer in report.layers}
     nodes = []
     for node in report.graph:
         key = (node.method, node.name)
@@ -76,12 +87,18 @@ def _drawing(report: Report) -> dict[str, Any]:
             "reason": reasons.get(key, ""),
             "accuracy": "" if node.db is None else wording.decibels(node.db),
         }
+        if lift := lifted.get(key):
+            facts["lifted"] = f"its {lift.tensor}, to {lift.precision}"
+        if layer := layers.get(key):
+            facts["error made here"] = wording.decibels(layer.own_db)
+            facts["with what it inherits"] = wording.decibels(layer.db)
         nodes.append(
             {
                 "name": node.name,
                 "module": node.source.module,
                 "inputs": [index[k] for name in node.inputs if (k := (node.method, name)) in index],
                 "place": "cpu" if node.on_cpu else node.partition,
+                "lifted": key in lifted,
                 "findings": findings.get(key, []),
                 "facts": [fact for fact in facts.items() if fact[1]],
             }

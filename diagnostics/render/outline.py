@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fxmend.diagnostics.report import GraphNode
 
 MAX_CHILDREN = 50
 """More in one box are split into ranges: a layout of thousands is neither quick nor readable."""
+_REPEATED = 3
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Box:
     stop: int
     children: tuple[Box | int, ...]
     """Boxes, and nodes by their index."""
+    repeats: int = 1
+    """How many blocks it holds, where those are all alike."""
 
 
 def outline(nodes: Sequence[GraphNode]) -> Box:
@@ -37,7 +41,20 @@ def outline(nodes: Sequence[GraphNode]) -> Box:
         for name, run in itertools.groupby(range(start, stop), lambda i: paths[i][depth:][:1]):
             members = list(run)
             children += [box(members, depth + 1)] if name and len(members) > 1 else members
-        return _in_ranges(children)
+        return _in_ranges(list(folded(children)))
+
+    def folded(children: list[Box | int]) -> Iterator[Box | int]:
+        def kind(child: Box | int) -> object:
+            return (
+                [n.op for n in nodes[child.start : child.stop]] if isinstance(child, Box) else child
+            )
+
+        for _, run in itertools.groupby(children, kind):
+            alike = list(run)
+            if len(alike) >= _REPEATED and isinstance(whole := _range(alike), Box):
+                yield dataclasses.replace(whole, children=_in_ranges(alike), repeats=len(alike))
+            else:
+                yield from alike
 
     def box(members: list[int], depth: int) -> Box:
         start, stop = members[0], members[-1] + 1

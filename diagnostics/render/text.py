@@ -10,7 +10,7 @@ from fxmend.diagnostics import wording
 from fxmend.diagnostics.finding import Finding
 from fxmend.diagnostics.report import Placement, Report
 
-_MARGIN = "bold blue"
+_MARGIN, _PARTITIONS = "bold blue", 8
 
 
 def render(reports: Sequence[Report]) -> str:
@@ -30,6 +30,9 @@ def styled(reports: Sequence[Report]) -> Text:
 
 
 def _blocks(report: Report) -> Iterator[list[Text]]:
+    word, (evidence, *size) = wording.headline(report)
+    colour = "bold green" if report.ok else "bold red"
+    yield [_headed(word, evidence, colour), *(Text(f"  {line}") for line in size)]
     for finding in report.findings:
         yield list(_finding(finding))
     yield _table(wording.pass_rows(report), indent="")
@@ -40,8 +43,8 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
         yield list(_placement(report.placement))
     if (verification := report.verification) is not None:
         rows = wording.output_rows(report, verification)
-        evidence = (Text(f"  {_inert(line)}") for line in wording.evidence(verification))
-        yield [_headed("verification", verification.how), *evidence, *_table(rows)]
+        against = (Text(f"  {_inert(line)}") for line in wording.evidence(verification))
+        yield [_headed("verification", verification.how), *against, *_table(rows)]
     if report.layers:
         yield [
             _headed("layers", wording.layer_summary(report)),
@@ -61,7 +64,7 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
         *(_headed("note", note) for note in report.notes),
     ]
     outcome = f"{report.command} for {report.target}: {wording.tally(report)}"
-    yield [_headed(wording.verdict(report), outcome, "bold green" if report.ok else "bold red")]
+    yield [_headed(wording.verdict(report), outcome, colour)]
 
 
 def _finding(finding: Finding) -> Iterator[Text]:
@@ -87,7 +90,9 @@ def _finding(finding: Finding) -> Iterator[Text]:
 def _placement(placement: Placement) -> Iterator[Text]:
     shares, *kernels = wording.delegation(placement)
     yield _headed("placement", shares)
-    yield from _table(wording.partition_rows(placement))
+    yield from _table(wording.partition_rows(placement)[: 1 + _PARTITIONS])
+    if (more := len(placement.partitions) - _PARTITIONS) > 0:
+        yield Text(f"  and {more:,} more, which the JSON and HTML reports list", "dim")
     for operator, place, reason in wording.cpu_rows(placement):
         yield Text.assemble(
             ("  on the CPU", "yellow"), ": ", _inert(f"{operator}: {reason}", "    ")
@@ -98,9 +103,9 @@ def _placement(placement: Placement) -> Iterator[Text]:
 
 
 def _assumptions(report: Report) -> Iterator[Text]:
-    for assumption in report.assumptions:
-        yield _headed("assumes", assumption.text, "bold yellow")
-        if place := wording.place(assumption.source, assumption.method):
+    for text, place in wording.assumption_rows(report):
+        yield _headed("assumes", text, "bold yellow")
+        if place:
             yield Text.assemble(("  --> ", _MARGIN), _inert(place))
 
 

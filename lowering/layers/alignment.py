@@ -12,6 +12,7 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -67,8 +68,9 @@ class _Alignment:
                 self._take(node, result if result.shape == value.shape else value * 0)
             elif _is_compared(node, value) and (twin := self._twin(place, value)):
                 self.used.add(twin.place)
+                self.suspects.pop(node, None)
                 self._take(node, twin.like(value))
-        for node in [n for n in self.outputs if self.own_db.get(n, self.least) < self.least]:
+        for node in [node for node, db in self.own_db.items() if db < self.least]:
             self._blame_what_led_to(node)
         return [self._layer(node) for node in self.nodes if node in self.own_db]
 
@@ -112,16 +114,21 @@ class _Alignment:
                 break
         return best
 
-    def _blame_what_led_to(self, output: Node) -> None:
-        """Where nothing matched again up to an output, the first node with no twin is at fault."""
-        region, pending = set(), [output]
+    def _blame_what_led_to(self, wrong: Node) -> None:
+        """If the program made a tensor before `wrong` that nothing explains, blame that."""
+        region, pending = set(), [wrong]
         while pending:
             operands = set(pending.pop().all_input_nodes) - region - self.own_db.keys()
             region |= operands
             pending += operands
-        if first := next((node for node in self.suspects if node in region), None):
-            self._take(first, self.suspects[first].like(self.values[first]))
-            self.own_db[first] = min(self.own_db[first], self.own_db[output])
+        for node, candidate in self.suspects.items():
+            is_result = candidate.tensor.shape == self.values[wrong].shape and torch.equal(
+                candidate.tensor, self.values[wrong]
+            )
+            if node in region and candidate.place not in self.used and not is_result:
+                self._take(node, candidate.like(self.values[node]))
+                self.own_db[node] = min(self.own_db[node], self.own_db.pop(wrong))
+                return
 
     def _layer(self, node: Node) -> Layer:
         owner: Any = node.args[0] if node.target is operator.getitem else node

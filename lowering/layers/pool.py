@@ -21,12 +21,11 @@ class Candidate:
     db: float
 
     def like(self, value: Tensor) -> Tensor:
-        """In the shape and type of `value`. Codes get the scale and offset that fit it best."""
+        """In the shape and type of `value`. Codes get its mean and its spread."""
         tensor = self.tensor.reshape(value.shape)
         if not tensor.is_floating_point():
             codes, wanted = tensor.double(), _finite(value)
-            codes = codes - codes.mean()
-            tensor = codes * (codes * wanted).sum() / codes.square().sum().clamp(1) + wanted.mean()
+            tensor = (codes - codes.mean()) * wanted.std() / codes.std().clamp(1e-6) + wanted.mean()
         return tensor.to(value.dtype)
 
 

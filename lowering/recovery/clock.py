@@ -28,8 +28,18 @@ class Clock:
         used_up = f"the search used up its budget of {budget:g} s"
         self.why_over = "a recipe is replayed with no search" if replays else used_up
         budget = 0 if replays else budget
-        self.say = progress or (lambda _: None)
+        self.progress, self.prefix = progress, ""
         self.budget, self.left, self.deadline, self.probes = budget, budget, 0.0, 0
+
+    def say(self, step: str) -> None:
+        if self.progress:
+            self.progress(self.prefix + step)
+
+    @contextlib.contextmanager
+    def within(self, prefix: str) -> Iterator[None]:
+        self.prefix = prefix
+        yield
+        self.prefix = ""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -60,7 +60,7 @@ def unfixed(ending: GaveUp, units: list[Node]) -> Finding:
 
 
 def met(node: Node | None, failure: Failure, **fields: object) -> Finding:
-    code, effect, _ = MET[failure.kind]
+    code, effect, about = MET[failure.kind]
     name = op_name(node) if node else "the model"
     if failure.kind == "fallback":
         message = f"the backend refused {name}: {failure}"
@@ -68,5 +68,5 @@ def met(node: Node | None, failure: Failure, **fields: object) -> Finding:
         message = f"results first diverge at {name}: {failure}" if node else str(failure)
     else:
         message = f"{_STAGES[failure.stage]} {name} failed: {failure}"
-    fields |= {"code": code, "effect": effect, "message": message}
+    fields |= {"code": code, "effect": effect, "message": message, "about": about}
     return finding_at(node, **fields) if node else Finding.model_validate(fields)

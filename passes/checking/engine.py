@@ -177,6 +177,7 @@ class Engine:
             message=found.violation.message,
             help=f"`fxmend repair` {rule.remedy}." if rule.has_fix else rule.help,
             fix=Remedy(description=rule.remedy, exact=rule.exact) if rule.has_fix else None,
+            about=" ".join(rule.documentation.split()),
             certain=rule.certain and is_checked(self.target.executorch),
         )
 

@@ -28,7 +28,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
 
     def forward(self, x):
-        return torch.add(x, self.down(F.relu(self.up(self.norm(x)))), alpha=self.alpha)
+        return self.down(F.relu(self.up(self.norm(x)))).add_(x, alpha=self.alpha)
 
 
 def blocks():

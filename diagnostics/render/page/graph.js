@@ -9,6 +9,7 @@ const READABLE_ZOOM = 0.7;
 const FONT = { size: 12, family: "sans-serif" };
 const PARTITIONS = ["#b7d5f5", "#b9e4c9", "#d9c7f0", "#aee3e6", "#f3c9e2", "#d5dfa8"];
 const CPU = "#ffcf8a";
+const LIFTED = "▲";
 const UNPLACED = "#ffffff";
 const SEVERITIES = { alarm: "crash or wrong result", warning: "other finding", settled: "dealt with" };
 
@@ -83,7 +84,9 @@ class Viewer {
   }
 
   listen() {
-    const on = (selector, type, action) => this.section.querySelector(selector)?.addEventListener(type, action);
+    const on = (selector, type, action) => {
+      for (const found of this.section.querySelectorAll(selector)) found.addEventListener(type, action);
+    };
     this.cy.on("tap", "node", ({ target }) => {
       const item = target.scratch("item");
       if (isBox(item)) this.toggle(item);
@@ -113,6 +116,7 @@ class Viewer {
     for (const place of partitions.slice(0, PARTITIONS.length)) add(`partition ${place}`, { background: fillOf(place) });
     if (partitions.length > PARTITIONS.length) add("further partitions repeat the colours", { display: "none" });
     if (places.has("cpu")) add("CPU", { background: CPU });
+    if (this.nodes.some((node) => node.lifted)) add(`${LIFTED} more bits`, { display: "none" });
     for (const severity of new Set(this.cards.map((card) => card.dataset.severity))) {
       add(SEVERITIES[severity], { border: `3px solid ${pageColour(severity)}` });
     }
@@ -127,7 +131,7 @@ class Viewer {
     const queue = this.outline.children.filter(isBox);
     let count = this.outline.children.length;
     for (const box of queue) {
-      if (count + box.children.length - 1 > FIRST_VIEW) continue;
+      if (box.repeats > 1 || count + box.children.length - 1 > FIRST_VIEW) continue;
       count += box.children.length - 1;
       this.open.add(box);
       queue.push(...box.children.filter(isBox));
@@ -196,7 +200,10 @@ class Viewer {
   // A closed box shows the places and the worst finding of all that it holds.
   appearance(item) {
     const members = isBox(item) ? this.nodes.slice(item.start, item.stop) : [this.nodes[item]];
-    const lines = (isBox(item) ? [item.label, `${members.length} nodes`] : [members[0].name, members[0].module])
+    const size = item.repeats > 1 ? `${item.repeats} × ${members.length / item.repeats}` : members.length;
+    const lifted = members.filter((node) => node.lifted).length;
+    const lines = (isBox(item) ? [item.label, `${size} nodes`] : [members[0].name, members[0].module])
+      .concat(lifted ? `${LIFTED} ${isBox(item) ? `${lifted} with ` : ""}more bits` : "")
       .filter(Boolean).map((line) => (line.length > 48 ? `…${line.slice(-47)}` : line));
     const fills = [...new Set(members.filter((node) => node.place !== null).map((node) => fillOf(node.place)))];
     const severities = members.flatMap((node) => node.findings.map((number) => this.cards[number].dataset.severity));

@@ -3,10 +3,13 @@
 import shutil
 
 import pytest
+import torch
 from playwright.sync_api import expect, sync_playwright
+from transformers import LlamaConfig, LlamaForCausalLM
 
+import fxmend
 from fxmend.diagnostics import Source
-from fxmend.diagnostics.report import GraphNode, render
+from fxmend.diagnostics.report import GraphNode, Layer, Lifted, render
 
 CY = "document.querySelector('.graph')._cyreg.cy"
 MARKUP = "</script><img src=x onerror=\"throw 'ran'\"><b>{{ 7*7 }}</b><!--"
@@ -157,3 +160,24 @@ def test_in_a_notebook_the_report_keeps_to_its_frame(visit, lowered):
     assert frame.evaluate("window.origin") == "null"
     assert page.evaluate("typeof cytoscape") == "undefined"
     expect(page.locator("h2")).to_have_css("font-size", "24px")
+
+
+def test_a_language_model_of_thirty_layers_is_folded(visit):
+    sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=30, use_cache=False, **sizes)).eval()
+        report = fxmend.diagnose(model, torch.zeros(1, 8, dtype=torch.long), "xnnpack")
+    nodes = [node for node in report.graph if node.op != "input"]
+    wrong = next(n for n in nodes if n.source.module == "model.layers.17.mlp.down_proj")
+    layers = [
+        Layer(node=n.name, op=n.op, db=30, own_db=9 if n is wrong else 70, departs=n is wrong)
+        for n in nodes
+    ]
+    lifted = [Lifted(node=wrong.name, tensor="input", precision="fp32")]
+    page = visit(report.model_copy(update={"layers": layers, "lifted": lifted}).render("html"))
+    folded = drawn(page)["model.layers.0 to model.layers.29"]["label"]
+    assert len(nodes) > 2000 and len(drawn(page)) <= 50 and len(report.findings) < 30
+    assert "\n30 \u00d7 " in folded and "1 with more bits" in folded
+    page.locator("circle.too-low").click()
+    for fact in ("layers.17.mlp.down_proj", "9.0 dB", "its input, to fp32"):
+        expect(page.locator(".details")).to_contain_text(fact)

@@ -55,3 +55,31 @@ def test_paths_become_uris(diagnosed, source, uri):
 def test_a_message_holds_no_placeholder_or_link(diagnosed):
     result = result_with(diagnosed, message="layers[0](x) of {0}")
     assert "layers[0] (x) of {{0}}" in result["message"]["text"]
+
+
+def test_what_github_requires_is_there(lowered):
+    library = Source(file=str(Path.cwd() / ".venv/lib/site-packages/timm/x.py"), line=9, text="y")
+    more = [lowered.findings[0].model_copy(update={"source": s}) for s in (Source(), library)]
+    report = lowered.model_copy(
+        update={"findings": (*lowered.findings, *more), "model_file": "e.py"}
+    )
+    (run,) = valid_runs(report)
+    assert run["automationDetails"]["id"] == "fxmend/qnn:QCM6490:8a8w/"
+    for rule in run["tool"]["driver"]["rules"]:
+        assert all(rule[key]["text"] for key in ("shortDescription", "fullDescription", "help"))
+    places = [result["locations"][0]["physicalLocation"] for result in run["results"]]
+    assert [place["artifactLocation"]["uri"] for place in places] == ["stereo.py"] * 2 + [
+        "e.py"
+    ] * 2
+    assert all(
+        {"startLine", "startColumn", "endLine", "endColumn"} <= p["region"].keys() for p in places
+    )
+    assert len({str(result["partialFingerprints"]) for result in run["results"]}) == 4
+
+
+def test_a_fingerprint_outlasts_a_move_of_its_line(diagnosed, crash):
+    def fingerprint(**changes):
+        source = crash.source.model_copy(update=changes)
+        return result_with(diagnosed, source=source, nodes=("other",))["partialFingerprints"]
+
+    assert fingerprint() == fingerprint(line=90, module="down") != fingerprint(text="x = y")

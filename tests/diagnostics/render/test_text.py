@@ -4,7 +4,8 @@ import pytest
 
 from fxmend.diagnostics import InputError, Source, Status
 from fxmend.diagnostics.finding import Remedy
-from fxmend.diagnostics.report import OutputError, Partition, Verification, render
+from fxmend.diagnostics.needs import AppNeeds
+from fxmend.diagnostics.report import Assumption, OutputError, Partition, Verification, render
 
 
 def with_finding(report, **changes):
@@ -13,6 +14,8 @@ def with_finding(report, **changes):
 
 def test_a_finding_shows_the_users_line_and_the_way_out(diagnosed):
     assert str(diagnosed).splitlines() == [
+        "will fail: by the rules alone; nothing was executed",
+        "",
         "crash[COL002]: unfold windows are dilated (dilation=2)",
         "  --> stereo.py:41, in Upsampler (model.up)",
         "   |",
@@ -100,3 +103,26 @@ def test_several_targets_end_in_a_table(diagnosed, lowered):
 def test_an_unknown_format_is_refused(diagnosed):
     with pytest.raises(InputError, match="Choose from text, json, sarif, html"):
         diagnosed.render("pdf")
+
+
+def test_the_verdict_comes_first(lowered):
+    verification = lowered.verification.model_copy(update={"samples": 8})
+    report = lowered.model_copy(update={"verification": verification, "app": AppNeeds(size=61_700)})
+    assert str(report).splitlines()[:2] == [
+        "right: 41.3 dB at worst on 8 samples; executed on the x86 HTP emulator, not on a device",
+        "  66.6% of operators and 100% of multiply-adds delegated, in 2 partitions; 61.7 kB",
+    ]
+    unchecked = Verification(executed=False, how="lowered, not executed: no runtime")
+    assert str(report.model_copy(update={"verification": unchecked})).startswith("not verified: ")
+
+
+def test_what_repeats_in_each_layer_is_shown_once(lowered, crash):
+    assumptions = [
+        Assumption(text=f"`t{i}` is below {i}.5", source=crash.source) for i in range(30)
+    ]
+    placement = lowered.placement.model_copy(
+        update={"partitions": lowered.placement.partitions * 30}
+    )
+    text = str(lowered.model_copy(update={"assumptions": assumptions, "placement": placement}))
+    assert text.count("assumes") == 1 and "and 29 more on this line" in text
+    assert text.count("QnnBackend") == 8 and "and 52 more" in text

@@ -19,7 +19,7 @@ push)
   [ -e "$PHONE/full" ] && echo "adb: error: remote write failed: No space left on device" && exit 1
   folder=$(on_phone "${*: -1}")
   cp "${@:1:$#-1}" "$folder" || exit
-  [ ! -e "$folder/run.sh" ] || sed -i "s|/data/local/tmp|$PHONE/tmp|g" "$folder/run.sh"
-  [ ! -e "$folder/libQnnHtp.so" ] || cp -P "$PHONE"/vendor/* "$folder"
+  [ ! -e "$folder/run.sh" ] || sed -i -e "s|/data/local/tmp|$PHONE/tmp|g" \
+    -e "s|LD_LIBRARY_PATH=|&$PHONE/vendor:|" "$folder/run.sh"
   ;;
 esac

@@ -49,12 +49,11 @@ def scripted(tmp_path):
 
 @pytest.fixture(scope="session")
 def sdk(tmp_path_factory):
-    """A QNN SDK whose libraries for Android are the emulator's, since the phone is this machine."""
+    """A QNN SDK whose libraries for Android are empty files."""
     root = tmp_path_factory.mktemp("sdk")
     for path in (root / library for library in qnn_libraries_for("SM8650")):
         path.parent.mkdir(parents=True, exist_ok=True)
-        real = qnn_libraries() / path.name
-        path.symlink_to(real) if real.exists() else path.touch()
+        path.touch()
     (root / HOST_LIBRARIES).symlink_to(qnn_libraries())
     return root
 
@@ -66,8 +65,7 @@ def phone(tmp_path, monkeypatch):
     (root / "bin").mkdir(parents=True)
     (root / "tmp").mkdir()
     # The emulator stands in for the NPU.
-    (root / "vendor").mkdir()
-    (root / "vendor/libHtpPrepare.so").symlink_to(qnn_libraries() / "libHtpPrepare.so")
+    (root / "vendor").symlink_to(qnn_libraries())
     (root / "devices").write_text("R5C1\tdevice\n")
     script(root / "bin/getprop", '[ "$1" = ro.soc.model ] && echo SM8650 || echo Stand-in')
     script(root / "bin/adb", (HERE / "adb.sh").read_bytes())
