@@ -27,6 +27,7 @@ SIZES = {
     r"n_group|topk_group": 1,
     r"max_position_embeddings|n_positions": 128,
     r"image_size": 64,
+    r"\w*chunk_size|\w*d_state|\w*state_size": 8,
 }
 
 
@@ -123,6 +124,8 @@ def _shrunk(config):
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), None)
         if isinstance(part := getattr(config, key, None), transformers.PretrainedConfig):
             given[key] = _shrunk(part)
+        elif key == "embed_dim" and "depths" in config.to_dict():
+            given[key] = 24
         elif type(value) is int and size:
             given[key] = min(value, size)
         elif type(value) is int and key.endswith(("token_id", "_index")) and value > 255:
@@ -152,6 +155,8 @@ def _transformer(kind):
     arguments = {model.main_input_name: draws[model.main_input_name]}
     if "decoder_input_ids" in takes and config.is_encoder_decoder:
         arguments["decoder_input_ids"] = tokens
+    if "pixel_values" in takes and "logit_scale" in dict(model.named_parameters()):
+        arguments["pixel_values"] = draws["pixel_values"]
     if model.main_input_name == "input_ids" and "attention_mask" in takes:
         arguments["attention_mask"] = lambda: (
             torch.arange(12) < torch.randint(8, 13, (1, 1))

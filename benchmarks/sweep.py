@@ -17,12 +17,13 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.stock import stock_outcome
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.isolation import undisturbed
+from fxmend.passes.graph.tensors import bytes_of
 from fxmend.runtime.compare import ratios
 
 TARGETS = FP16, W8, XNNPACK = "qnn:SM8650:fp16", "qnn:SM8650:8a8w", "xnnpack"
 # On inputs that fxmend never saw.
 LEAST_DB = {FP16: 25, W8: 10, XNNPACK: 50}
-BUDGET, MOST_NODES, FAILS = 90, 2500, ("crash", "wrong-result")
+BUDGET, MOST_NODES, MOST_BYTES, FAILS = 60, 2000, 1e8, ("crash", "wrong-result")
 
 
 def attempt(program, model, draw, target):
@@ -60,6 +61,8 @@ def rows_of(name, wanted):
             program = torch.export.export(model, draw())
         if len(program.graph.nodes) > MOST_NODES:
             raise ValueError(f"it has {len(program.graph.nodes):,} nodes")
+        if (size := sum(map(bytes_of, program.graph.nodes))) > MOST_BYTES:
+            raise ValueError(f"its tensors have {size:,} bytes")
     except Exception as error:
         yield {"name": name, "target": FP16, "skipped": summarize(error)[:120]}
     else:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxmend.passes.forms.pieces import gathered
+from fxmend.passes.forms.pieces import gathered, with_size
 from fxmend.passes.forms.windows import Adaptive
 from fxmend.passes.rewriting.rewrite import Declined
 
@@ -101,3 +101,45 @@ def deformable_convolution(
     sampled = sampled * mask.reshape(batch * parts, 1, taps, -1) if has_mask else sampled
     columns = sampled.reshape(batch, channels * taps, *result)
     return F.conv2d(columns, weight.reshape(len(weight), -1, 1, 1), bias, groups=groups)
+
+
+def histogram(x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    if low == high:
+        raise Declined("its range comes from the data")
+    column, starts = x.reshape(-1, 1), torch.arange(bins, dtype=x.dtype)[None]
+    place = (column - low) * bins / (high - low)
+    # The last bin holds the upper end too.
+    is_before_end = (place < starts + 1) | (starts == bins - 1)
+    return ((place >= starts) & is_before_end & (column <= high)).to(x.dtype).sum(0)
+
+
+def grouped_product(x: Tensor, weights: Tensor, ends: Tensor, *more: Any) -> Tensor:
+    """Each run of rows times its own matrix, as a mixture of experts has it. Later rows give 0."""
+    if x.dim() != 2 or weights.dim() != 3 or any(argument is not None for argument in more):
+        raise Declined("it is not of runs of rows")
+    rows, groups = int(x.shape[0]), int(weights.shape[0])
+    is_past = torch.arange(rows, dtype=torch.int32)[:, None] >= ends.to(torch.int32)[None]
+    group = is_past.float().sum(1, True)
+    if rows < groups:
+        own = weights.flatten(1).index_select(0, group.clamp(max=groups - 1).flatten().int())
+        result = x[:, None].bmm(own.reshape(rows, *weights.shape[1:]))[:, 0]
+        return torch.where(group < groups, result, 0.0)
+    # All matrices at once cost less than a copy of one for each row.
+    every = F.linear(x, weights.transpose(1, 2).flatten(0, 1)).reshape(rows, groups, -1)
+    is_own = group == torch.arange(float(groups))[None]
+    return torch.where(is_own[..., None], every, 0.0).sum(1)
+
+
+def running_extreme(is_largest: bool, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """`cummax` or `cummin`, in as many steps as the length has bits. The last of equals counts."""
+    size = int(x.shape[dim]) if x.dim() else 1
+    places = (
+        torch.arange(size).int().reshape(with_size([1] * x.dim(), dim, size) if x.dim() else ())
+    )
+    places = places.expand(x.shape)
+    for bit in range((size - 1).bit_length()):
+        before = (torch.arange(size) - 2**bit).clamp(min=0)
+        earlier = gathered(x, dim, before)
+        stays = (x >= earlier if is_largest else x <= earlier) | (x != x)
+        x, places = x.where(stays, earlier), places.where(stays, gathered(places, dim, before))
+    return x, places.long()

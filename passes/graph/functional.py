@@ -47,7 +47,7 @@ class Write(Enum):
     VIEW = "a view"
 
 
-class _UnknownWrite(Exception):
+class _NeedsTracing(Exception):
     pass
 
 
@@ -55,7 +55,7 @@ def open_draft(model: Model) -> Draft:
     """A functional draft. Only a last `copy_` to each mutated buffer or input writes in place."""
     try:
         draft = _functional(model)
-    except _UnknownWrite:
+    except _NeedsTracing:
         program = model.program.run_decompositions({})
         draft = _functional(dataclasses.replace(model, program=program))
     return draft
@@ -76,8 +76,15 @@ def mark_origins(draft: Draft) -> None:
 
 def _functional(model: Model) -> Draft:
     draft = Draft(model)
+    if any(map(_is_vmap, draft.operations)):
+        raise _NeedsTracing
     make_functional(draft)
     return draft
+
+
+def _is_vmap(node: Node) -> bool:
+    """Export leaves `vmap` as it is, in nodes that can be neither saved nor computed one by one."""
+    return getattr(node.target, "__name__", "") in ("_add_batch_dim", "flat_apply")
 
 
 def make_functional(draft: Draft) -> None:
@@ -318,7 +325,7 @@ class _Functionalizer:
                 sizes = [piece.shape[dim] for piece in pieces.meta["val"][: place + 1]]
                 span = sum(sizes[:-1]), sum(sizes)
                 return add(like, aten.slice_scatter.default, base, value, dim, *span)
-        raise _UnknownWrite
+        raise _NeedsTracing
 
     def sizes(self, like: Node, tensor: Node) -> list[Any]:
         return [
@@ -345,7 +352,7 @@ def _functional_overload(node: Node) -> Any:
             schema = overload._schema
             if not schema.is_mutable and [str(a.type) for a in schema.arguments] == wanted:
                 return overload
-    raise _UnknownWrite
+    raise _NeedsTracing
 
 
 def _may_alias(node: Node, of_a_view: bool) -> bool:

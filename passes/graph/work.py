@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from torch.fx import Node
 
@@ -19,6 +20,9 @@ _SLIDING_POOLS = ops(
 def multiply_adds(node: Node) -> int:
     """Those of convolutions, matrix products and attention; other operators count as none."""
     op = family_of(node.target)
+    if getattr(op, "__name__", "") in ("_grouped_mm", "grouped_mm_fallback"):
+        rows: Any = node.args[0]
+        return math.prod(example_shape(node.meta["val"])) * example_shape(rows.meta["val"])[-1]
     if op not in CONVOLUTIONS | _PRODUCTS | {aten.addmm, aten.scaled_dot_product_attention}:
         return 0
     given = arguments_of(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +12,17 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import Rule, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition, leaves_of
-from fxmend.passes.forms.kernels import deformable_convolution
+from fxmend.passes.forms.kernels import deformable_convolution, grouped_product
 from fxmend.passes.graph.ops import (
     is_custom,
     overload_of,
 )
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+
+_KNOWN: dict[str, Callable[..., Any]] = {
+    "torchvision.deform_conv2d.default": deformable_convolution,
+    "transformers.grouped_mm_fallback.default": grouped_product,
+}
 
 
 class CustomOperator(Rule):
@@ -25,7 +31,10 @@ class CustomOperator(Rule):
     code: str = "PRG004"
     effect: Effect = Effect.CRASH
     stops_lowering: bool = True
-    remedy: str = "inlines it, if it is made of ATen operators or is torchvision's deform_conv2d"
+    remedy: str = (
+        "inlines it, if it is made of ATen operators, or is torchvision's deform_conv2d or the"
+        " product of transformers' experts"
+    )
     help: str = (
         "Write it in ATen operators, or give it an `out` overload and a kernel for the runtime."
     )
@@ -38,8 +47,8 @@ class CustomOperator(Rule):
         return Violation(f"{overload.name()} is a custom operator")
 
     def rewrite(self, call: Call) -> Rewrite:
-        if str(call.node.target) == "torchvision.deform_conv2d.default":
-            return call.rewritten(deformable_convolution)
+        if form := _KNOWN.get(str(call.node.target)):
+            return call.rewritten(form)
         if str(call.node.target) in leaves_of(call):
             raise Declined("it has no decomposition")
         return decomposition(call)

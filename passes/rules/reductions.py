@@ -13,6 +13,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.folding import with_operands
 from fxmend.passes.graph.ops import Ops, aten, ops
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.integers import goes_to_cpu
@@ -129,6 +130,27 @@ def _as_int32(name: str, x: Tensor, *arguments: Any) -> Tensor:
     return getattr(x.to(torch.int32), name)(*arguments, dtype=torch.int32).to(torch.int64)
 
 
+class SumWithCast(Rule):
+    """QNN refuses a sum whose `dtype` is not its operand's."""
+
+    code: str = "RED009"
+    ops: Ops = ops("sum cumsum")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "casts first"
+    witness = Witness(lambda x: x.floor().cumsum(1, dtype=torch.int32), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        kinds = {call.input.dtype, call.result.dtype}
+        if kinds != {torch.float32, torch.int32} or goes_to_cpu(call):
+            return None
+        return Violation(f"{call.name} turns {call.input.dtype} into {call.result.dtype}")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        dtype = call.result.dtype
+        return with_operands(call, lambda x: x.to(dtype), [True])
+
+
 class ReductionOfScalar(Rule):
     """HTP cannot prepare a reduction of a tensor that has no axes.
 
@@ -209,6 +231,7 @@ class Reductions(Pass):
         ExtremeWithIndices(),
         ReductionOfEverything(),
         IntegerSum(),
+        SumWithCast(),
         ReductionOfScalar(),
         LogSoftmaxOfOne(),
     )

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import fft, nn
+from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralSparseMoeBlock
 
 import fxmend
 from cases import field
@@ -93,3 +94,25 @@ def test_a_loop_whose_length_depends_on_data_is_refused_with_the_reason():
     assert "while_loop" in operators(repaired.program) and "depends on the data" in str(
         repaired.report
     )
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(6, 4), (1, 8)])
+def test_the_experts_of_transformers_run_on_the_npu(tokens, experts):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_local_experts": experts}
+    config = MixtralConfig(**sizes, experts_implementation="grouped_mm")
+    model = MixtralSparseMoeBlock(config).eval()
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.4)
+    x, later = torch.randn(2, 1, tokens, 16)
+    lowered = fxmend.lower(model, x, FP16, strict=True, budget=0)
+    assert db(run(model, (later,)), lowered.run(later)) > 40
+
+
+def test_a_histogram_has_its_ends():
+    model, x = module(lambda x: torch.histc(x, 4, -1, 1)), torch.arange(-6, 7) / 4
+    assert torch.equal(fxmend.lower(model, x, "portable").run(x), model(x))
+
+
+def test_vmap_is_traced_away():
+    model, x = module(torch.vmap(lambda row: row[row.argmax()] * row)), torch.randn(3, 5)
+    assert db(model(x), fxmend.lower(model, x, "xnnpack").run(x)) > 100

@@ -5,6 +5,7 @@
 const MAX_SHOWN = 120;
 const MAX_ROUTED = 4;
 const FIRST_VIEW = 30;
+const TOO_FEW = 6;
 const READABLE_ZOOM = 0.7;
 const FONT = { size: 12, family: "sans-serif" };
 const PARTITIONS = ["#b7d5f5", "#b9e4c9", "#d9c7f0", "#aee3e6", "#f3c9e2", "#d5dfa8"];
@@ -131,7 +132,8 @@ class Viewer {
     const queue = this.outline.children.filter(isBox);
     let count = this.outline.children.length;
     for (const box of queue) {
-      if (box.repeats > 1 || count + box.children.length - 1 > FIRST_VIEW) continue;
+      const isTooMany = count > TOO_FEW && count + box.children.length - 1 > FIRST_VIEW;
+      if (box.repeats > 1 || isTooMany) continue;
       count += box.children.length - 1;
       this.open.add(box);
       queue.push(...box.children.filter(isBox));

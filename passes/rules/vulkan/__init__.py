@@ -11,6 +11,8 @@ class Vulkan(Pass):
         weights.NormArguments(),
         weights.TransposedOperand(),
         weights.ScaledRmsNorm(),
+        weights.WeightOfRankFive(),
+        windows.NamedPadding(),
         windows.PointwiseRow(),
         windows.TransposedArguments(),
         windows.UnevenGroups(),

@@ -44,7 +44,7 @@ class ScalarResult(Rule):
             return Violation("lerp compares its weight as a tensor with no axes")
         if not (is_elementwise(call.node) and isinstance(call.result, Tensor)) or call.result.dim():
             return None
-        is_binary = not _BINARY.isdisjoint(leaves_of(call))
+        is_binary = call.op is not aten.hardswish and not _BINARY.isdisjoint(leaves_of(call))
         return Violation(f"the result of {call.name} has no axes") if is_binary else None
 
     def rewrite(self, call: Call) -> Rewrite:

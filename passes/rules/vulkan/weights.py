@@ -15,6 +15,7 @@ from fxmend.passes.checking.rule import VULKAN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness
 from fxmend.passes.forms.convolving import by_geometry, by_products, is_transposed
 from fxmend.passes.forms.folding import with_operands, with_stored_constants
+from fxmend.passes.forms.low_rank import lowered_rank
 from fxmend.passes.forms.pieces import behind_an_axis
 from fxmend.passes.graph.ops import CASTS, CONVOLUTIONS, PERMUTES, Ops, aten, ops
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
@@ -105,6 +106,8 @@ class NormArguments(Rule):
             return None
         if "running_mean" in call and rank != 4:
             return None
+        if call.op is aten.instance_norm and call["weight"] is not None:
+            return Violation("instance_norm repeats its weights for the batch, as it runs")
         if missing := next((name for name in _NAMES[:2] if call[name] is None), None):
             return Violation(f"{call.name} has no {missing}")
         if name := next(iter(_unstored(call)), None):
@@ -171,6 +174,25 @@ class TransposedOperand(Rule):
         if (call.alpha, call.beta) != (1, 1):
             raise Declined("it scales its operands")
         return Rewrite(lambda bias, x, matrix: _product(x, matrix) + bias, *call.node.args)
+
+
+class WeightOfRankFive(Rule):
+    """A stored tensor of more than four axes cannot be packed."""
+
+    code: str = "VLK026"
+    ops: Ops = ops("add sub mul div minimum")
+    effect: Effect = Effect.CRASH
+    scope: Scope = VULKAN
+    remedy: str = "merges its axes"
+    witness = Witness(lambda x, w: (x + w).flip(2), (2, 3, 2, 3, 4), w=(2, 3, 2, 3, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        ranks = [operand.result.dim() for operand in call.producers if _is_packed(operand)]
+        rank = max(ranks, default=0)
+        return Violation(f"{call.name} reads a weight of rank {rank}") if rank > 4 else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return lowered_rank(call)
 
 
 class ScaledRmsNorm(Rule):

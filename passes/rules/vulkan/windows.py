@@ -20,6 +20,7 @@ from fxmend.passes.forms.convolving import (
     geometry_of,
     is_transposed,
     spatial,
+    with_explicit_padding,
 )
 from fxmend.passes.forms.pieces import take, take_each
 from fxmend.passes.graph.ops import CONVOLUTIONS, Ops, aten, call_by_name, ops
@@ -30,6 +31,7 @@ from fxmend.passes.rules.transposed import spread_out
 from fxmend.passes.rules.vulkan.weights import stays_on_cpu
 
 _TEXEL, _SMALL_BATCH = 4, 8
+_WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
 
 def _is_plain_image(call: Call) -> bool:
@@ -180,6 +182,29 @@ def _image_by_image(target: Any, given: dict[str, Any]) -> Tensor:
     return torch.cat([call_by_name(target, {**given, "input": image}) for image in images])
 
 
+class NamedPadding(_OnConvolutions):
+    """`padding="valid"` becomes a list of one number, and Vulkan reads two."""
+
+    code: str = "VLK025"
+    effect: Effect = Effect.CRASH
+    remedy: str = "spells each argument out for both axes"
+    witness = Witness(lambda x, w: F.conv2d(x, w, padding="valid"), (1, 3, 6, 7), w=(4, 3, 3, 3))
+
+    def check(self, call: Call) -> Violation | None:
+        if not _is_plain_image(call):
+            return None
+        short = (
+            name for name in _WINDOW[1:] if call.get(name) == "valid" or len(call.get(name)) == 1
+        )
+        name = next(short, None)
+        return Violation(f"{call.name} has {name}={call.get(name)!r}") if name else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if is_transposed(call):
+            raise Declined("it is transposed")
+        return with_explicit_padding(call)
+
+
 class PoolArguments(Rule):
     """Vulkan reads two numbers from each of a pool's arguments, and export leaves some out."""
 
@@ -198,9 +223,6 @@ class PoolArguments(Rule):
     def rewrite(self, call: Call) -> Rewrite:
         given = {name: call.get(name) or call.kernel_size for name in _WINDOW if name in call}
         return call.again(**{name: list(per_axis(value, 2)) for name, value in given.items()})
-
-
-_WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
 
 class NearestRounds(Rule):

@@ -176,7 +176,7 @@ def test_a_language_model_of_thirty_layers_is_folded(visit):
     lifted = [Lifted(node=wrong.name, tensor="input", precision="fp32")]
     page = visit(report.model_copy(update={"layers": layers, "lifted": lifted}).render("html"))
     folded = drawn(page)["model.layers.0 to model.layers.29"]["label"]
-    assert len(nodes) > 2000 and len(drawn(page)) <= 50 and len(report.findings) < 30
+    assert len(nodes) > 1800 and len(drawn(page)) <= 50 and len(report.findings) < 30
     assert "\n30 \u00d7 " in folded and "1 with more bits" in folded
     page.locator("circle.too-low").click()
     for fact in ("layers.17.mlp.down_proj", "9.0 dB", "its input, to fp32"):
