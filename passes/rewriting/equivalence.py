@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from fxmend.passes.graph.bounds import proven_bounds
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute, constant_value, constants, run, value_of
 from fxmend.passes.graph.ops import aten
@@ -87,8 +88,14 @@ def _sample(draft: Draft, operand: Node | Tensor, generator: torch.Generator, in
         return example_size(value)
     if value.is_floating_point():
         return torch.randn(example_shape(value), generator=generator).to(value.dtype)
-    count = 2 if value.dtype is torch.bool else integers
-    return torch.randint(count, example_shape(value), generator=generator).to(value.dtype)
+    if value.dtype is torch.bool:
+        return torch.randint(2, example_shape(value), generator=generator).bool()
+    drawn = torch.randint(integers, example_shape(value), generator=generator)
+    # A fix may rely on what is proved of its operand.
+    bounds = draft.analysis(proven_bounds).of(operand)
+    if bounds and (bounds.low > 0 or bounds.high < integers - 1):
+        drawn = bounds.low + drawn % min(integers, bounds.high - bounds.low + 1)
+    return drawn.to(value.dtype)
 
 
 def _run(template: GraphModule, operands: list[Any]) -> list[Any]:

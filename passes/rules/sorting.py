@@ -23,7 +23,8 @@ def with_ties_in_order(values: Tensor, places: Tensor, dim: int) -> Tensor:
     starts = torch.logical_and(before != after, (before == before) | (after == after))
     step, stay = (torch.tensor([[amount]], dtype=dtype) for amount in (size, 0))
     runs = torch.where(starts, step, stay).cumsum(1, dtype=dtype)
-    ordered = (runs + places).topk(size, 1, False).values - runs
+    # The clamp changes nothing, and lets the bounds of what follows be proved.
+    ordered = ((runs + places).topk(size, 1, False).values - runs).clamp(0, size - 1)
     return ordered.reshape(values.movedim(dim, -1).shape).movedim(-1, dim).to(torch.int64)
 
 
