@@ -7,6 +7,7 @@ It goes on where its results end, and runs the named ones again.
 
 import itertools
 import json
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -81,7 +82,7 @@ if __name__ == "__main__":
     rows = {row["name"]: row for row in map(json.loads, path.open())}
     for op in op_db:
         name = op.full_name
-        if not name.startswith(("_", "jiterator")) and (
+        if not re.search(r"^_|jiterator|_backward", name) and (
             name in again if again else name not in rows
         ):
             torch.manual_seed(0)

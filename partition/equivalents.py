@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmend.passes.forms import kernels
+from fxmend.passes.forms import kernels, uncommon
 from fxmend.passes.forms.pieces import around_axis, one_hot, take, triangle
 from fxmend.passes.graph.ops import aten
 from fxmend.passes.rules.sorting import bucketize, sort_by_topk
@@ -63,8 +63,18 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.bitwise_not.default: lambda x: x.logical_not() if x.dtype is torch.bool else -1 - x,
     aten.bucketize.Tensor: bucketize,
     aten.clamp.Tensor: _clamp,
-    aten.cummax.default: functools.partial(kernels.running_extreme, True),
-    aten.cummin.default: functools.partial(kernels.running_extreme, False),
+    aten.cummax.default: functools.partial(uncommon.running_extreme, True),
+    aten.cummin.default: functools.partial(uncommon.running_extreme, False),
+    aten.addbmm.default: uncommon.addbmm,
+    aten.addmv.default: uncommon.addmv,
+    aten.copysign.Scalar: uncommon.copysign,
+    aten.copysign.Tensor: uncommon.copysign,
+    aten.cumprod.default: uncommon.cumprod,
+    aten.diagonal_scatter.default: uncommon.diagonal_scatter,
+    aten.fmax.default: functools.partial(uncommon.extreme_of_numbers, True),
+    aten.fmin.default: functools.partial(uncommon.extreme_of_numbers, False),
+    aten.ldexp.Tensor: lambda x, exponent: x * (exponent * math.log(2)).exp(),
+    aten.logcumsumexp.default: uncommon.logcumsumexp,
     aten.exp2.default: lambda x: (x * math.log(2)).exp(),
     aten.embedding_bag.default: kernels.embedding_bag,
     aten.embedding_bag.padding_idx: kernels.embedding_bag,

@@ -23,7 +23,23 @@ def test_codes_are_unique_and_rules_are_documented():
         assert rule.witness or unseen or "makes no finding" in rule.documentation, rule.code
 
 
-@pytest.mark.parametrize("rule", WITNESSED, ids=lambda rule: rule.code)
+ON_VULKAN = [rule for rule in WITNESSED if rule.scope.backends == ("vulkan",)]
+
+
+@pytest.mark.parametrize("rule", ON_VULKAN, ids=lambda rule: rule.code)
+def test_a_vulkan_rule_fires_and_its_fix_equals_eager_and_lowers(rule):
+    model, inputs = rule.witness.build()
+    repaired = fxmend.repair(model, inputs, "vulkan")
+    assert {f.effect for f in repaired.report.findings if f.code == rule.code} == {rule.effect}
+    assert repaired.report.ok == rule.has_fix
+    assert db(run(model, inputs), run(repaired.program.module(), inputs)) >= 100
+    assert fxmend.lower(model, inputs, "vulkan", verify=False, budget=0).report.ok
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [pytest.param(r, id=r.code, marks=[pytest.mark.vulkan] * (r in ON_VULKAN)) for r in WITNESSED],
+)
 def test_witness(rule):
     (model, inputs), target = rule.witness.build(), target_of(rule)
     program = torch.export.export(model, inputs, dynamic_shapes=rule.witness.dynamic_shapes)

@@ -42,8 +42,16 @@ def examine(target: Target | None, progress: Callable[[str], None]) -> Checkup:
             _examine_backend(visit, each, started)
     if not target and not find.qnn_libraries():
         visit.inform("QNN libraries", "None are installed. Only QNN targets need them.")
+    if not target and started:
+        vulkan = backend_of(Target.parse("vulkan")).executor
+        visit.inform(
+            "Vulkan",
+            f"Programs are not executed: {vulkan.why_not}."
+            if vulkan.why_not
+            else f"Programs are executed on {vulkan.description}.",
+        )
     adb = shutil.which("adb") or "It is not on PATH"
-    visit.inform("adb", f"{adb}. fxmend compiles and executes without adb or a device.")
+    visit.inform("adb", f"{adb}. Only `--device adb` needs it.")
     return Checkup(checks=tuple(visit.checks))
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxmend.passes.forms.pieces import gathered, with_size
+from fxmend.passes.forms.pieces import gathered
 from fxmend.passes.forms.windows import Adaptive
 from fxmend.passes.rewriting.rewrite import Declined
 
@@ -128,18 +128,3 @@ def grouped_product(x: Tensor, weights: Tensor, ends: Tensor, *more: Any) -> Ten
     every = F.linear(x, weights.transpose(1, 2).flatten(0, 1)).reshape(rows, groups, -1)
     is_own = group == torch.arange(float(groups))[None]
     return torch.where(is_own[..., None], every, 0.0).sum(1)
-
-
-def running_extreme(is_largest: bool, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """`cummax` or `cummin`, in as many steps as the length has bits. The last of equals counts."""
-    size = int(x.shape[dim]) if x.dim() else 1
-    places = (
-        torch.arange(size).int().reshape(with_size([1] * x.dim(), dim, size) if x.dim() else ())
-    )
-    places = places.expand(x.shape)
-    for bit in range((size - 1).bit_length()):
-        before = (torch.arange(size) - 2**bit).clamp(min=0)
-        earlier = gathered(x, dim, before)
-        stays = (x >= earlier if is_largest else x <= earlier) | (x != x)
-        x, places = x.where(stays, earlier), places.where(stays, gathered(places, dim, before))
-    return x, places.long()

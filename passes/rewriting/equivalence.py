@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from fxmend.passes.graph.bounds import proven_bounds
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute, constant_value, constants, run, value_of
-from fxmend.passes.graph.ops import aten
+from fxmend.passes.graph.ops import aten, op_name
 from fxmend.passes.graph.qdq import is_qdq, operand_of
 from fxmend.passes.graph.tensors import describe, example_shape, example_size, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined
@@ -62,6 +62,8 @@ def _run_region(
 def check_values(
     draft: Draft, node: Node, template: GraphModule, operands: list[Node | Tensor]
 ) -> None:
+    if op_name(node).endswith("_backward"):
+        raise Declined("its kernel trusts its indices, so it cannot be tried on made-up ones")
     # An integer operand may be an index, and the size of its axis is not known here.
     for integers in (100, 3):
         with contextlib.suppress(IndexError, RuntimeError):

@@ -90,6 +90,14 @@ def test_a_miscompiled_operator_is_found_in_a_twin():
     assert "a twin" in report.notes[-1] and f"first that departs is {first.node}" in str(report)
 
 
+@pytest.mark.vulkan
+def test_on_vulkan_a_twin_gives_every_tensor():
+    model, x = convolutions()
+    model[6][0] = nn.Conv2d(4, 4, 3, padding=1, groups=2)
+    report = fxmend.verify(model, by_stock(model, x, "vulkan"), [(x,)], layers=True)
+    assert [layer.source.module for layer in report.layers if layer.departs] == ["6.0"]
+
+
 def test_no_layer_is_blamed_where_no_twin_is_as_wrong():
     model, x = nn.Sequential(Block(), Block()), blocks()[1]
     buffer = by_stock(with_other_weights(model, "1.down"), x, FP16)

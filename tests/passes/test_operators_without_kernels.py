@@ -116,3 +116,18 @@ def test_a_histogram_has_its_ends():
 def test_vmap_is_traced_away():
     model, x = module(torch.vmap(lambda row: row[row.argmax()] * row)), torch.randn(3, 5)
     assert db(model(x), fxmend.lower(model, x, "xnnpack").run(x)) > 100
+
+
+def test_running_and_uncommon_operators():
+    def several(x, y):
+        running = (*x.round().cummax(1), *x.round().cummin(0), x.cumprod(-1), x.logcumsumexp(1))
+        products = (
+            torch.addmv(x[:, 0], x, y[0], beta=0.5),
+            torch.addbmm(x[:, :4], x[None], y.T[None]),
+        )
+        holes = torch.where(y > 0, y, torch.nan)
+        pairs = x.copysign(y), x.fmax(holes), holes.fmin(x), x.ldexp(y.round())
+        return *running, *products, *pairs, x.diagonal_scatter(y[0, :4], 2)
+
+    model, inputs = module(several), tuple(torch.randn(2, 4, 7))
+    torch.testing.assert_close(fxmend.lower(model, inputs, "portable").run(*inputs), model(*inputs))
