@@ -1,7 +1,11 @@
 """A pretrained ResNet-18 names a real photograph as eager does, in fp16 and in 8 bits.
 
+usage: python examples/resnet18.py [TARGET ...]
+
 Needs the [qnn] and [examples] extras. The weights come from Hugging Face.
 """
+
+import sys
 
 import timm
 import torch
@@ -21,7 +25,7 @@ with torch.no_grad():
     expected = int(model(cat).argmax())
 print(f"eager: {describe(expected)}")
 
-for target in ("qnn:SM8650:fp16", "qnn:QCM6490:8a8w"):
+for target in sys.argv[1:] or ("qnn:SM8650:fp16", "qnn:QCM6490:8a8w"):
     # The 8-bit program is calibrated on other photographs than the one that it is tried on.
     lowered = fxmend.lower(model, cat, target=target, calibration=others)
     found, report = int(lowered.run(cat).argmax()), lowered.report

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxmend.passes.forms.pieces import gathered, with_size
@@ -86,3 +87,33 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second:
     places = torch.minimum(rows, columns).clamp(max=source.shape[-1] - 1)
     spread = gathered(source, -1, places).reshape(planes.shape)
     return torch.where(columns - rows == offset, spread, planes).movedim((-2, -1), (first, second))
+
+
+def bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = F.linear(other, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result = (rows * x.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+def hypot(x: Tensor, other: Tensor) -> Tensor:
+    """The squares are of a ratio, so they do not overflow."""
+    large, small = torch.maximum(x.abs(), other.abs()), torch.minimum(x.abs(), other.abs())
+    ratio = torch.where(small == large, 1.0, small / large)
+    return large * (ratio * ratio + 1).sqrt()
+
+
+def rounded(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+def searchsorted(
+    edges: Tensor, x: Tensor, *, out_int32: bool, right: bool, side: str | None, sorter: Any
+) -> Tensor:
+    """Each value counts the edges that it passes, in whatever order they lie."""
+    values = x.reshape(*edges.shape[:-1], -1, 1)
+    stops = (
+        values < edges.unsqueeze(-2) if right or side == "right" else values <= edges.unsqueeze(-2)
+    )
+    counts = stops.logical_not().to(torch.int32).sum(-1, dtype=torch.int32).reshape(x.shape)
+    return counts if out_int32 else counts.long()

@@ -59,6 +59,26 @@ def _truncated(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.trunc().to(dtype)
 
 
+class NonBlockingCast(Rule):
+    """ExecuTorch's copy refuses `non_blocking=True`, which means nothing on one device."""
+
+    code: str = "CAS009"
+    ops: Ops = CASTS | ops("copy")
+    effect: Effect = Effect.CRASH
+    remedy: str = "leaves the flag out"
+    witness = Witness(lambda x: x.to(torch.int32, non_blocking=True), (3, 5), target="portable")
+
+    def check(self, call: Call) -> Violation | None:
+        if not call.get("non_blocking"):
+            return None
+        # Export drops a cast that changes nothing, and QNN takes the others.
+        is_run = call.result.dtype is not call.input.dtype and call.target.backend != "qnn"
+        return Violation(f"{call.name} has non_blocking=True", quiet=not is_run)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.again(non_blocking=False)
+
+
 class CastToBool(Rule):
     """HTP's cast to bool keeps the number, so only 0 and 1 come out as false and true."""
 
@@ -215,6 +235,7 @@ def _looked_up(x: Tensor, low: int, high: int, dtype: torch.dtype) -> Tensor:
 class Casts(Pass):
     preconditions: tuple[Rule, ...] = (
         CastRounds(),
+        NonBlockingCast(),
         CastToBool(),
         BytesAsTruthValues(),
         PromotedOperand(),

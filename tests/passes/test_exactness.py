@@ -65,7 +65,17 @@ CASES = [
     ),
 ]
 # PyTorch promises neither zero where 0.0 and -0.0 tie for an extreme, or where a sum gives zero.
-EITHER_ZERO = {"COL007", "NRM002", "NRM003", "OPS001", "POL004", "POL005", "RED002", "RSZ002"}
+EITHER_ZERO = {
+    "COL007",
+    "NRM002",
+    "NRM003",
+    "OPS001",
+    "POL004",
+    "POL005",
+    "RED002",
+    "RSZ002",
+    "VLK012",
+}
 FLOATS = [(torch.nan,), (torch.inf,), (-torch.inf,), (torch.inf, -torch.inf), (0.0, -0.0)]
 FLOATS += [(1.0, -1.0), (1e30, -1e30), (1e-30, -1e-30), (-20.0, -40.0, -90.0)]
 

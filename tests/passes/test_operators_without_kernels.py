@@ -127,6 +127,8 @@ def test_running_and_uncommon_operators():
         )
         holes = torch.where(y > 0, y, torch.nan)
         pairs = x.copysign(y), x.fmax(holes), holes.fmin(x), x.ldexp(y.round())
+        pairs += (x.hypot(y), x.dist(y, 3), x.round(decimals=1), x.signbit(), x.angle())
+        products += (F.bilinear(x, y, y[:2, :, None] * x[0]), torch.searchsorted(WINDOW[:6], y))
         return *running, *products, *pairs, x.diagonal_scatter(y[0, :4], 2)
 
     model, inputs = module(several), tuple(torch.randn(2, 4, 7))
