@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from fxmend.diagnostics.render.text import _inert
+from fxmend.diagnostics.wording import inert
 
 _INDENT = " " * 9
 
@@ -32,8 +32,8 @@ class Checkup(BaseModel, frozen=True):
     def __str__(self) -> str:
         lines = []
         for check in self.checks:
-            lines.append(f"{check.status:9}{check.name}: {_inert(check.message, _INDENT)}")
-            lines += [f"{_INDENT}| {_inert(line)}" for line in check.output.splitlines()]
+            lines.append(f"{check.status:9}{check.name}: {inert(check.message, _INDENT)}")
+            lines += [f"{_INDENT}| {inert(line)}" for line in check.output.splitlines()]
             if check.remedy:
                 lines.append(f"{_INDENT}= remedy: {check.remedy}")
         failed = ", ".join(check.name for check in self.checks if check.status == "failed")

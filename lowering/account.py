@@ -26,7 +26,8 @@ from fxmend.lowering.verification.unseen import assumed
 from fxmend.lowering.whole import Whole
 from fxmend.passes.graph.draft import state_of
 from fxmend.passes.graph.marks import Mark, origin_of
-from fxmend.runtime.pte.reader import Method, ProgramFile, read_pte
+from fxmend.runtime.pte.contents import Method, ProgramFile
+from fxmend.runtime.pte.reader import read_pte
 
 Methods = Mapping[str, MethodLowering]
 _AS_TWIN = ", as a twin without shared weights, which the emulator cannot load"

@@ -25,7 +25,7 @@ from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.evaluate import is_random
 from fxmend.passes.graph.qdq import is_quantized
 from fxmend.runtime.codes import to_codes
-from fxmend.runtime.pte.reader import Method, ProgramFile
+from fxmend.runtime.pte.contents import Method, ProgramFile
 from fxmend.runtime.session import check_fit
 
 _WAY_OUT = (
@@ -103,7 +103,8 @@ def _verify(
         draft, dataclasses.replace(limits, metric=settings.metric), calibrates=False
     )
     samples = [sample for sample in verifier.samples if not sample.probes]
-    assumptions, readings = [], {}
+    assumptions = []
+    readings: Readings = {}
     try:
         session = state.primed(method.name, attempt.open(buffer, draft))
         readings = verifier.read(samples, each_answer(session, samples, method.name))

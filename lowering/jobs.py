@@ -120,7 +120,7 @@ class Compile:
         if not self.keeps:
             _kept.clear()
         programs = {n: wire.received(packed) for n, packed in self.methods.items() if n not in made}
-        made |= backend_of(self.target).lower_all(programs, self.target, options)
+        made |= backend_of(self.target).lower(programs, self.target, options)
         _kept.update({name: (keys[name], made[name]) for name in keys if self.keeps})
         return {name: made[name] for name in keys}
 

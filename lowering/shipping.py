@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from fxmend.diagnostics import Effect, Finding, Report
 from fxmend.diagnostics.needs import is_older
+from fxmend.runtime.pte.contents import ProgramFile
 from fxmend.runtime.pte.needs import needs_of
-from fxmend.runtime.pte.reader import ProgramFile
 
 OLDER_QNN = (
     "APP001",

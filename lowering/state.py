@@ -14,7 +14,7 @@ from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.draft import Draft, state_of
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.tensors import place_of
-from fxmend.runtime.pte.reader import ProgramFile
+from fxmend.runtime.pte.contents import ProgramFile
 from fxmend.runtime.session import Session
 
 Calls = Sequence[tuple[str, tuple[Any, ...]]]

@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxmend.runtime.pte.reader import Delegate, Method, ProgramFile, Value, read_pte
+    from fxmend.runtime.pte.contents import Delegate, Method, ProgramFile, Value
+    from fxmend.runtime.pte.reader import read_pte
 
 __all__ = ["Delegate", "Method", "ProgramFile", "Value", "read_pte"]
 

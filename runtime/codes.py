@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxmend.runtime.pte.reader import Method, ProgramFile, Value
+from fxmend.runtime.pte.contents import Method, ProgramFile, Value
 from fxmend.runtime.session import Session, check_fit
 
 

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.wording import counted
-from fxmend.runtime.pte.reader import Method, read_pte
+from fxmend.runtime.pte.contents import Method
+from fxmend.runtime.pte.reader import read_pte
 
 Calls = Sequence[tuple[str, Sequence[Any]]]
 """Methods by name, each with its flat inputs."""

@@ -16,7 +16,7 @@ from fxmend.cli.paths import Kind, kind_of
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.files import write_whole
-from fxmend.runtime.pte.reader import Method
+from fxmend.runtime.pte.contents import Method
 
 Inputs = tuple[Any, ...] | dict[str, Any]
 """The arguments of one call, in order or by name."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fxmend.diagnostics.logs import Explanation
-from fxmend.diagnostics.render.text import _inert
 from fxmend.diagnostics.tracebacks import Clues
+from fxmend.diagnostics.wording import inert
 
 _NEXT_STEP = (
     "Capture standard error too (2>&1), or all of `adb logcat`: native code prints its reason "
@@ -30,7 +30,7 @@ def render(explanations: Sequence[Explanation], clues: Clues | None = None) -> s
 
 def _unknown(clues: Clues) -> str:
     seen = {"error": clues.error, "raised in": clues.step, "operator named": clues.operator}
-    lines = [f"  = {heading}: {_inert(text)}" for heading, text in seen.items() if text]
+    lines = [f"  = {heading}: {inert(text)}" for heading, text in seen.items() if text]
     way_on = (
         f"`fxmend lower MODEL -t {clues.target}` searches for the node at fault, and"
         f" `fxmend reduce MODEL -t {clues.target} -o repro.py` shrinks the model for a report."
@@ -43,7 +43,7 @@ def _block(explanation: Explanation) -> str:
     gutter = " " * len(str(explanation.line_number))
     lines = [
         f"{explanation.role}[{explanation.id}]: {explanation.cause}",
-        f"{explanation.line_number} | {_inert(explanation.line)}",
+        f"{explanation.line_number} | {inert(explanation.line)}",
         f"{gutter} = remedy: {explanation.remedy}",
     ]
     if explanation.url:

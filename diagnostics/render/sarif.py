@@ -16,6 +16,7 @@ from urllib.parse import quote
 from fxmend.diagnostics import wording
 from fxmend.diagnostics.baseline import Entry
 from fxmend.diagnostics.finding import Finding, Source
+from fxmend.diagnostics.render import tables
 from fxmend.diagnostics.report import Report
 
 Json = dict[str, Any]
@@ -35,7 +36,7 @@ def render(reports: Sequence[Report]) -> str:
 def _run(report: Report) -> Json:
     first = {finding.code: finding for finding in reversed(report.findings)}
     rules = [_rule(first[code]) for code in sorted(first)]
-    unchecked = (f"{codes} not checked: {why}" for codes, why in wording.unchecked_rows(report))
+    unchecked = (f"{codes} not checked: {why}" for codes, why in tables.unchecked_rows(report))
     notices = [{"level": "note", "message": _message(n)} for n in (*unchecked, *report.notes)]
     version = importlib.metadata.version("fxmend")
     return {

@@ -8,7 +8,9 @@ from rich.text import Text
 
 from fxmend.diagnostics import wording
 from fxmend.diagnostics.finding import Finding
+from fxmend.diagnostics.render import tables
 from fxmend.diagnostics.report import Placement, Report
+from fxmend.diagnostics.wording import inert
 
 _MARGIN, _PARTITIONS = "bold blue", 8
 
@@ -25,7 +27,7 @@ def styled(reports: Sequence[Report]) -> Text:
             blocks.append([Text(f"== {report.target} ==", "bold")])
         blocks += filter(None, _blocks(report))
     if len(reports) > 1:
-        blocks.append(_table(wording.target_rows(reports), indent=""))
+        blocks.append(_table(tables.target_rows(reports), indent=""))
     return Text("\n\n").join(Text("\n").join(block) for block in blocks)
 
 
@@ -35,31 +37,31 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
     yield [_headed(word, evidence, colour), *(Text(f"  {line}") for line in size)]
     for finding in report.findings:
         yield list(_finding(finding))
-    yield _table(wording.pass_rows(report), indent="")
-    yield _table(wording.lifted_rows(report), indent="")
-    yield _table(wording.coded_rows(report), indent="")
-    yield _table(wording.state_rows(report), indent="")
+    yield _table(tables.pass_rows(report), indent="")
+    yield _table(tables.lifted_rows(report), indent="")
+    yield _table(tables.coded_rows(report), indent="")
+    yield _table(tables.state_rows(report), indent="")
     if report.placement is not None:
         yield list(_placement(report.placement))
     if (verification := report.verification) is not None:
-        rows = wording.output_rows(report, verification)
-        against = (Text(f"  {_inert(line)}") for line in wording.evidence(verification))
+        rows = tables.output_rows(report, verification)
+        against = (Text(f"  {inert(line)}") for line in wording.evidence(verification))
         yield [_headed("verification", verification.how), *against, *_table(rows)]
     if report.layers:
         yield [
             _headed("layers", wording.layer_summary(report)),
-            *_table(wording.layer_rows(report)),
+            *_table(tables.layer_rows(report)),
         ]
     if report.app is not None:
         needs = (
-            _headed(f"  {heading}", text, "") for heading, text in wording.need_rows(report.app)
+            _headed(f"  {heading}", text, "") for heading, text in tables.need_rows(report.app)
         )
-        yield [Text("the app needs", "bold"), *needs, *_table(wording.signature_rows(report.app))]
+        yield [Text("the app needs", "bold"), *needs, *_table(tables.signature_rows(report.app))]
     yield list(_assumptions(report))
     yield [
         *(
             _headed("not checked", f"{codes}: {why}")
-            for codes, why in wording.unchecked_rows(report)
+            for codes, why in tables.unchecked_rows(report)
         ),
         *(_headed("note", note) for note in report.notes),
     ]
@@ -74,43 +76,43 @@ def _finding(finding: Finding) -> Iterator[Text]:
     source = finding.source
     gutter = " " * len(str(source.line))
     if place := wording.place(source, finding.method):
-        yield Text.assemble((f"{gutter}--> ", _MARGIN), _inert(place))
+        yield Text.assemble((f"{gutter}--> ", _MARGIN), inert(place))
     if source.line and source.text:
         yield Text(f"{gutter} |", _MARGIN)
-        code = _inert(source.text.strip(), f"{gutter} |     ")
+        code = inert(source.text.strip(), f"{gutter} |     ")
         yield Text.assemble((f"{source.line} |     ", _MARGIN), code)
         yield Text(f"{gutter} |", _MARGIN)
     for heading, remark in wording.remarks(finding):
         hanging = " " * len(f"{gutter} = {heading}: ")
         yield Text.assemble(
-            (f"{gutter} = ", _MARGIN), (heading, "bold"), ": ", _inert(remark, hanging)
+            (f"{gutter} = ", _MARGIN), (heading, "bold"), ": ", inert(remark, hanging)
         )
 
 
 def _placement(placement: Placement) -> Iterator[Text]:
     shares, *kernels = wording.delegation(placement)
     yield _headed("placement", shares)
-    yield from _table(wording.partition_rows(placement)[: 1 + _PARTITIONS])
+    yield from _table(tables.partition_rows(placement)[: 1 + _PARTITIONS])
     if (more := len(placement.partitions) - _PARTITIONS) > 0:
         yield Text(f"  and {more:,} more, which the JSON and HTML reports list", "dim")
-    for operator, place, reason in wording.cpu_rows(placement):
+    for operator, place, reason in tables.cpu_rows(placement):
         yield Text.assemble(
-            ("  on the CPU", "yellow"), ": ", _inert(f"{operator}: {reason}", "    ")
+            ("  on the CPU", "yellow"), ": ", inert(f"{operator}: {reason}", "    ")
         )
         if place:
-            yield Text.assemble(("    --> ", _MARGIN), _inert(place))
-    yield from (Text(f"  {_inert(line)}") for line in kernels)
+            yield Text.assemble(("    --> ", _MARGIN), inert(place))
+    yield from (Text(f"  {inert(line)}") for line in kernels)
 
 
 def _assumptions(report: Report) -> Iterator[Text]:
-    for text, place in wording.assumption_rows(report):
+    for text, place in tables.assumption_rows(report):
         yield _headed("assumes", text, "bold yellow")
         if place:
-            yield Text.assemble(("  --> ", _MARGIN), _inert(place))
+            yield Text.assemble(("  --> ", _MARGIN), inert(place))
 
 
 def _headed(heading: str, text: str, style: str = "bold") -> Text:
-    return Text.assemble((_inert(heading), style), ": ", _inert(text, "  "))
+    return Text.assemble((inert(heading), style), ": ", inert(text, "  "))
 
 
 def _table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[Text]:
@@ -119,10 +121,4 @@ def _table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[Text]:
         return []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return [Text(indent + _inert(line), "" if i else "dim") for i, line in enumerate(lines)]
-
-
-def _inert(text: str, hanging: str = "") -> str:
-    """`text` with its control characters spelt out, so that it cannot steer a terminal."""
-    shown = (c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
-    return "".join(shown).replace("\n", "\n" + hanging)
+    return [Text(indent + inert(line), "" if i else "dim") for i, line in enumerate(lines)]

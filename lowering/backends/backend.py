@@ -114,15 +114,15 @@ class Backend:
         """Those that run just before the program is serialized."""
         return []
 
-    def lower_all(
+    def lower(
         self, programs: Mapping[str, ExportedProgram], target: Target, options: LoweringOptions
     ) -> dict[str, tuple[Any, Trace]]:
-        return {name: self.lower(name, each, target, options) for name, each in programs.items()}
+        """Each method as an `EdgeProgramManager`."""
+        return {name: self._lower(name, each, target, options) for name, each in programs.items()}
 
-    def lower(
+    def _lower(
         self, name: str, program: ExportedProgram, target: Target, options: LoweringOptions
     ) -> tuple[Any, Trace]:
-        """One method as an `EdgeProgramManager`."""
         from executorch.exir import EdgeCompileConfig
         from executorch.exir import to_edge_transform_and_lower as to_edge
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from fxmend.lowering.devices.place import Files
-from fxmend.runtime.pte.reader import Method
+from fxmend.runtime.pte.contents import Method
 
 PROGRAM, RESULTS = "model.pte", "results"
 

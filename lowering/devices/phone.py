@@ -14,7 +14,7 @@ from fxmend.diagnostics import InputError, ToolchainError
 from fxmend.diagnostics.needs import qnn_libraries_for
 from fxmend.lowering.devices.adb import Adb
 from fxmend.lowering.devices.place import Ended, Files, Folder, read_files, write_files
-from fxmend.runtime.pte.reader import ProgramFile
+from fxmend.runtime.pte.contents import ProgramFile
 
 HOME = "/data/local/tmp/fxmend"
 _DELEGATE = "libqnn_executorch_backend.so"

@@ -15,7 +15,7 @@ from typing import Protocol
 from fxmend.diagnostics import ToolchainError
 from fxmend.lowering.toolchain.find import worker_environment
 from fxmend.passes.graph.isolation import waiting
-from fxmend.runtime.pte.reader import ProgramFile
+from fxmend.runtime.pte.contents import ProgramFile
 
 Files = Mapping[str, bytes]
 """Contents by plain file name."""

@@ -19,7 +19,8 @@ from fxmend.lowering.devices.place import Ended, Place
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.toolchain.unfit import UnfitToolchain
 from fxmend.passes.graph.capture import log
-from fxmend.runtime.pte.reader import Method, Value, read_pte
+from fxmend.runtime.pte.contents import Method, Value
+from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Calls
 
 _NUMBERS = {"int": "<q", "float": "<d", "bool": "?"}
@@ -32,7 +33,7 @@ class Runner:
     place: Place
     dialect: Dialect
     why_not: str | None = None
-    _times: dict[tuple[int, str], float] = field(default_factory=dict)
+    times: dict[tuple[int, str], float] = field(default_factory=dict)
 
     @property
     def description(self) -> str:
@@ -53,7 +54,7 @@ class Runner:
             session.close()
 
     def milliseconds(self, buffer: bytes, method: str) -> float | None:
-        return self._times.get((hash(buffer), method))
+        return self.times.get((hash(buffer), method))
 
 
 class RunnerSession:
@@ -131,7 +132,7 @@ class RunnerSession:
             for n in range(len(calls))
         ]
         if (time := dialect.milliseconds(ended.log, results)) is not None:
-            times = self.runner._times
+            times = self.runner.times
             times[self.key, name] = min(time, times.get((self.key, name), math.inf))
         return outputs
 

@@ -116,7 +116,7 @@ class _Alignment:
 
     def _blame_what_led_to(self, wrong: Node) -> None:
         """If the program made a tensor before `wrong` that nothing explains, blame that."""
-        region, pending = set(), [wrong]
+        region, pending = set[Node](), [wrong]
         while pending:
             operands = set(pending.pop().all_input_nodes) - region - self.own_db.keys()
             region |= operands

@@ -52,7 +52,7 @@ class Dump:
         from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
         from executorch.runtime import Runtime
 
-        file, buffer, encodings = read_pte(self.buffer), self.buffer, {}
+        file, buffer, encodings = read_pte(self.buffer), self.buffer, Encodings()
         methods = {method.name: method for method in file.methods}
         kernels_for(file.calls["cpu_kernels"]).load()
         if "XnnpackBackend" in file.backends:

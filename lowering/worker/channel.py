@@ -13,19 +13,20 @@ from torch import Tensor
 
 def send(connection: Connection, value: Any, seconds: float | None = None) -> None:
     """A write that stalls for `seconds` raises `TimeoutError`."""
-    with _socket(connection, seconds) as channel, channel.makefile("wb") as file:
+    with socket_of(connection, seconds) as channel, channel.makefile("wb") as file:
         _Pickler(file, protocol=5).dump(value)
 
 
 def receive(connection: Connection, seconds: float | None = None) -> Any:
-    with _socket(connection, seconds) as channel, channel.makefile("rb") as file:
+    with socket_of(connection, seconds) as channel, channel.makefile("rb") as file:
         try:
             return pickle.load(file)
         except pickle.UnpicklingError as error:  # the other end died in the middle
             raise EOFError from error
 
 
-def _socket(connection: Connection, seconds: float | None) -> socket.socket:
+def socket_of(connection: Connection, seconds: float | None = None) -> socket.socket:
+    """With a time limit of its own, whatever `socket.setdefaulttimeout` says."""
     twin = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
     twin.settimeout(seconds and min(seconds, 1e9))
     return twin

@@ -22,7 +22,7 @@ from fxmend.diagnostics import ToolchainError
 from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.toolchain.find import worker_environment
 from fxmend.lowering.toolchain.unfit import explained
-from fxmend.lowering.worker.channel import receive, send
+from fxmend.lowering.worker.channel import receive, send, socket_of
 from fxmend.passes.graph.capture import log
 from fxmend.passes.graph.isolation import waiting
 
@@ -122,7 +122,7 @@ class Worker:
         with theirs, server.talking() as control:
             self.log = tempfile.TemporaryFile("a+b", dir=server.scratch)  # noqa: SIM115
             control.send(None)
-            with _socket_of(control) as channel:
+            with socket_of(control) as channel:
                 socket.send_fds(channel, [b"+"], [theirs.fileno(), self.log.fileno()])
             self.pid = control.recv()
 
@@ -171,16 +171,10 @@ class Worker:
             return int(control.recv())
 
 
-def _socket_of(connection: Connection) -> socket.socket:
-    twin = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-    twin.setblocking(True)  # whatever `socket.setdefaulttimeout` says
-    return twin
-
-
 def _limit(connection: Connection, seconds: float) -> None:
     """Have a read or a write that stalls for this long raise `BlockingIOError`."""
     interval = struct.pack("ll", *divmod(int(min(seconds, 1e9) * 1e6) + 1, 10**6))
-    with _socket_of(connection) as channel:
+    with socket_of(connection) as channel:
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             channel.setsockopt(socket.SOL_SOCKET, option, interval)
 

@@ -62,7 +62,7 @@ def _truncated(x: Tensor, dtype: torch.dtype) -> Tensor:
 class NonBlockingCast(Rule):
     """ExecuTorch's copy refuses `non_blocking=True`, which means nothing on one device."""
 
-    code: str = "CAS009"
+    code: str = "CAS006"
     ops: Ops = CASTS | ops("copy")
     effect: Effect = Effect.CRASH
     remedy: str = "leaves the flag out"

@@ -133,7 +133,7 @@ def _as_int32(name: str, x: Tensor, *arguments: Any) -> Tensor:
 class SumWithCast(Rule):
     """QNN refuses a sum whose `dtype` is not its operand's."""
 
-    code: str = "RED009"
+    code: str = "RED008"
     ops: Ops = ops("sum cumsum")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fxmend.diagnostics.needs import AppNeeds, Signature, qnn_libraries_for
-from fxmend.runtime.pte.reader import ProgramFile
+from fxmend.runtime.pte.contents import ProgramFile
 
 _BACKENDS = {
     "QnnBackend": "qnn_executorch_backend",

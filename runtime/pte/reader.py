@@ -1,4 +1,4 @@
-"""What a `.pte` file holds, read without torch or ExecuTorch."""
+"""Read a `.pte` file, without torch or ExecuTorch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import struct
 from collections import Counter
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flatbuffers.number_types import (
     Float64Flags,
@@ -21,106 +21,11 @@ from flatbuffers.number_types import (
     Uint32Flags,
     Uint64Flags,
 )
-from pydantic import BaseModel, Field
 
 from fxmend.diagnostics.errors import InputError
 from fxmend.diagnostics.target import socs
 from fxmend.runtime.pte.checked_table import Allowance, Bytes, CheckedTable, Malformed, item_at
-
-
-class Value(BaseModel, frozen=True):
-    """An input or output of a method. Only a tensor has a dtype and a shape."""
-
-    kind: str
-    dtype: str | None = None
-    shape: tuple[int, ...] | None = None
-    dynamic: bool = False
-    """Whether `shape` is only an upper bound."""
-    scale: float | None = None
-    """For integer codes: value = (code - zero_point) * scale."""
-    zero_point: int | None = None
-    number: float | None = Field(default=None, exclude=True)
-    order: tuple[int, ...] = Field(default=(), exclude=True)
-    """The axes as they lie in memory, outermost first."""
-
-    @property
-    def description(self) -> str:
-        if self.shape is None:
-            return self.kind
-        text = f"{self.dtype}{list(self.shape)}{' at most (dynamic)' * self.dynamic}"
-        return text + (
-            f", scale {self.scale:.9g}, zero point {self.zero_point}" if self.scale else ""
-        )
-
-
-class Delegate(BaseModel, frozen=True):
-    """A blob that a backend compiled."""
-
-    backend: str
-    size: int
-    soc: str | None = None
-    """The chip that a QNN blob was built for."""
-    other_socs: tuple[str, ...] = ()
-    """The further chips of a QNN blob that was built for several."""
-    qnn_version: str | None = None
-    """The QNN that compiled the blob."""
-
-
-class Held(BaseModel, frozen=True):
-    """A named buffer that a method keeps between calls, and its place in the memory plan."""
-
-    name: str
-    value: Value
-    arena: int
-    offset: int
-
-
-class Method(BaseModel, frozen=True):
-    """One entry point of a program."""
-
-    name: str
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    delegates: tuple[Delegate, ...]
-    delegate_calls: dict[str, int]
-    """The number of call instructions for each backend."""
-    kernel_calls: dict[str, int]
-    """The number of call instructions for each CPU kernel, which the app must link."""
-    planned_bytes: int
-    """The memory planned for inputs, outputs and activations; delegates allocate their own."""
-    arenas: int = 1
-    """State that methods share lies in the second."""
-    state: tuple[Held, ...] = ()
-    index: int = Field(default=0, exclude=True)
-    """Its place in the file."""
-
-
-class ProgramFile(BaseModel, frozen=True):
-    """A `.pte` file of `size` bytes."""
-
-    size: int
-    methods: tuple[Method, ...]
-    named_data: dict[str, int] = {}
-    """The sizes of what delegates keep outside their blobs, such as XNNPACK's weights."""
-
-    @property
-    def backends(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(d.backend for m in self.methods for d in m.delegates))
-
-    @property
-    def socs(self) -> tuple[str, ...]:
-        chips = (soc for m in self.methods for d in m.delegates for soc in (d.soc, *d.other_socs))
-        return tuple(dict.fromkeys(filter(None, chips)))
-
-    @property
-    def calls(self) -> dict[str, Any]:
-        """The calls of delegates and of CPU kernels in all methods, as `Placement` names them."""
-        return {
-            "delegate_calls": sum(
-                (Counter(m.delegate_calls) for m in self.methods), Counter[str]()
-            ),
-            "cpu_kernels": sum((Counter(m.kernel_calls) for m in self.methods), Counter[str]()),
-        }
+from fxmend.runtime.pte.contents import Delegate, Held, Method, ProgramFile, Value
 
 
 def read_pte(source: bytes | str | os.PathLike[str]) -> ProgramFile:

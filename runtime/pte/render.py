@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxmend.diagnostics.render.text import _inert
-from fxmend.diagnostics.wording import counted, need_rows, size
+from fxmend.diagnostics.render.tables import need_rows
+from fxmend.diagnostics.wording import counted, inert, size
+from fxmend.runtime.pte.contents import Delegate, Method, ProgramFile
 from fxmend.runtime.pte.needs import needs_of
-from fxmend.runtime.pte.reader import Delegate, Method, ProgramFile
 
 
 def render(program: ProgramFile) -> str:
@@ -23,7 +23,7 @@ def render(program: ProgramFile) -> str:
     lines += ["", "the app needs"]
     lines += [f"  {heading:<16}{text}" for heading, text in need_rows(needs_of(program))]
     # Names come from the file, so a line break in one must not start a line of its own.
-    return "\n".join(_inert(line.replace("\n", r"\n")) for line in lines)
+    return "\n".join(inert(line.replace("\n", r"\n")) for line in lines)
 
 
 def _rows(method: Method) -> Iterator[tuple[str, str]]:

@@ -67,7 +67,7 @@ class Qnn(Backend):
 
         return quantizer(*arguments)
 
-    def lower_all(self, programs: Any, target: Target, options: LoweringOptions) -> Any:
+    def lower(self, programs: Any, target: Target, options: LoweringOptions) -> Any:
         from fxmend.lowering.backends.qnn.pipeline import lower
 
         # QNN cannot lower unlike methods together, so it gets them so only to share weights.
