@@ -15,7 +15,6 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
-from fxmend.passes.forms import kernels
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.folding import fold
 from fxmend.passes.graph.draft import Draft
@@ -153,8 +152,6 @@ class _Respelling(Rule):
             return call.rewritten(EQUIVALENTS[call.node.target])
         if _is_near(call):
             raise Declined("OPS005 mends it, within a bound")
-        if call.op in ADAPTIVE_MAX and call.uses_result(1):
-            return call.rewritten(kernels.adaptive_maxima_with_places)
         if call.op in ADAPTIVE_MAX:
             return UnevenAdaptiveMax().rewrite(call)
         if call.op in MAX_POOLS:

@@ -14,11 +14,18 @@ from torch.utils._pytree import tree_leaves
 from fxmend.passes.graph.bounds import proven_bounds
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute, constant_value, constants, run, value_of
-from fxmend.passes.graph.ops import aten, op_name
+from fxmend.passes.graph.ops import arguments_of, aten, op_name
 from fxmend.passes.graph.qdq import is_qdq, operand_of
 from fxmend.passes.graph.tensors import describe, example_shape, example_size, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined
 from fxmend.passes.rewriting.tracing import results_of
+
+# The operands that an operator takes to be in order.
+_RISING = {
+    "searchsorted": "sorted_sequence",
+    "_grouped_mm": "offs",
+    "grouped_mm_fallback": "offs",
+}
 
 
 def _used_places(node: Node) -> list[int]:
@@ -45,6 +52,8 @@ def _run_region(
     """Made-up operands, with integers below a bound, and what the replaced region makes of them."""
     generator = torch.Generator().manual_seed(0)
     samples = {operand: _sample(draft, operand, generator, integers) for operand in operands}
+    if (ordered := arguments_of(node).get(_RISING.get(op_name(node), ""))) in samples:
+        samples[ordered] = samples[ordered].sort().values
     known = {operand: value for operand, value in samples.items() if isinstance(operand, Node)}
 
     def needs(current: Node) -> list[Node]:

@@ -222,10 +222,53 @@ def _unrolled(body: GraphModule, steps: int, carried: list[Any], fixed: list[Any
     return carried
 
 
+def _decayed(x: Tensor) -> Any:
+    return torch._higher_order_ops.scan(lambda h, row: ((h + row).tanh(), h * row), x[0] * 0, x)
+
+
+class Scan(Rule):
+    """QNN's passes fail on the body of a `scan`. The fix is for a fixed length of up to 256.
+
+    As that of DAT003, it is not compared with the loop on made-up operands.
+    """
+
+    code: str = "DAT005"
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "writes its steps out"
+    exact: bool = False
+    help: str = "Give it a fixed length, or loop in the app."
+    witness = Witness(_decayed, (5, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        is_scan = getattr(call.node.target, "__name__", "") == "scan"
+        return Violation("QNN cannot lower a scan") if is_scan else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        arguments: Any = call.node.args
+        body, carried, sequences, fixed = arguments[:4]
+        steps = sequences[0].meta["val"].shape[0]
+        if not isinstance(steps, int) or not 0 < steps <= _MOST_STEPS:
+            raise Declined(f"it has {steps} steps")
+        return Rewrite(
+            _scanned, call.draft.attribute(body), *map(list, (carried, sequences, fixed))
+        )
+
+
+def _scanned(body: GraphModule, carried: list[Any], sequences: list[Any], fixed: list[Any]) -> Any:
+    made = []
+    for step in range(len(sequences[0])):
+        results = list(body(*carried, *(sequence[step] for sequence in sequences), *fixed))
+        carried = results[: len(carried)]
+        made.append(results[len(carried) :])
+    return [*carried, *(torch.stack(each) for each in zip(*made, strict=True))]
+
+
 class DataDependent(Pass):
     preconditions: tuple[Rule, ...] = (
         RoutedRows(),
         ShapeFromData(),
         WhileLoop(),
+        Scan(),
         IndicesByColumn(),
     )

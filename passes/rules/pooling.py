@@ -13,6 +13,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.kernels import adaptive_maxima_with_places
 from fxmend.passes.forms.windows import (
     Adaptive,
     Sliding,
@@ -211,6 +212,8 @@ class _MaxOverWindows(Rule):
     remedy: str = "gathers each axis's windows and takes their maximum"
 
     def rewrite(self, call: Call) -> Rewrite:
+        if call.uses_result(1) and call.op in ADAPTIVE_MAX:
+            return call.rewritten(adaptive_maxima_with_places)
         if call.uses_result(1):
             raise Declined("the indices of the maxima are used")
         windows = _adaptive if call.op in ADAPTIVE_MAX else _windows

@@ -96,7 +96,7 @@ def test_a_loop_whose_length_depends_on_data_is_refused_with_the_reason():
     )
 
 
-@pytest.mark.parametrize(("tokens", "experts"), [(6, 4), (1, 8)])
+@pytest.mark.parametrize(("tokens", "experts"), [(40, 4), (1, 8)])
 def test_the_experts_of_transformers_run_on_the_npu(tokens, experts):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_local_experts": experts}
     config = MixtralConfig(**sizes, experts_implementation="grouped_mm")
@@ -128,8 +128,14 @@ def test_running_and_uncommon_operators():
         holes = torch.where(y > 0, y, torch.nan)
         pairs = x.copysign(y), x.fmax(holes), holes.fmin(x), x.ldexp(y.round())
         pairs += (x.hypot(y), x.dist(y, 3), x.round(decimals=1), x.signbit(), x.angle())
-        products += (F.bilinear(x, y, y[:2, :, None] * x[0]), torch.searchsorted(WINDOW[:6], y))
+        products += (F.bilinear(x, y, y[:2, :, None] * x[0]), torch.searchsorted(x.cummax(1)[0], y))
         return *running, *products, *pairs, x.diagonal_scatter(y[0, :4], 2)
 
     model, inputs = module(several), tuple(torch.randn(2, 4, 7))
     torch.testing.assert_close(fxmend.lower(model, inputs, "portable").run(*inputs), model(*inputs))
+
+
+def test_an_adaptive_maximum_gives_its_indices_on_the_npu():
+    model = module(lambda x: F.adaptive_max_pool2d(x, (5, 7), True))
+    x = torch.randperm(2 * 9 * 8).view(1, 2, 9, 8).float()
+    torch.testing.assert_close(fxmend.lower(model, x, FP16).run(x), model(x))
