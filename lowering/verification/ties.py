@@ -13,7 +13,13 @@ from torch.fx import Node
 
 from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
 from fxmend.passes.graph.draft import Draft, written_placeholders
-from fxmend.passes.graph.evaluate import compute, constants, data_operands
+from fxmend.passes.graph.evaluate import (
+    compute,
+    compute_stably,
+    constants,
+    data_operands,
+    is_unstable_sort,
+)
 from fxmend.passes.graph.ops import family_of, op_name, ops
 from fxmend.passes.graph.qdq import is_blockwise, is_qdq
 from fxmend.passes.graph.tensors import is_float, tensors_of
@@ -54,6 +60,7 @@ def nudged_runs(draft: Draft, samples: Samples, db: float) -> list[Answers]:
                 a: nudged(values[a], orders) if a in floats else values[a]
                 for a in node.all_input_nodes
             }
+            return compute_stably(node, values)
         return compute(node, values)
 
     runs: list[Answers] = []
@@ -78,6 +85,8 @@ def behind_decisions(draft: Draft) -> set[Node]:
 
 
 def _decides(node: Node) -> bool:
+    if is_unstable_sort(node):
+        return True
     if (
         is_qdq(node)
         or _is_dynamic_quantization(node)

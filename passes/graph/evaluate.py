@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics.errors import summarize
 from fxmend.passes.graph.draft import Draft, written_placeholders
-from fxmend.passes.graph.ops import FILLS_LIKE, aten, family_of, ops, overload_of
+from fxmend.passes.graph.ops import FILLS_LIKE, arguments_of, aten, family_of, ops, overload_of
 from fxmend.passes.graph.qdq import is_blockwise, is_dq
 from fxmend.passes.graph.tensors import is_static, tensors_in
 
@@ -36,6 +36,19 @@ def compute(node: Node, values: Mapping[Node, Any]) -> Any:
         return aten.reshape.default(*args)  # rewrites do not keep strides
     with torch.no_grad():
         return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def is_unstable_sort(node: Node) -> bool:
+    """PyTorch leaves the order of its ties open, and past 16 items no program can foresee it."""
+    return family_of(node.target) in ops("sort argsort") and not node.kwargs.get("stable")
+
+
+def compute_stably(node: Node, values: Mapping[Node, Any]) -> Any:
+    """As `compute`, with the ties of each sort in the order that fxmend's programs give."""
+    if not is_unstable_sort(node):
+        return compute(node, values)
+    sort = torch.sort if family_of(node.target) is aten.sort else torch.argsort
+    return sort(**map_arg(arguments_of(node), values.__getitem__) | {"stable": True})
 
 
 def run(graph: Graph, step: Step) -> list[Any]:

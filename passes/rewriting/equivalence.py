@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from fxmend.passes.graph.bounds import proven_bounds
 from fxmend.passes.graph.draft import Draft
-from fxmend.passes.graph.evaluate import compute, constant_value, constants, run, value_of
+from fxmend.passes.graph.evaluate import compute_stably, constant_value, constants, run, value_of
 from fxmend.passes.graph.ops import arguments_of, aten, op_name
 from fxmend.passes.graph.qdq import is_qdq, operand_of
 from fxmend.passes.graph.tensors import describe, example_shape, example_size, tensors_in
@@ -63,7 +63,7 @@ def _run_region(
         if current.op == "placeholder" or current in draft.analysis(constants):
             return _sample(draft, current, generator, integers)
         inside = is_qdq(current) and not is_qdq(node)
-        return values[operand_of(current)] if inside else compute(current, values)
+        return values[operand_of(current)] if inside else compute_stably(current, values)
 
     return list(samples.values()), value_of(node, known, step, needs)
 
@@ -112,4 +112,6 @@ def _sample(draft: Draft, operand: Node | Tensor, generator: torch.Generator, in
 def _run(template: GraphModule, operands: list[Any]) -> list[Any]:
     given = dict(zip(template.graph.find_nodes(op="placeholder"), operands, strict=True))
     given |= {n: getattr(template, n.target) for n in template.graph.find_nodes(op="get_attr")}
-    return run(template.graph, lambda n, values: given[n] if n in given else compute(n, values))
+    return run(
+        template.graph, lambda n, values: given[n] if n in given else compute_stably(n, values)
+    )

@@ -98,6 +98,20 @@ def test_ties_sort_in_pytorchs_order(target):
     assert all(map(torch.equal, model(x), lowered.run(x)))
 
 
+@pytest.mark.parametrize("target", [FP16, "xnnpack"])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_sort_that_leaves_its_ties_open_keeps_them_in_order(target, dtype):
+    def routed(x, keys):
+        order = keys.sort().indices
+        return (x * 2).index_copy(0, order, x[order] + 1), keys.argsort(descending=True)
+
+    x, keys = torch.randn(80, 4), torch.randint(4, (80,)).to(dtype)
+    lowered = fxmend.lower(module(routed), (x, keys), target, budget=0, strict=target == FP16)
+    rows, order = lowered.run(x, keys)
+    assert lowered.report.ok and torch.allclose(rows, x + 1, atol=0.01)
+    assert torch.equal(order, keys.argsort(descending=True, stable=True))
+
+
 def largest_tensor(program):
     values = (node.meta.get("val") for node in program.graph.nodes)
     return max(value.numel() for value in values if isinstance(value, torch.Tensor))
