@@ -145,14 +145,14 @@ def _raw(value: Any, wanted: Value) -> bytes:
             f"A runner takes an input only at its largest size, {list(wanted.shape or ())}, and"
             f" this one is {list(value.shape)}. Lower with buckets. Or: {_LEAVE_IT_OUT}"
         )
-    laid_out = value.detach().permute(wanted.order).contiguous()
+    laid_out = value.detach().permute(wanted.axes_in_memory).contiguous()
     return laid_out.reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
 def _value(raw: bytes | None, given: Value, method: Method) -> Tensor | None:
     if given.shape is None:
         return None
-    sizes = [given.shape[axis] for axis in given.order]
+    sizes = [given.shape[axis] for axis in given.axes_in_memory]
     value = torch.empty(sizes, dtype=getattr(torch, str(given.dtype)))
     if raw is not None and len(raw) != value.nbytes and given.dynamic:
         raise InputError(
@@ -164,7 +164,7 @@ def _value(raw: bytes | None, given: Value, method: Method) -> Tensor | None:
             " Its disk may be full, or it is not one of ExecuTorch's two runners."
         )
     value.reshape(-1).view(torch.uint8).numpy().data[:] = raw
-    return value.permute([given.order.index(axis) for axis in range(value.dim())])
+    return value.permute([given.axes_in_memory.index(axis) for axis in range(value.dim())])
 
 
 def _error_of(ended: Ended) -> Exception:

@@ -20,8 +20,12 @@ class Value(BaseModel, frozen=True):
     """For integer codes: value = (code - zero_point) * scale."""
     zero_point: int | None = None
     number: float | None = Field(default=None, exclude=True)
-    order: tuple[int, ...] = Field(default=(), exclude=True)
-    """The axes as they lie in memory, outermost first."""
+    order: tuple[int, ...] | None = None
+    """The axes as they lie in memory, outermost first, where that is not their own order."""
+
+    @property
+    def axes_in_memory(self) -> tuple[int, ...]:
+        return self.order or tuple(range(len(self.shape or ())))
 
     @property
     def description(self) -> str:

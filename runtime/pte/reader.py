@@ -263,11 +263,12 @@ def _read_value(value: CheckedTable) -> Value:
     shape = tuple(tensor.numbers(_Tensor.SIZES, Int32Flags))
     if any(size < 0 for size in shape):
         raise Malformed("a tensor has a negative size")
+    order = tuple(tensor.numbers(_Tensor.ORDER, Uint8Flags))
     return Value(
         kind=kind,
         dtype=_DTYPES.get(dtype, f"dtype {dtype}"),
         shape=shape,
-        order=tuple(tensor.numbers(_Tensor.ORDER, Uint8Flags)),
+        order=None if list(order) == sorted(order) else order,
         dynamic=bool(tensor.number(_Tensor.DYNAMISM, Uint8Flags)),
     )
 

@@ -1,6 +1,7 @@
 """What a release offered keeps working. Each folder here is one release, and is never edited."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,14 @@ def test_a_stored_report_opens_whole(path):
     assert holds(json.loads(report.to_json()), stored)
     for format in ("text", "sarif", "html"):
         assert stored["findings"][0]["code"] in report.render(format)
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("baseline-*.json")), ids=lambda path: path.name)
+def test_a_stored_baseline_knows_its_findings(path, monkeypatch):
+    monkeypatch.chdir(HERE.parents[1])
+    model, inputs = runpy.run_path("examples/stereo.py")["upsampler"]()
+    report = fxmend.diagnose(model, inputs, "qnn:SM8650:fp16")
+    assert [finding.known for finding in report.against(path).findings] == [True]
 
 
 def test_there_is_something_to_hold():
