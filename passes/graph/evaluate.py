@@ -47,7 +47,7 @@ def compute_stably(node: Node, values: Mapping[Node, Any]) -> Any:
     """As `compute`, with the ties of each sort in the order that fxmend's programs give."""
     if not is_unstable_sort(node):
         return compute(node, values)
-    sort = torch.sort if family_of(node.target) is aten.sort else torch.argsort
+    sort: Any = torch.sort if family_of(node.target) is aten.sort else torch.argsort
     return sort(**map_arg(arguments_of(node), values.__getitem__) | {"stable": True})
 
 

@@ -41,6 +41,15 @@ def test_state_lasts():
     assert db([run(twin, call).clone() for call in calls], in_order(lowered, calls)) > 100
 
 
+@pytest.mark.parametrize("unary", [torch.rsqrt, torch.log10])
+@pytest.mark.parametrize("layer", [nn.Linear(5, 4), nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 3)])
+def test_no_infinity_stays_in_a_texels_padding(unary, layer):
+    model = module(lambda m, x: m.layer(unary(x).sin() * 2), layer=layer)
+    x = torch.rand(1, 3, 5, 5) + 0.5
+    assert [finding.code for finding in fxmend.diagnose(model, x, "vulkan").findings] == ["VLK027"]
+    assert db(model(x), fxmend.lower(model, x, "vulkan", budget=0, strict=True).run(x)) > 100
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_each_small_case_is_right(case):
     model, inputs = CASES[case].build()

@@ -28,6 +28,7 @@ class Vulkan(Pass):
         elements.NegativeBase(),
         elements.Conversion(),
         elements.EqualIntegers(),
+        elements.InfinitePadding(),
         elements.KeptWholeAtRankFive(),
         newer.IndexOfLaterAxis(),
         newer.NewerOperator(),

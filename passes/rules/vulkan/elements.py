@@ -15,7 +15,16 @@ from fxmend.passes.checking.rule import VULKAN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.low_rank import lowered_rank
-from fxmend.passes.graph.ops import CASTS, Ops, aten, call_by_name, is_elementwise, ops
+from fxmend.passes.graph.ops import (
+    CASTS,
+    CONVOLUTIONS,
+    MOVES,
+    Ops,
+    aten,
+    call_by_name,
+    is_elementwise,
+    ops,
+)
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
@@ -236,6 +245,65 @@ class EqualIntegers(Rule):
     def check(self, call: Call) -> Violation | None:
         types = {getattr(operand, "dtype", None) for operand in (call.input, call.other)}
         return Violation("eq compares integers") if types <= {torch.int32, torch.int64} else None
+
+
+_PRODUCTS = ops("linear matmul mm bmm addmm")
+_LEAVE_NO_ZERO = ops("add sub rsub clamp clamp_min exp sigmoid hardsigmoid softplus cos")
+
+
+class InfinitePadding(Rule):
+    """A texel holds four values, and `rsqrt` and `log10` make the zeros that fill it infinite.
+
+    A product of matrices or a convolution then multiplies them by zero, and gives NaN.
+    """
+
+    code: str = "VLK027"
+    ops: Ops = ops("rsqrt log10")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = VULKAN
+    remedy: str = "divides by one, since a division clears those places"
+    witness = Witness(
+        lambda x, weight: F.linear(x.rsqrt(), weight), lambda: torch.rand(3, 5) + 1, weight=(4, 5)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        reached = [] if call.is_constant else [call]
+        seen, size = {call.node}, call.result.numel()
+        for each in reached:
+            for user in (user for user in each.users if user.node not in seen):
+                if _sums_padding(user, each.node):
+                    is_spared = any(p.op in _LEAVE_NO_ZERO for p in call.producers)
+                    message = f"{user.name} sums over the padding that {call.name} made infinite"
+                    return (
+                        Violation(message, quiet=is_spared)
+                        if call.may_tidy or not is_spared
+                        else None
+                    )
+                is_plain = is_elementwise(user.node) and user.op is not aten.div
+                # A broadcast reads the first value of a texel alone.
+                is_kept = (
+                    is_plain and isinstance(user.result, Tensor) and user.result.numel() == size
+                )
+                if is_kept or user.op in MOVES | ops("cat"):
+                    seen.add(user.node)
+                    reached.append(user)
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        op, one = call.node.target, torch.ones(1, dtype=call.result.dtype)
+        return Rewrite(lambda x: op(x) / one, call["input"])  # type: ignore[operator]
+
+
+def _sums_padding(call: Call, operand: Node) -> bool:
+    if (
+        call.op not in _PRODUCTS | CONVOLUTIONS
+        or operand is not call.node.args[call.op is aten.addmm]
+    ):
+        return False
+    if call.op in _PRODUCTS:
+        return operand.meta["val"].shape[-1] % 4 != 0
+    channels = call.input.shape[1 - call.weight.dim()]
+    return channels % 4 != 0 and (call.groups != channels or channels == 1)
 
 
 class KeptWholeAtRankFive(Rule):
