@@ -128,7 +128,7 @@ class MethodLowering:
             return "there are no example inputs"
         if any(map(is_random, self.original.operations)):
             return "the model draws random numbers, so its results cannot be compared"
-        return self.attempt.executor.why_not or self.attempt.missing_kernel(self.original)
+        return self.attempt.executor.why_not
 
     def _repair(self) -> bool:
         self.clock.say("repairing")
@@ -153,6 +153,8 @@ class MethodLowering:
             if self.verifier.verdict(self.simulated).failure:
                 self._why_lost = "the exported graph already differs from the model in eager mode"
         self.built, self.context, self.report = Build(repair.draft), repair.context, repair.report
+        # A fix may have replaced a custom operator.
+        self.not_executed = self.not_executed or self.attempt.missing_kernel(repair.draft)
         rules = [rule for rule in pipeline.rules if rule.code not in self.context.engine.withheld]
         least, cures = self.settings.min_partition_operators, self._given_cures(of_quantizer=False)
         self.builder = Builder(self.attempt, rules, self.clock, least, cures)

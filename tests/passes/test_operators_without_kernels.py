@@ -105,6 +105,7 @@ def test_the_experts_of_transformers_run_on_the_npu(tokens, experts):
         nn.init.normal_(parameter, std=0.4)
     x, later = torch.randn(2, 1, tokens, 16)
     lowered = fxmend.lower(model, x, FP16, strict=True, budget=0)
+    assert lowered.report.verification.executed
     assert db(run(model, (later,)), lowered.run(later)) > 40
 
 
