@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
@@ -25,6 +27,7 @@ from fxmend.passes.graph.ops import (
     FILLS_LIKE,
     IDENTITIES,
     MOVES,
+    SPLITS,
     Ops,
     aten,
     is_kept_whole,
@@ -32,7 +35,7 @@ from fxmend.passes.graph.ops import (
     overload_of,
     supported,
 )
-from fxmend.passes.graph.tensors import is_float, tensors_of
+from fxmend.passes.graph.tensors import is_float, is_static, tensors_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.data_dependent import sized_by_data
 from fxmend.passes.rules.pooling import (
@@ -320,6 +323,34 @@ class WholeNumber(Rule):
         return Rewrite(lambda x: op(x, float(number), *rest, **options), x)
 
 
+class SplitAsSlices(Rule):
+    """XNNPACK takes a slice, and leaves a split to the CPU."""
+
+    code: str = "OPS007"
+    ops: Ops = SPLITS
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "takes each piece as a slice"
+    witness = Witness(lambda x: torch.mul(*x.relu().chunk(2, 1)), (3, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.is_constant or call.input.dtype is not torch.float32 or not is_static(call.input):
+            return None
+        is_fit = all(is_static(piece) and piece.numel() for piece in call.result)
+        return Violation(f"xnnpack does not take {call.name}") if is_fit else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        dim = call.dim % call.input.dim()
+        return Rewrite(_slices, call["input"], dim, [piece.shape[dim] for piece in call.result])
+
+
+def _slices(x: Tensor, dim: int, sizes: list[int]) -> list[Tensor]:
+    ends = itertools.accumulate(sizes)
+    return [
+        aten.slice.Tensor(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)
+    ]
+
+
 class NotDelegated(Rule):
     """XNNPACK or Vulkan does not take the operator, so it runs on ExecuTorch's portable kernels."""
 
@@ -330,6 +361,8 @@ class NotDelegated(Rule):
     witness = Witness(lambda x: x.cumsum(1), (3, 7))
 
     def check(self, call: Call) -> Violation | None:
+        if call.op in SPLITS and call.target.backend == "xnnpack" and SplitAsSlices().check(call):
+            return None
         left = [leaf for leaf in _left_over(call) if _has_kernel(leaf)]
         if not left and call.target.backend == "xnnpack" and xnnpack.is_left(call):
             return Violation(f"xnnpack does not take this {call.name}")
@@ -345,5 +378,6 @@ class Delegation(Pass):
         NoBuilder(),
         NearEquivalent(),
         WholeNumber(),
+        SplitAsSlices(),
         NotDelegated(),
     )

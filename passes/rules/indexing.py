@@ -180,14 +180,20 @@ class MaskedAssignment(Rule):
 
     def rewrite(self, call: Call) -> Rewrite:
         *before, mask = call["indices"]
-        if any(before) or call["values"].meta["val"].numel() != 1 or call.accumulate:
-            raise Declined("it writes more than one value")
+        if any(before) or call.accumulate:
+            raise Declined("it adds, or has a further index")
+        after = call.input.dim() - len(before) - mask.meta["val"].dim()
+        shape = call["values"].meta["val"].shape
+        if math.prod(shape[: max(len(shape) - after, 0)]) != 1:
+            raise Declined("each place gets a value of its own")
         return Rewrite(_put_where, call["input"], len(before), mask, call["values"])
 
 
 def _put_where(x: Tensor, first: int, mask: Tensor, value: Tensor) -> Tensor:
-    shape = [*[1] * first, *mask.shape, *[1] * (x.dim() - first - mask.dim())]
-    return torch.where(mask.reshape(shape), value.reshape([1] * x.dim()), x)
+    after = x.dim() - first - mask.dim()
+    shape = [*[1] * first, *mask.shape, *[1] * after]
+    row = value.shape[max(value.dim() - after, 0) :]
+    return torch.where(mask.reshape(shape), raised(value.reshape(row), x.dim()), x)
 
 
 class SliceBounds(Rule):

@@ -140,3 +140,25 @@ def test_an_adaptive_maximum_gives_its_indices_on_the_npu():
     model = module(lambda x: F.adaptive_max_pool2d(x, (5, 7), True))
     x = torch.randperm(2 * 9 * 8).view(1, 2, 9, 8).float()
     torch.testing.assert_close(fxmend.lower(model, x, FP16).run(x), model(x))
+
+
+@pytest.mark.parametrize("shape", [(), (6,), (1, 6), (1,)])
+def test_one_row_for_all_masked_places_stays_on_the_npu(shape):
+    model = module(
+        lambda m, x, ids: (x * 2).index_put((ids == 1,), m.row), row=nn.Buffer(torch.randn(shape))
+    )
+    x, (ids, later) = torch.randn(2, 5, 6), torch.randint(3, (2, 2, 5))
+    lowered = fxmend.lower(model, (x, ids), FP16, strict=True, budget=0)
+    assert db(model(x, later), lowered.run(x, later)) > 60
+
+
+@pytest.mark.parametrize(("target", "least"), [("xnnpack", 100), ("xnnpack:int8", 25)])
+def test_a_split_stays_on_xnnpack(target, least):
+    def forward(m, x):
+        first, _, rest = m.wide(x).split([2, 1, 3], 1)
+        return m.narrow(first), torch.add(*rest.chunk(2, -1))
+
+    model = module(forward, wide=nn.Conv2d(3, 6, 3), narrow=nn.Conv2d(2, 2, 1))
+    x = torch.randn(1, 3, 7, 8)
+    lowered = fxmend.lower(model, x, target, strict=True, budget=0)
+    assert db(model(x), lowered.run(x)) > least
