@@ -34,6 +34,11 @@ LARGE = {
     "COL006": Witness(lambda x: F.fold(x, (5, 707), 3, padding=1), (1, 18, 3535)),
     "COL007": Witness(lambda x: F.fold(x, (9, 1111), 2, stride=2), (1, 12, 2220)),
     "CST005": Witness(lambda x: x * torch.arange(808).view(1, -1, 1).float().sin(), (1, 808, 4)),
+    "MSK003": Witness(
+        F.scaled_dot_product_attention,
+        *[(1, 2, 60, 80)] * 3,
+        lambda: torch.ones(60, 60).tril(-2).bool(),
+    ),
     "POL005": Witness(lambda x: F.adaptive_max_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
     "POL006": Witness(lambda x: F.adaptive_avg_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
     "QDQ005": Witness(

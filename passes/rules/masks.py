@@ -1,4 +1,4 @@
-"""Attention masks in a graph that is to be quantized."""
+"""Attention masks, whose minus infinity HTP does not have."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from torch.fx import Node
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
-from fxmend.passes.checking.rule import QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import raised, take
-from fxmend.passes.graph.ops import CASTS, MOVES, Ops, aten, ops
+from fxmend.passes.graph.draft import written_placeholders
+from fxmend.passes.graph.evaluate import compute, value_of
+from fxmend.passes.graph.ops import CASTS, MOVES, RESHAPES, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
@@ -142,6 +144,10 @@ class MaskedAttention(Rule):
     def check(self, call: Call) -> Violation | None:
         if not call.will_be_quantized or (call["attn_mask"] is None and not call.is_causal):
             return None
+        if call["attn_mask"] is not None and (mask := call.producer("attn_mask")).is_constant:
+            hides_nothing = call.attn_mask.dtype is torch.bool and bool(mask.constant().all())
+            if hides_nothing:
+                return Violation("attention has a mask that hides nothing", quiet=True)
         if (
             call.is_causal
             or call.attn_mask.dtype is torch.bool
@@ -183,5 +189,67 @@ def is_in_the_future(query: Tensor, key: Tensor) -> Tensor:
     return columns[None].expand(size) > rows[:, None]
 
 
+class WhollyMaskedRow(Rule):
+    """Where a boolean mask hides every key from a query, PyTorch gives zeros, and QNN a mean.
+
+    Padding on the left does that to a causal mask. In fp16, `fxmend lower` also mends a model
+    whose samples have no such row, if the rows of its mask differ and it has no state.
+    """
+
+    code: str = "MSK003"
+    ops: Ops = ops("scaled_dot_product_attention")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "multiplies those rows by zero"
+    witness = Witness(
+        F.scaled_dot_product_attention,
+        *[(1, 2, 6, 8)] * 3,
+        lambda: torch.ones(6, 6).tril(-2).bool(),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if call["attn_mask"] is None or call.attn_mask.dtype is not torch.bool or _is_cleared(call):
+            return None
+        source = call.producer("attn_mask")
+        masks, message = source.once(_sampled), "the mask hides every key from some queries"
+        if not all(mask.any(-1).all() for mask in masks):
+            return Violation(message)
+        if source.is_constant or call.precision.quantized or not call.own_passes:
+            return None
+        rows_differ = any(m.dim() > 1 and bool((m != m[..., :1, :]).any()) for m in masks)
+        return Violation(message, quiet=True) if rows_differ else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_with_cleared_rows)
+
+
+def _sampled(mask: Call) -> list[Tensor]:
+    """The mask of each sample. That of a model with state depends on the calls before."""
+    draft = mask.draft
+    if written_placeholders(draft):
+        return []
+    givens = (draft.stored | dict(zip(draft.inputs, s, strict=True)) for s in draft.model.samples)
+    masks = (value_of(mask.node, given, compute, lambda n: n.all_input_nodes) for given in givens)
+    return [each for each in masks if not each.is_meta]
+
+
+def _with_cleared_rows(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *rest: Any, **options: Any
+) -> Tensor:
+    attended = F.scaled_dot_product_attention(query, key, value, mask, *rest, **options)
+    return attended * raised(mask.to(attended.dtype).amax(-1, True), attended.dim())
+
+
+def _is_cleared(call: Call) -> bool:
+    while len(call.users) == 1 and call.users[0].op in RESHAPES:
+        call = call.users[0]
+    if len(call.users) != 1 or call.users[0].op is not aten.mul:
+        return False
+    factor = call.users[0].producers[-1]
+    while factor.op in RESHAPES and not factor.is_constant:
+        factor = factor.producer()
+    return factor.op is aten.amax or (factor.is_constant and factor.result.shape[-1:] == (1,))
+
+
 class Masks(Pass):
-    preconditions: tuple[Rule, ...] = (MaskedAttention(), MaskTakesTheRange())
+    preconditions: tuple[Rule, ...] = (WhollyMaskedRow(), MaskedAttention(), MaskTakesTheRange())

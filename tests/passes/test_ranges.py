@@ -140,3 +140,16 @@ def test_a_long_causal_mask_is_not_stored(target):
     constants = fxmend.repair(model, x, target).program.constants.values()
     assert sum(constant.numel() for constant in constants) < 5000
     assert db(model(x), lowered_whole(model, x, target).run(x)) > 25
+
+
+@pytest.mark.parametrize("heads", [4, 2])
+def test_a_query_that_sees_no_key_gives_zeros_though_no_sample_has_one(heads):
+    def attend(q, kept):
+        mask = torch.ones(6, 6).tril().bool() & kept[:, None, None]
+        return F.scaled_dot_product_attention(
+            q, q[:, :heads] * 2, q[:, :heads] + 1, mask, enable_gqa=True
+        )
+
+    model, q, places = module(attend), torch.randn(1, 4, 6, 16), torch.arange(6)[None]
+    lowered = fxmend.lower(model, (q, places < 5), FP16, strict=True, budget=0)
+    assert db(model(q, places > 1), lowered.run(q, places > 1)) > 50
