@@ -151,17 +151,16 @@ class Comparison:
             if ratio.score >= enough:
                 return Result(name, ratio, agreement=agreement)
             ratio = gauge.worst(want, steady := without_ties(want, got, tied(level)))
-        differ = f"{int((want != steady).sum())} of {want.numel()} differ"
-        figure = differ if is_discrete(want) else f"{ratio.db:.1f} dB"
-        has_nan = bool((want.isfinite() & ~got.isfinite()).any())
-        figure += ", with NaN or infinity" if has_nan else ""
         if self.rounding:
             rounded = within_reach(want, got, picked(self._noisy(scenario)))
             rounded |= without_ties(want, got, tied(limits.good)) == want
             if gauge.worst(want, torch.where(rounded, want, got)).score < min(limits.good, 60):
+                if ratio.score >= enough:  # only by ties that rounding does not reach
+                    ratio, steady = gauge.worst(want, got), got
                 within = f" in {ratio.where}" if ratio.where else ""
-                return Result(name, ratio, f"is wrong ({figure}){within}", True, agreement)
-        return Result(name, ratio, figure, agreement=agreement)
+                what = f"is wrong ({_figure(want, got, steady, ratio)}){within}"
+                return Result(name, ratio, what, True, agreement)
+        return Result(name, ratio, _figure(want, got, steady, ratio), agreement=agreement)
 
     def _score(self, wants: list[Any], given: list[Any]) -> float:
         assert self.limits.metric
@@ -175,6 +174,13 @@ class Comparison:
                 f"The metric raised {summarize(error)}\nIt gets the model's outputs and then the"
                 " program's, each as the model returns them, and gives one number."
             ) from error
+
+
+def _figure(want: Tensor, got: Tensor, steady: Tensor, ratio: Ratio) -> str:
+    differ = f"{int((want != steady).sum())} of {want.numel()} differ"
+    has_nan = bool((want.isfinite() & ~got.isfinite()).any())
+    figure = differ if is_discrete(want) else f"{ratio.db:.1f} dB"
+    return figure + (", with NaN or infinity" if has_nan else "")
 
 
 def _saturated(got: Tensor, result: Any) -> Tensor:
