@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
@@ -23,6 +24,11 @@ def _uncast(call: Call) -> Call:
     while call.op in CASTS:
         call = call.producer()
     return call
+
+
+def _is_same(first: Node, second: Node) -> bool:
+    """A layer norm that is written out may compute `x - mean` twice."""
+    return (first.target, first.args, first.kwargs) == (second.target, second.args, second.kwargs)
 
 
 def _squared_behind(root: Call) -> Call | None:
@@ -63,7 +69,7 @@ def _taken_for_rms_norm(call: Call) -> _Lookalike | None:
                 if squared.op is aten.pow
                 else squared["other"] is squared["input"]
             )
-            is_one = is_square and _uncast(x).node is _uncast(other).node
+            is_one = is_square and _is_same(_uncast(x).node, _uncast(other).node)
             return _Lookalike(x, gain, root.producer()["other"], is_one)
     return None
 

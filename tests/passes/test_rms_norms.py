@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from transformers.models.cohere.modeling_cohere import CohereLayerNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 import fxmend
@@ -23,3 +24,9 @@ def test_the_norm_of_queries_is_right_past_eight_tokens(kind, target, least):
 @pytest.mark.parametrize("shape", [(1, 8, 4, 16), (1, 4, 12, 16), (12, 1, 4, 16), (48, 16)])
 def test_a_short_tensor_raises_no_alarm(shape):
     assert not fxmend.diagnose(Qwen3RMSNorm(16), torch.randn(shape), FP16).findings
+
+
+def test_a_layer_norm_that_centres_twice_is_no_gated_norm():
+    model, x = CohereLayerNorm(16), torch.randn(1, 6, 16) + 2
+    assert not fxmend.diagnose(model, x, FP16).findings
+    assert db(model(x), fxmend.lower(model, x, FP16, budget=0, strict=True).run(x)) > 50
