@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxmend.passes.forms.pieces import gathered
 from fxmend.passes.forms.windows import Adaptive
@@ -117,14 +118,14 @@ def grouped_product(x: Tensor, weights: Tensor, ends: Tensor, *more: Any) -> Ten
     """Each run of rows times its own matrix, as a mixture of experts has it. Later rows give 0."""
     if x.dim() != 2 or weights.dim() != 3 or any(argument is not None for argument in more):
         raise Declined("it is not of runs of rows")
-    rows, groups = int(x.shape[0]), int(weights.shape[0])
+    rows, groups = x.shape[0], int(weights.shape[0])
     is_past = torch.arange(rows, dtype=torch.int32)[:, None] >= ends.to(torch.int32)[None]
     group = is_past.float().sum(1, True)
-    if rows < groups:
+    if statically_known_true(rows < groups):
         own = weights.flatten(1).index_select(0, group.clamp(max=groups - 1).flatten().int())
         result = x[:, None].bmm(own.reshape(rows, *weights.shape[1:]))[:, 0]
         return torch.where(group < groups, result, 0.0)
     # All matrices at once cost less than a copy of one for each row.
-    every = F.linear(x, weights.transpose(1, 2).flatten(0, 1)).reshape(rows, groups, -1)
+    every = F.linear(x, weights.transpose(1, 2).flatten(0, 1)).unflatten(1, (groups, -1))
     is_own = group == torch.arange(float(groups))[None]
     return torch.where(is_own[..., None], every, 0.0).sum(1)

@@ -14,6 +14,8 @@ _FEW_EDGES = 32
 def with_ties_in_order(values: Tensor, places: Tensor, dim: int) -> Tensor:
     """The `places` of sorted `values`, rising within each run of equal ones."""
     size = values.shape[dim] if values.dim() else 1
+    if not isinstance(size, int):
+        return _of_any_length(values.movedim(dim, -1), places.movedim(dim, -1)).movedim(-1, dim)
     if size < 2:
         return places
     dtype = torch.int32 if size * size < 2**31 else torch.int64
@@ -26,6 +28,15 @@ def with_ties_in_order(values: Tensor, places: Tensor, dim: int) -> Tensor:
     # The clamp changes nothing, and lets the bounds of what follows be proved.
     ordered = ((runs + places).topk(size, 1, False).values - runs).clamp(0, size - 1)
     return ordered.reshape(values.movedim(dim, -1).shape).movedim(-1, dim).to(torch.int64)
+
+
+def _of_any_length(values: Tensor, places: Tensor) -> Tensor:
+    """The same along the last axis, with no step that asks how long it is."""
+    size = values.shape[-1]
+    before = values.index_select(-1, (torch.arange(size) - 1).clamp(min=0))
+    starts = torch.logical_and(before != values, (before == before) | (values == values))
+    runs = starts.to(torch.int64).cumsum(-1) * size
+    return (runs + places).topk(size, -1, False).values - runs
 
 
 def sort_by_topk(x: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:

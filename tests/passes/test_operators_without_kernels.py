@@ -162,3 +162,28 @@ def test_a_split_stays_on_xnnpack(target, least):
     x = torch.randn(1, 3, 7, 8)
     lowered = fxmend.lower(model, x, target, strict=True, budget=0)
     assert db(model(x), lowered.run(x)) > least
+
+
+def test_experts_take_a_dynamic_number_of_tokens():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_local_experts": 4}
+    model = MixtralSparseMoeBlock(
+        MixtralConfig(**sizes, experts_implementation="grouped_mm")
+    ).eval()
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.4)
+    shapes = ({1: torch.export.Dim("tokens", max=40)},)
+    lowered = fxmend.lower(
+        model, torch.randn(1, 12, 16), "xnnpack", dynamic_shapes=shapes, budget=0
+    )
+    for later in (torch.randn(1, tokens, 16) for tokens in (1, 5, 40)):
+        assert db(run(model, (later,)), lowered.run(later)) > 100
+
+
+def test_a_sort_of_dynamic_length_keeps_its_ties_in_order():
+    model, shapes = (
+        module(lambda x: tuple(x.sort(stable=True, dim=0))),
+        (({0: torch.export.Dim("n", max=50)},),),
+    )
+    lowered = fxmend.lower(model, torch.randn(9, 3), "portable", dynamic_shapes=shapes, budget=0)
+    later = torch.randint(3, (50, 3)).float()
+    assert all(map(torch.equal, model(later), lowered.run(later)))
