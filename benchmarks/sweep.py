@@ -111,7 +111,7 @@ if __name__ == "__main__":
     parser.add_argument("--again", action="store_true", help="also run what has a result")
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
     parser.add_argument("--table", action="store_true", help="only print the results")
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
     given.results.touch()
 
     def results():
