@@ -57,8 +57,10 @@ def attempt(program, model, draw, target):
 def rows_of(name, wanted):
     try:
         model, draw = architectures.build(name)
+        # Not inside: that would restore the seed, and the next draw would repeat this one.
+        example = draw()
         with undisturbed():
-            program = torch.export.export(model, draw())
+            program = torch.export.export(model, example)
         if len(program.graph.nodes) > MOST_NODES:
             raise ValueError(f"it has {len(program.graph.nodes):,} nodes")
         if (size := sum(map(bytes_of, program.graph.nodes))) > MOST_BYTES:

@@ -142,7 +142,7 @@ def _verify(
         command="verify",
         target=target,
         findings=tuple(found),
-        notes=tuple(notes),
+        notes=(*notes, *verdict.notes),
         layers=tuple(layers),
         verification=checked,
         assumptions=tuple(assumptions),

@@ -73,7 +73,7 @@ class MethodLowering:
 
     @property
     def notes(self) -> list[str]:
-        return [*self._notes, *self.built.notes, *self.backend.notes()]
+        return [*self._notes, *self.built.notes, *self.verdict.notes, *self.backend.notes()]
 
     @property
     def outputs(self) -> list[OutputError]:

@@ -147,9 +147,10 @@ class Comparison:
             got = torch.where(want.isnan(), want, _saturated(got, node))
         agreement, steady, ratio = gauge.agreement(want, got), got, gauge.worst(want, got)
         enough = limits.good if self.rounding else limits.least
+        falls_short = ratio.score < limits.least
         for level in dict.fromkeys((limits.good, limits.least)):
             if ratio.score >= enough:
-                return Result(name, ratio, agreement=agreement)
+                return Result(name, ratio, agreement=agreement, is_tipped=falls_short)
             ratio = gauge.worst(want, steady := without_ties(want, got, tied(level)))
         if self.rounding:
             rounded = within_reach(want, got, picked(self._noisy(scenario)))
@@ -160,7 +161,8 @@ class Comparison:
                 within = f" in {ratio.where}" if ratio.where else ""
                 what = f"is wrong ({_figure(want, got, steady, ratio)}){within}"
                 return Result(name, ratio, what, True, agreement)
-        return Result(name, ratio, _figure(want, got, steady, ratio), agreement=agreement)
+        is_tipped = falls_short and ratio.score >= limits.least
+        return Result(name, ratio, _figure(want, got, steady, ratio), False, agreement, is_tipped)
 
     def _score(self, wants: list[Any], given: list[Any]) -> float:
         assert self.limits.metric

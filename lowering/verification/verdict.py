@@ -70,6 +70,8 @@ class Result:
     is_wrong: bool = False
     """No rounding explains the error."""
     agreement: float | None = None
+    is_tipped: bool = False
+    """It would fall short if its near-ties counted."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class Verdict:
     margin: float = math.inf
     """By how many dB the worst result is above its limit."""
     metric: MetricScore | None = None
+    notes: Sequence[str] = ()
 
 
 def verdict_of(readings: Readings, limits: Limits, stage: Stage = "execute") -> Verdict:
@@ -123,7 +126,13 @@ def verdict_of(readings: Readings, limits: Limits, stage: Stage = "execute") -> 
         failures.append(Failure(stage, "precision", what, db=0))
     gravest = min(failures, key=lambda f: (f.kind != "mismatch", f.db), default=None)
     margin = min((output.db - output.required_db for output in outputs), default=math.inf)
-    return Verdict(outputs, gravest, margin, metric)
+    notes = [
+        f"{name} differs from the model's on {tipped[0].name}, where a decision nearly ties."
+        " Its figure leaves those places out."
+        for name, results in by_name.items()
+        if (tipped := [sample for sample, result in results.items() if result.is_tipped])
+    ]
+    return Verdict(outputs, gravest, margin, metric, notes)
 
 
 def _at_its_worst(results: Mapping[Sample, Result], limits: Limits) -> tuple[OutputError, str]:

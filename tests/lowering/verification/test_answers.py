@@ -72,6 +72,7 @@ def test_an_index_may_differ_only_at_a_near_tie():
     want, got = pairs(model, lowered, features())
     assert lowered.report.ok and (want == got).float().mean() > 0.9
     assert 0.9 < lowered.report.verification.outputs[0].agreement < 1
+    assert any("a decision nearly ties" in note for note in lowered.report.notes)
 
 
 def test_a_mask_that_is_all_ones_in_each_sample_may_mask_later():
