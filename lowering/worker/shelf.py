@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 import weakref
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from fxmend.diagnostics import ToolchainError
 
 LEAST_BYTES = 2**16
 """A smaller tensor is not worth a file."""
+_MADV_PAGEOUT = 21
+_mapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,15 @@ class Shelf:
         """A private mapping: a write to it changes no other."""
         path = self.folder / shelved.name
         data = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
+        _mapped.add(data.untyped_storage())
         return data.view(shelved.dtype).view(shelved.shape)
+
+
+def page_out() -> None:
+    """Give back the memory of all mapped tensors. They keep their values, and are read again."""
+    for storage in _mapped if sys.platform == "linux" else ():
+        start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+        ctypes.CDLL(None).madvise(start, size, _MADV_PAGEOUT)
 
 
 def _remove(folder: Path, owner: int) -> None:

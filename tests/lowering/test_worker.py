@@ -22,6 +22,7 @@ from fxmend.lowering.failure import Failure
 from fxmend.lowering.toolchain.find import worker_environment
 from fxmend.lowering.worker import client
 from fxmend.lowering.worker.client import submit
+from fxmend.lowering.worker.shelf import Shelf, page_out
 from support import FP16, db, run
 
 
@@ -207,3 +208,12 @@ def test_the_users_own_qnn_quantizer_and_compiler_specs(tmp_path, monkeypatch):
             patch.setenv(name, environment[name])
         printed, errors = stack.enter_context(script(source, tmp_path, False)).communicate()
     assert printed.splitlines()[-1:] == ["SM8550 True"], errors
+
+
+def test_mapped_weights_keep_their_values_when_their_memory_is_given_back():
+    shelf, weight = Shelf(), torch.randn(2**16)
+    kept, written = (shelf.get(shelf.put(weight)) for _ in range(2))
+    written += 1
+    page_out()
+    assert torch.equal(kept, weight)
+    assert torch.equal(written, weight + 1)

@@ -8,6 +8,7 @@ from unittest import mock
 
 from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm._passes import qnn_pass_manager
+from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils.constants import QCOM_QUANTIZED_IO
 from torch.export import ExportedProgram
@@ -22,6 +23,7 @@ from fxmend.lowering.backends.qnn.layout import BYTES_PERMUTED, LayoutAdapter
 from fxmend.lowering.backends.qnn.outputs import order_by_outputs
 from fxmend.lowering.quantization.ends import Ends, dtype_of
 from fxmend.lowering.worker import blame
+from fxmend.lowering.worker.shelf import page_out
 from fxmend.lowering.worker.wire import inherit_marks
 from fxmend.partition.survey import partition_key
 
@@ -80,6 +82,18 @@ def own_passes(trace: Trace, ends: Ends | None = None) -> Any:
             return module
 
     return mock.patch.dict(managers, {_HTP: Manager})
+
+
+def weights_paged_out() -> Any:
+    """While open, the weights leave memory once QNN has its own copy, before it compiles."""
+    build = QnnBackend._build_op_wrappers
+
+    def build_and_page_out(*arguments: Any) -> Any:
+        operators = build(*arguments)
+        page_out()
+        return operators
+
+    return mock.patch.object(QnnBackend, "_build_op_wrappers", build_and_page_out)
 
 
 def _tag_codes(ends: Ends, graph: Graph) -> None:

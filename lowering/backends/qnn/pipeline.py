@@ -47,10 +47,11 @@ def lower(
             mock.patch.object(qnn, "QnnPartitioner", functools.partial(_partitioner, options))
         )
         if is_tested_executorch():
-            from fxmend.lowering.backends.qnn.manager import own_passes
+            from fxmend.lowering.backends.qnn.manager import own_passes, weights_paged_out
 
             stack.enter_context(own_passes(trace, options.ends.get(next(iter(programs)))))
             stack.enter_context(fewer_traces())
+            stack.enter_context(weights_paged_out())
         # Inside the delegate a buffer has no first value, so only those prepared for that go in.
         edge = _to_qnn(programs, specs, skip_mutable_buffer=True)
     if options.xnnpack_fallback:
