@@ -1,12 +1,15 @@
 """SmolLM2's tokens a second and file size on XNNPACK: one export, lowered by fxmend and by stock.
 
-python benchmarks/tokens.py [LAYERS]
+python benchmarks/tokens.py [LAYERS] [--optimum-cli PATH]
 """
 
+import argparse
 import copy
-import sys
+import subprocess
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import torch
 from common import best_of
@@ -45,21 +48,43 @@ def by_fxmend(program):
     return lowered.buffer
 
 
+def by_optimum(command):
+    """Its own export of the whole model, with ExecuTorch's operators for attention and cache."""
+    recipe = "--task text-generation --recipe xnnpack --use_custom_sdpa --use_custom_kv_cache"
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--model", NAME, "--max_seq_len", str(ROOM), "--output_dir", folder]
+        subprocess.run(
+            [command, "export", "executorch", *recipe.split(), *options],
+            check=True,
+            capture_output=True,
+        )
+        return Path(folder, "model.pte").read_bytes()
+
+
 def decode(method):
     return [method.execute(list(step))[0] for step in STEPS]
 
 
 if __name__ == "__main__":
+    from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
     from executorch.runtime import Runtime
 
-    program, rows = exported(int(sys.argv[1]) if sys.argv[1:] else 30), []
-    for lower in (by_fxmend, by_stock):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layers", nargs="?", type=int, default=30)
+    parser.add_argument("--optimum-cli", help="of an environment with optimum-executorch")
+    given = parser.parse_args()
+    program, rows = exported(given.layers), []
+    ways = {"fxmend": partial(by_fxmend, program), "stock": partial(by_stock, program)}
+    if given.optimum_cli:
+        ways["optimum-executorch"] = partial(by_optimum, given.optimum_cli)
+    for name, lower in ways.items():
         started = time.perf_counter()
-        rows.append((lower.__name__, lower(program), time.perf_counter() - started))
+        rows.append((name, lower(), time.perf_counter() - started))
     programs = [Runtime.get().load_program(buffer) for _, buffer, _ in rows]
     methods = [each.load_method("forward") for each in programs]
-    torch.testing.assert_close(*map(decode, methods), atol=1e-2, rtol=0)
-    # In turns, so that other load on the machine meets both.
+    for method in methods[1:]:
+        torch.testing.assert_close(decode(methods[0]), decode(method), atol=1e-2, rtol=0)
+    # In turns, so that other load on the machine meets all.
     timings = [[best_of(1, partial(decode, method)) for method in methods] for _ in range(3)]
     rates = [TOKENS / min(each) for each in zip(*timings, strict=True)]
     print("| lowered | tokens a second | against stock | file | lowering |\n|---|---|---|---|---|")

@@ -126,7 +126,8 @@ class _Piece:
             n for n in self.graph.nodes if n.op != "placeholder" or (stored and n in self.inputs)
         )
         with self.graph.inserting_before(first):
-            node = self.graph.placeholder(f"cut_{name}")
+            # Named as export would: it renames others, and ExecuTorch's passes then miss them.
+            node = self.graph.placeholder(f"{'c_' * stored}cut_{name}")
         node.target = node.name
         node.meta["val"] = self.fakes[node] = self.mode.from_tensor(values[0], static_shapes=True)
         if stored:
@@ -154,7 +155,7 @@ class _Piece:
         self.end.args = (tuple(self.outputs),)
         self.graph.eliminate_dead_code()
         specs = [
-            InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(n.name), n.name)
+            InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(n.name), n.name[2:])
             for n in self.stored
         ]
         specs += [
@@ -175,6 +176,6 @@ class _Piece:
             state_dict={},
             range_constraints={},
             module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *structure))],
-            constants={node.name: value for node, value in self.stored.items()},
+            constants={node.name[2:]: value for node, value in self.stored.items()},
         )
         return Draft(Model(program, samples[0].inputs)), samples

@@ -51,7 +51,8 @@ def made_up(node: Node, value: Any, seed: int) -> Expression:
     if not isinstance(value, Tensor) or value.numel() <= 1:
         return spelt_out(value)
     is_data = value.is_floating_point() or any(is_dq(u) and u.args[0] is node for u in node.users)
-    if (not is_data and node.name.startswith("c_")) or value.is_complex():
+    is_constant = node.name.startswith("c_") and not node.name.startswith("c_cut_")
+    if (not is_data and is_constant) or value.is_complex():
         return spelt_out(value)
     low, high = (
         float(f"{end:.1g}") if value.is_floating_point() else end for end in finite_range(value)

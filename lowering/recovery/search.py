@@ -206,7 +206,9 @@ class Search(Generic[T]):
                 break
         halves = [units[: len(units) // 2], units[len(units) // 2 :]] if len(units) > 1 else []
         for half in halves:
-            if found := self.probe(half):
+            found = self.probe(half)
+            # A piece's inner tensors can be imprecise in a model whose outputs are not.
+            if found and (failure.is_wrong_result or not found.is_wrong_result):
                 self._settle(half, found, sweep=True)
         if self.recoveries != before:
             return

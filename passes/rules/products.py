@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ from fxmend.passes.rules.masks import is_in_the_future
 
 # A product by broadcasting holds every term at once.
 _MOST_TERMS = 2**22
+# The backend gives their input a height of one.
+_OF_ONE_AXIS = ops("conv1d conv_transpose1d max_pool1d avg_pool1d adaptive_avg_pool1d")
 
 
 class VectorOperand(Rule):
@@ -203,7 +205,7 @@ class ProductBetweenReshapes(Rule):
     """HTP drops the reshapes around a matrix product where they agree in their leading axes.
 
     It does not check that the first one keeps the rows, and then multiplies by a part of each.
-    `einsum` makes such reshapes by itself.
+    `einsum` makes such reshapes by itself, and so does a 1-D convolution or pool that follows.
     """
 
     code: str = "MAT006"
@@ -234,13 +236,50 @@ def _loses_its_reshapes(product: Node) -> bool:
     before = (1, 1, 1, *source.meta["val"].shape)[-4:]
     if before[-1] == rows[-1] or math.prod(rows[:-2]) > 1:
         return False
-    reshaped = (user.meta["val"] for user in product.users if family_of(user.target) in RESHAPES)
     wanted = *before[:2], 1, product.meta["val"].shape[-1]
-    return any((1, 1, 1, *value.shape)[-4:] == wanted for value in reshaped) and rows[-2] > 1
+    return any((1, 1, 1, *shape)[-4:] == wanted for shape in _read_as(product)) and rows[-2] > 1
+
+
+def _read_as(node: Node) -> Iterator[tuple[int, ...]]:
+    """The shapes that the tensor is given on its way to the operators that compute with it."""
+    for user in node.users:
+        family, shape = family_of(user.target), node.meta["val"].shape
+        if family in RESHAPES | IDENTITIES:
+            yield tuple(user.meta["val"].shape)
+            yield from _read_as(user)
+        elif family in _OF_ONE_AXIS and operand_of(user) is node:
+            yield *shape[:-1], 1, shape[-1]
 
 
 def _apart(target: Any, x: Tensor, other: Tensor) -> Tensor:
     return target(x * 1.0, other)
+
+
+class LinearIntoBatches(Rule):
+    """HTP merges a reshape into the linear layer before it, if the middle two of four axes agree.
+
+    It does not check the batch, and then cannot finish the graph. Attention meets this where the
+    batch, the length and the number of heads are equal.
+    """
+
+    code: str = "MAT008"
+    ops: Ops = ops("linear")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN_FLOAT
+    remedy: str = "keeps the layer and the reshape apart, by multiplying with one"
+    witness = Witness(lambda x, w: F.linear(x, w).view(3, 3, 3, 2) + 1, (3, 3, 4), w=(6, 4))
+
+    def check(self, call: Call) -> Violation | None:
+        own = (1, 1, 1, *call.result.shape)[-4:]
+        for shape in _read_as(call.node):
+            other = (1, 1, 1, *shape)[-4:]
+            if other[1:3] == own[1:3] and other[0] != own[0] and own[1] > 1 and len(shape) < 5:
+                return Violation(f"the result of linear, {list(own)}, is read as {list(other)}")
+        return None
+
+    @staticmethod
+    def fix(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias) * 1.0
 
 
 class CausalAttention(Rule):
@@ -288,4 +327,5 @@ class Products(Pass):
         CosineSimilarity(),
         ProductBetweenReshapes(),
         CausalAttention(),
+        LinearIntoBatches(),
     )

@@ -52,6 +52,18 @@ def test_an_unknown_fault_is_found_and_mended(case, target, code, status):
     assert (code, status) in met if code else not met
 
 
+def test_a_piece_with_a_1d_convolution_fails_only_by_its_fault():
+    def forward(m, x, y):
+        return m.last(x.flatten(2) @ m.first(y))
+
+    model = module(forward, first=nn.Conv1d(16, 16, 1), last=nn.Conv1d(8, 6, 1))
+    inputs = torch.randn(1, 8, 4, 4), torch.randn(1, 16, 5)
+    assert "MAT006" in [f.code for f in fxmend.diagnose(model, inputs, FP16).findings]
+    lowered, _ = lower_blind(model, inputs)
+    assert {f.code for f in lowered.report.findings if f.code.startswith("RUN")} == {"RUN004"}
+    assert db(run(model, inputs), lowered.run(*inputs)) > 30
+
+
 def test_a_segfault_is_survived():
     model, inputs = build(quantized.max_dim_both_outputs)
     lowered, _ = lower_blind(model, inputs, W8)
