@@ -6,7 +6,7 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.fx import Node
@@ -16,6 +16,7 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.finding import Remedy
 from fxmend.diagnostics.report import Unchecked, Unfit
 from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.damage import error_with
 from fxmend.passes.checking.findings import finding_at
 from fxmend.passes.checking.rule import Rule, Violation, is_checked
 from fxmend.passes.graph.draft import Draft
@@ -28,6 +29,8 @@ from fxmend.passes.rewriting.splice import apply, editing
 
 # A fix may leave operators that break other rules. Real models settle in three or four rounds.
 MAX_ROUNDS = 16
+# Errors of the outputs that are small beside the format's own rounding.
+_SLIGHT, _SLIGHT_QUANTIZED = 0.015, 0.08
 PLACEHOLDER = "placeholder"
 """In a rule's `ops`, the graph's inputs and weights."""
 
@@ -121,7 +124,16 @@ class Engine:
         return self._by_op[op]
 
     def diagnose(self, draft: Draft) -> list[Finding]:
-        return [self._finding(v) for v in self.check(draft).violations if not v.violation.quiet]
+        return list(map(self._finding, self._weighed(draft)))
+
+    def _weighed(self, draft: Draft) -> list[ViolationAt]:
+        """The violations to report. Those of a known damage are weighed together."""
+        found = [v for v in self.check(draft).violations if not v.violation.quiet]
+        damages = [v.violation.damage for v in found if v.violation.damage]
+        slight = _SLIGHT_QUANTIZED if self.target.quantized else _SLIGHT
+        if not damages or (error := error_with(draft, damages)) > slight:
+            return found
+        return [_as_risk(v, error) if v.violation.damage else v for v in found]
 
     def repair(self, draft: Draft, own_nodes: bool = False) -> None:
         """Repair `draft`, and add the findings of the graph as it came, and any that stand.
@@ -131,7 +143,7 @@ class Engine:
         if self.check(draft) is self._repaired:
             return
         violations = self.check(draft).violations
-        first = {_key(v): self._finding(v) for v in violations if not v.violation.quiet}
+        first = {_key(v): self._finding(v) for v in self._weighed(draft)}
         for _ in range(MAX_ROUNDS):
             with editing(draft):
                 if not self._apply_fixes(draft, violations):
@@ -188,6 +200,11 @@ def _families(ops: Ops) -> Ops:
     return frozenset(
         family_of(getattr(op, op.overloads()[0]) if hasattr(op, "overloads") else op) for op in ops
     )
+
+
+def _as_risk(found: ViolationAt, error: float) -> ViolationAt:
+    message = f"{found.violation.message}; on the samples it changes the outputs by {error:.1%}"
+    return replace(found, violation=Violation(message, Effect.PRECISION_RISK))
 
 
 def _key(found: ViolationAt) -> tuple[str, str]:

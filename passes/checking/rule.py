@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from fxmend.diagnostics import Effect, Target
 from fxmend.diagnostics.capabilities import BackendName, Precision, PrecisionName
 from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.damage import Damage
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.ops import Ops
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
@@ -88,6 +89,8 @@ class Violation:
     """Where it differs from the rule's usual effect."""
     quiet: bool = False
     """ExecuTorch handles the node, but only just, or not once repaired: fix it quietly."""
+    damage: Damage | None = None
+    """Where it is known. A wrong result that hardly reaches the outputs is only a risk."""
 
 
 class Rule(BaseModel, frozen=True):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.damage import Damage
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
@@ -47,7 +48,10 @@ class CastRounds(Rule):
         values = call.producer().values()
         whole = bool((values == values.round()).all()) and not call.precision.quantized
         on_cpu = call.input.dim() > 4 and call.result.dtype is torch.int32
-        return Violation(f"fractions are cast to {call.result.dtype}", quiet=whole or on_cpu)
+        rounded = Damage(call.node, lambda x, *_, **__: x.round().to(call.result.dtype))
+        damage = rounded if call.is_constant and not call.precision.quantized else None
+        message = f"fractions are cast to {call.result.dtype}"
+        return Violation(message, quiet=whole or on_cpu, damage=damage)
 
     def rewrite(self, call: Call) -> Rewrite:
         if call.precision.quantized:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.damage import Damage
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness
@@ -192,8 +194,15 @@ class ConstantIntegersAsCodes(_FoldingRule):
         if to_float and call.is_constant and any(user.is_constant for user in call.users):
             # PT2E folds the cast where the integers are stored.
             stored = call.will_be_quantized and call.producer().is_stored
-            return Violation("constant integers are cast to float and computed on", quiet=stored)
+            damage = Damage(call.node, functools.partial(_as_codes, call.precision.activation_bits))
+            message = "constant integers are cast to float and computed on"
+            return Violation(message, quiet=stored, damage=damage)
         return None
+
+
+def _as_codes(bits: Any, integers: Tensor, *_: Any, **__: Any) -> Tensor:
+    low, high = min(int(integers.min()), 0), max(int(integers.max()), 0)
+    return integers * ((high - low) / (2**bits - 1)) + low
 
 
 class DecomposedAmongWeights(_FoldingRule):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -13,12 +14,13 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.damage import Damage
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import raised, take
 from fxmend.passes.graph.draft import written_placeholders
-from fxmend.passes.graph.evaluate import compute, value_of
+from fxmend.passes.graph.evaluate import NoValues, compute, value_of
 from fxmend.passes.graph.ops import CASTS, MOVES, RESHAPES, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
@@ -49,6 +51,15 @@ def _softmax_after(call: Call) -> tuple[Call, bool] | None:
     return None
 
 
+def _coarse_softmax(bits: int, scores: Tensor, dim: int = -1, *_: Any, **__: Any) -> Tensor:
+    """As the stock quantizer leaves it."""
+    if scores.min() > _HUGE:
+        raise NoValues("nothing is masked")
+    scores = scores.nan_to_num(neginf=-(2.0**bits)).double()
+    step = (scores.max().clamp(min=0) - scores.min()) / 2**bits
+    return ((scores / step).round() * step).softmax(dim).float()
+
+
 class MaskTakesTheRange(Rule):
     """A mask of minus infinity, or of a huge number, sets the scores' quantized range.
 
@@ -72,14 +83,16 @@ class MaskTakesTheRange(Rule):
     )
 
     def check(self, call: Call) -> Violation | None:
-        if not call.will_be_quantized or not is_float(call.node) or not _softmax_after(call):
+        found = call.will_be_quantized and is_float(call.node) and _softmax_after(call)
+        if not found:
             return None
         others = [a for a in call.node.args if not _is_huge(_least(call, a))]
         if len(others) == len(call.node.args):
             return None
         if call.op is aten.mul and not all(_is_switch(call, other) for other in others):
             return None  # a temperature
-        return Violation(f"{call.name} masks the scores of a softmax with a huge negative number")
+        message = f"{call.name} masks the scores of a softmax with a huge negative number"
+        return Violation(message, damage=Damage(found[0].node, _coarse(call)))
 
     def rewrite(self, call: Call) -> Rewrite:
         found = _softmax_after(call)
@@ -99,6 +112,10 @@ class MaskTakesTheRange(Rule):
             raise Declined("the scores themselves span too wide a range")
         huge = [_is_huge(_least(call, argument)) for argument in call.node.args]
         return Rewrite(_with_fill, call.node.target, fill, huge, *call.node.args)
+
+
+def _coarse(call: Call) -> Any:
+    return functools.partial(_coarse_softmax, call.target.numbers.activation_bits or 8)
 
 
 def _least(call: Call, argument: Any) -> Any:
@@ -153,33 +170,36 @@ class MaskedAttention(Rule):
             or call.attn_mask.dtype is torch.bool
             or _is_huge(float(call.producer("attn_mask").values().min()))
         ):
-            return Violation("attention masks its scores with minus infinity")
+            damage = Damage(call.node, functools.partial(_attention, _coarse(call)))
+            return Violation("attention masks its scores with minus infinity", damage=damage)
         return None
 
-    @staticmethod
-    def fix(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        dropout: float,
-        is_causal: bool,
-        *,
-        scale: float | None,
-        enable_gqa: bool,
-    ) -> Tensor:
-        if dropout:
-            raise Declined("it has dropout")
-        if enable_gqa:
-            heads = [h * key.shape[-3] // query.shape[-3] for h in range(query.shape[-3])]
-            key, value = take(key, -3, heads), take(value, -3, heads)
-        scores = (query @ key.transpose(-2, -1)) * (
-            query.shape[-1] ** -0.5 if scale is None else scale
-        )
-        if mask is not None and mask.is_floating_point():
-            return (scores + raised(mask, scores.dim())).softmax(-1) @ value
-        hidden = is_in_the_future(query, key) if mask is None else mask.logical_not()
-        return scores.masked_fill(raised(hidden, scores.dim()), -torch.inf).softmax(-1) @ value
+    def rewrite(self, call: Call) -> Rewrite:
+        return call.rewritten(_attention, torch.softmax)
+
+
+def _attention(
+    softmax: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if dropout:
+        raise Declined("it has dropout")
+    if enable_gqa:
+        heads = [h * key.shape[-3] // query.shape[-3] for h in range(query.shape[-3])]
+        key, value = take(key, -3, heads), take(value, -3, heads)
+    scores = (query @ key.transpose(-2, -1)) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None and mask.is_floating_point():
+        return softmax(scores + raised(mask, scores.dim()), -1) @ value
+    hidden = is_in_the_future(query, key) if mask is None else mask.logical_not()
+    return softmax(scores.masked_fill(raised(hidden, scores.dim()), -torch.inf), -1) @ value
 
 
 def is_in_the_future(query: Tensor, key: Tensor) -> Tensor:

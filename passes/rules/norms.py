@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.damage import Damage
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
@@ -66,8 +67,9 @@ def _is_fused(call: Call) -> bool:
     return fuses and call["weight"] is not None and not is_transposed(before)
 
 
-def _graded(error: float, message: str) -> Violation | None:
-    return Violation(message, quiet=error < _WRONG) if error > _WORTH_MENDING else None
+def _graded(error: float, message: str, damage: Damage | None = None) -> Violation | None:
+    is_worth_it = error > _WORTH_MENDING
+    return Violation(message, quiet=error < _WRONG, damage=damage) if is_worth_it else None
 
 
 class BatchNormStatistics(Rule):
@@ -114,7 +116,10 @@ class BatchNormStatistics(Rule):
                 error = max(error, _rms(bias), _rms(variance.sqrt() - 1))
             message = "batch_norm is quantized, and has no convolution to be folded into"
             return by_loss(message, error)
-        return _graded(drift, f"the variance is near eps={call.eps:g}, and the builder uses 1e-9")
+        message, eps = f"the variance is near eps={call.eps:g}", list(call.arguments).index("eps")
+        target: Any = call.node.target
+        damage = Damage(call.node, lambda *args: target(*args[:eps], 1e-9, *args[eps + 1 :]))
+        return _graded(drift, f"{message}, and the builder uses 1e-9", damage)
 
     def rewrite(self, call: Call) -> Rewrite:
         if _uses_own_statistics(call):

@@ -153,3 +153,15 @@ def test_a_query_that_sees_no_key_gives_zeros_though_no_sample_has_one(heads):
     model, q, places = module(attend), torch.randn(1, 4, 6, 16), torch.arange(6)[None]
     lowered = fxmend.lower(model, (q, places < 5), FP16, strict=True, budget=0)
     assert db(model(q, places > 1), lowered.run(q, places > 1)) > 50
+
+
+@pytest.mark.parametrize(
+    ("share", "hidden", "effect"),
+    [(1.0, 3, "wrong-result"), (0.001, 3, "precision-risk"), (0.001, 0, "wrong-result")],
+)
+def test_a_mask_is_no_alarm_where_its_damage_is_seen_to_be_slight(share, hidden, effect):
+    model = module(lambda x, hide: x + share * 9 * x.masked_fill(hide, -1e9).softmax(-1))
+    inputs = torch.randn(4, 8), torch.arange(8).expand(4, 8) < hidden
+    [found] = fxmend.diagnose(model, inputs, W8).findings
+    assert (found.code, found.effect) == ("MSK001", effect)
+    assert [f.status for f in fxmend.repair(model, inputs, W8).report.findings] == ["repaired"]
