@@ -37,6 +37,7 @@ from fxmend.passes.rules.rank import Ranks
 from fxmend.passes.rules.recomposed import Recomposed
 from fxmend.passes.rules.reductions import Reductions
 from fxmend.passes.rules.resizing import Resizing
+from fxmend.passes.rules.truth import Truth
 from fxmend.passes.rules.vulkan import Vulkan
 
 T = TypeVar("T")
@@ -59,6 +60,7 @@ PASSES: tuple[Pass, ...] = (
     Ranges(),
     Arithmetic(),
     Casts(),
+    Truth(),
     Products(),
     Reductions(),
     Indexing(),

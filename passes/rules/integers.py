@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.folding import fold
 from fxmend.passes.graph.bounds import (
     DIVISIONS,
     INT32,
@@ -21,13 +23,16 @@ from fxmend.passes.graph.bounds import (
     likely_bounds,
     proven_bounds,
 )
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.evaluate import data_operands
 from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.ops import Ops, aten, ops
+from fxmend.passes.graph.ops import Ops, aten, family_of, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.wide_integers import (
     IN_FLOAT32,
     cpu_integers,
+    indices_of,
     is_outer_product,
     long_division,
 )
@@ -144,6 +149,47 @@ class UnboundedDivision(DivisionInFloat):
     witness = Witness(
         lambda i: torch.div(i, 7, rounding_mode="floor"), lambda: torch.randint(10**6, (3, 5))
     )
+
+
+class QuotientAsIndex(Rule):
+    """QNN's passes make floats of `//` and `%` on integers, and do not cast the result back.
+
+    An embedding or an index that reads it then fails. The fix is that of INT002 or INT003.
+    """
+
+    code: str = "INT006"
+    ops: Ops = DIVISIONS - {aten.fmod}
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN
+    remedy: str = "does long division, which is exact while the dividend fits in int32"
+    exact: bool = False
+    help: str = "Divide by a positive number, or use `fxmend lower`, which divides on the CPU."
+    witness = Witness(
+        lambda i, table: table[i % 4], lambda: torch.randint(99, (3, 5)), table=(4, 6)
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if not is_integer(call.node) or call.node.target is aten.divide.Tensor_mode:
+            return None
+        # A gather casts its indices, which mends a quotient.
+        unharmed = set() if call.op is aten.remainder else {aten.gather}
+        if Mark.CPU.of(call.node) or call.analysis(_indexed_by).get(call.node, set()) <= unharmed:
+            return None
+        return Violation(f"the result of {call.name} is an index, and becomes a float")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return fold(call) if call.is_constant else by_long_division(call)
+
+
+def _indexed_by(draft: Draft) -> dict[Node, set[Any]]:
+    """For each integer, the operators whose indices are computed from it."""
+    found: dict[Node, set[Any]] = defaultdict(set)
+    for node in reversed(draft.operations):
+        for index in indices_of(node):
+            found[index].add(family_of(node.target))
+        for operand in filter(is_integer, data_operands(node)) if node in found else ():
+            found[operand] |= found[node]
+    return found
 
 
 def _is_bounded(call: Call) -> bool:
@@ -288,6 +334,7 @@ class Integers(Pass):
         ExactOnCpu(),
         DivisionInFloat(),
         UnboundedDivision(),
+        QuotientAsIndex(),
         BeyondInt32(),
         SumInFloat32(),
     )

@@ -15,6 +15,7 @@ from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.folding import with_operands
 from fxmend.passes.graph.ops import Ops, aten, ops
+from fxmend.passes.graph.tensors import is_static
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.integers import goes_to_cpu
 from fxmend.passes.rules.wide_integers import cpu_integers
@@ -225,6 +226,40 @@ def _of_flattened(target: Any, x: Tensor) -> Tensor:
     return target(x.reshape(1, -1), 1, True).reshape([1] * x.dim())
 
 
+class MaximumAsPool(Rule):
+    """XNNPACK takes any `max` along an axis of a rank-4 tensor, and builds it as a pool.
+
+    That works only along axis 2 or 3, written so, and with `keepdim`. Spatial attention takes the
+    maximum along axis 1.
+    """
+
+    code: str = "RED009"
+    ops: Ops = ops("max")
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "reshapes the tensor so that the axis is the third"
+    witness = Witness(lambda x: x.max(1, True).values, (2, 3, 4, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if "dim" not in call or call.input.dim() != 4 or call.uses_result(1) or call.is_constant:
+            return None
+        if call.input.dtype not in (torch.float32, torch.float16):
+            return None
+        is_pool = call.keepdim and call.dim in (2, 3)
+        return None if is_pool else Violation(f"max has dim={call.dim}, keepdim={call.keepdim}")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        is_pool = is_static(call.input) and call.input.shape[call.dim] > 1
+        pair = _pooled if is_pool else torch.amax, torch.argmax
+        return Rewrite(_apart, pair, call["input"], call.dim, call.keepdim)
+
+
+def _pooled(x: Tensor, dim: int, keepdim: bool) -> Tensor:
+    dim %= x.dim()
+    pooled = x.reshape(x.shape[:dim].numel(), 1, x.shape[dim], -1).max(2, True).values
+    return pooled.reshape(x.amax(dim, keepdim).shape)
+
+
 class Reductions(Pass):
     preconditions: tuple[Rule, ...] = (
         PlaceInWholeTensor(),
@@ -234,4 +269,5 @@ class Reductions(Pass):
         SumWithCast(),
         ReductionOfScalar(),
         LogSoftmaxOfOne(),
+        MaximumAsPool(),
     )

@@ -96,6 +96,10 @@ def _values_of(node: Node) -> list[Node]:
     return list(filter(is_integer, operands))
 
 
+def indices_of(node: Node) -> set[Node]:
+    return set(filter(is_integer, data_operands(node))) - set(_values_of(node))
+
+
 def _why_not_on_npu(draft: Draft, node: Node, exact: bool) -> str | None:
     op, proven = family_of(node.target), draft.analysis(proven_bounds)
     likely, operands = draft.analysis(likely_bounds), _values_of(node)

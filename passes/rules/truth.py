@@ -1,0 +1,98 @@
+"""Booleans where numbers are expected, and numbers where booleans are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
+from fxmend.passes.checking.call import Call
+from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.graph.bounds import Bounds, is_integer, proven_bounds
+from fxmend.passes.graph.ops import Ops, aten, ops
+from fxmend.passes.graph.tensors import values_of
+from fxmend.passes.rewriting.rewrite import Rewrite
+from fxmend.passes.rules.integers import goes_to_cpu
+
+_LOGICAL = {aten.bitwise_and: torch.logical_and, aten.bitwise_or: torch.bitwise_or}
+
+
+def _is_truth(value: Any) -> bool:
+    return getattr(value, "dtype", None) is torch.bool
+
+
+class ComparedTruth(Rule):
+    """HTP compares no booleans, as `mask == 0` asks of it."""
+
+    code: str = "CAS007"
+    ops: Ops = ops("eq ne gt ge lt le")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "casts the booleans to numbers"
+    witness = Witness(
+        lambda x, keep: x.masked_fill(keep == 0, 1.0), (3, 5), lambda: torch.rand(3, 5) > 0.5
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if call.is_constant or goes_to_cpu(call) or not any(map(_is_truth, _operands(call))):
+            return None
+        return Violation(f"{call.name} compares booleans")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        dtype = torch.result_type(*_operands(call))
+        dtype = torch.int32 if dtype is torch.bool else dtype
+        return Rewrite(_as_numbers, call.node.target, dtype, *call.node.args)
+
+
+def _operands(call: Call) -> list[Any]:
+    return list(values_of(call.node.args))
+
+
+def _as_numbers(target: Any, dtype: torch.dtype, *operands: Any) -> Tensor:
+    cast = (each.to(dtype) if _is_truth(each) else each for each in operands)
+    return target(*(int(each) if isinstance(each, bool) else each for each in cast))
+
+
+class LogicOfNumbers(Rule):
+    """HTP's logic takes only booleans. So does `&`, which masks of zeros and ones are joined by."""
+
+    code: str = "CAS008"
+    ops: Ops = ops("logical_not logical_and bitwise_and bitwise_or")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "compares the numbers with zero"
+    witness = Witness(
+        lambda x, count: x.masked_fill(count.logical_not(), 1.0),
+        (3, 5),
+        lambda: torch.randint(3, (3, 5)),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        operands = _operands(call)
+        if call.is_constant or goes_to_cpu(call) or all(map(_is_truth, operands)):
+            return None
+        if not all(isinstance(operand, Tensor) for operand in operands):
+            return None
+        if call.op in _LOGICAL:
+            bounds = call.analysis(proven_bounds)
+            numbers = filter(is_integer, call.node.all_input_nodes)
+            if not all(bounds[number].within(Bounds(0, 1)) for number in numbers):
+                return None
+        return Violation(f"{call.name} reads numbers")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        logic = _LOGICAL.get(call.op, call.node.target)
+        return Rewrite(_as_truths, logic, call.result.dtype, *call.node.args)
+
+
+def _as_truths(logic: Any, dtype: torch.dtype, *operands: Tensor) -> Tensor:
+    result = logic(*(each if _is_truth(each) else each != 0 for each in operands))
+    return result if dtype is torch.bool else result.to(dtype)
+
+
+class Truth(Pass):
+    preconditions: tuple[Rule, ...] = (ComparedTruth(), LogicOfNumbers())
