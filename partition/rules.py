@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect
@@ -27,7 +25,6 @@ from fxmend.passes.graph.ops import (
     FILLS_LIKE,
     IDENTITIES,
     MOVES,
-    SPLITS,
     Ops,
     aten,
     is_kept_whole,
@@ -35,7 +32,7 @@ from fxmend.passes.graph.ops import (
     overload_of,
     supported,
 )
-from fxmend.passes.graph.tensors import is_float, is_static, tensors_of
+from fxmend.passes.graph.tensors import is_float, tensors_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.data_dependent import sized_by_data
 from fxmend.passes.rules.pooling import (
@@ -301,56 +298,6 @@ def _reads_refused_operand(call: Call) -> bool:
     return call.target.quantized and (delegated or shared)
 
 
-class WholeNumber(Rule):
-    """Export makes an integer tensor of the `1` in `x + 1`, and the CPU casts that at each call."""
-
-    code: str = "OPS006"
-    ops: Ops = ops("add sub mul div")
-    effect: Effect = Effect.CPU_FALLBACK
-    scope: Scope = Scope(backend="xnnpack")
-    remedy: str = "writes the number as a float"
-    witness = Witness(lambda x: x.relu() + 1, (3, 7))
-
-    def check(self, call: Call) -> Violation | None:
-        number = call.node.args[1]
-        if type(number) is not int or call.is_constant or not is_float(call.at(call["input"]).node):
-            return None
-        return Violation(f"xnnpack does not take this {call.name} with the whole number {number}")
-
-    def rewrite(self, call: Call) -> Rewrite:
-        op, (x, number, *rest), options = call.node.target, call.node.args, call.node.kwargs
-        assert callable(op) and isinstance(number, int)
-        return Rewrite(lambda x: op(x, float(number), *rest, **options), x)
-
-
-class SplitAsSlices(Rule):
-    """XNNPACK takes a slice, and leaves a split to the CPU."""
-
-    code: str = "OPS007"
-    ops: Ops = SPLITS
-    effect: Effect = Effect.CPU_FALLBACK
-    scope: Scope = Scope(backend="xnnpack")
-    remedy: str = "takes each piece as a slice"
-    witness = Witness(lambda x: torch.mul(*x.relu().chunk(2, 1)), (3, 8))
-
-    def check(self, call: Call) -> Violation | None:
-        if call.is_constant or call.input.dtype is not torch.float32 or not is_static(call.input):
-            return None
-        is_fit = all(is_static(piece) and piece.numel() for piece in call.result)
-        return Violation(f"xnnpack does not take {call.name}") if is_fit else None
-
-    def rewrite(self, call: Call) -> Rewrite:
-        dim = call.dim % call.input.dim()
-        return Rewrite(_slices, call["input"], dim, [piece.shape[dim] for piece in call.result])
-
-
-def _slices(x: Tensor, dim: int, sizes: list[int]) -> list[Tensor]:
-    ends = itertools.accumulate(sizes)
-    return [
-        aten.slice.Tensor(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)
-    ]
-
-
 class NotDelegated(Rule):
     """XNNPACK or Vulkan does not take the operator, so it runs on ExecuTorch's portable kernels."""
 
@@ -361,7 +308,7 @@ class NotDelegated(Rule):
     witness = Witness(lambda x: x.cumsum(1), (3, 7))
 
     def check(self, call: Call) -> Violation | None:
-        if call.op in SPLITS and call.target.backend == "xnnpack" and SplitAsSlices().check(call):
+        if call.target.backend == "xnnpack" and xnnpack.is_respelled(call):
             return None
         left = [leaf for leaf in _left_over(call) if _has_kernel(leaf)]
         if not left and call.target.backend == "xnnpack" and xnnpack.is_left(call):
@@ -377,7 +324,6 @@ class Delegation(Pass):
         StrandedConstant(),
         NoBuilder(),
         NearEquivalent(),
-        WholeNumber(),
-        SplitAsSlices(),
+        *xnnpack.RESPELLINGS,
         NotDelegated(),
     )

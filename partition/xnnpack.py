@@ -1,17 +1,28 @@
-"""Everyday operators that XNNPACK takes only in some forms, or in none."""
+"""Everyday operators that XNNPACK takes only in some forms or in none, and forms that it takes."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.graph.ops import aten, ops
+from fxmend.passes.checking.rule import Rule, Scope, Violation
+from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.folding import LARGEST_CONSTANT
+from fxmend.passes.graph.ops import SPLITS, Ops, aten, ops
+from fxmend.passes.graph.tensors import is_float, is_static, tensors_of
+from fxmend.passes.rewriting.rewrite import Rewrite
+from fxmend.passes.rules.caches import AttentionCopiesCache, by_products
 
 
-def _is_image_mean(call: Call) -> bool:
-    axes = {dim % 4 for dim in call.get("dim") or ()}
-    return call.input.dim() == 4 and axes == {2, 3} and bool(call.get("keepdim"))
+def _is_over_image(call: Call) -> bool:
+    return call.input.dim() == 4 and {dim % 4 for dim in call.get("dim") or ()} == {2, 3}
 
 
 def _changes_shape(call: Call) -> bool:
@@ -29,7 +40,7 @@ _LEFT: dict[Any, Callable[[Call], Any]] = {
     ),
     **dict.fromkeys(ops("squeeze expand repeat tile"), _changes_shape),
     aten.adaptive_avg_pool2d: lambda call: call.output_size != (1, 1) or call.input.dim() != 4,
-    aten.mean: lambda call: not _is_image_mean(call),
+    aten.mean: lambda call: not (_is_over_image(call) and call.keepdim),
     aten.pad: lambda call: call.mode != "constant",
     aten.pow: lambda call: call.node.args[1] != 2,
     aten.slice: lambda call: call.step != 1,
@@ -39,3 +50,163 @@ _LEFT: dict[Any, Callable[[Call], Any]] = {
 
 def is_left(call: Call) -> bool:
     return call.op in _LEFT and not call.is_constant and bool(_LEFT[call.op](call))
+
+
+def _is_plain(call: Call) -> bool:
+    """Whether it computes float32 tensors of fixed shapes that hold something."""
+    tensors = [*tensors_of(call.node), *tensors_of(call.node.all_input_nodes[0])]
+    are_plain = (t.dtype is torch.float32 and is_static(t) and t.numel() for t in tensors)
+    return not call.is_constant and all(are_plain)
+
+
+class WholeNumber(Rule):
+    """Export makes an integer tensor of the `1` in `x + 1`, and the CPU casts that at each call."""
+
+    code: str = "OPS006"
+    ops: Ops = ops("add sub mul div")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "writes the number as a float"
+    witness = Witness(lambda x: x.relu() + 1, (3, 7))
+
+    def check(self, call: Call) -> Violation | None:
+        number = call.node.args[1]
+        if type(number) is not int or call.is_constant or not is_float(call.at(call["input"]).node):
+            return None
+        return Violation(f"xnnpack does not take this {call.name} with the whole number {number}")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        op, (x, number, *rest), options = call.node.target, call.node.args, call.node.kwargs
+        assert callable(op) and isinstance(number, int)
+        return Rewrite(lambda x: op(x, float(number), *rest, **options), x)
+
+
+class SplitAsSlices(Rule):
+    """XNNPACK takes a slice, and leaves a split to the CPU."""
+
+    code: str = "OPS007"
+    ops: Ops = SPLITS
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "takes each piece as a slice"
+    witness = Witness(lambda x: torch.mul(*x.relu().chunk(2, 1)), (3, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        return Violation(f"xnnpack does not take {call.name}") if _is_plain(call) else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        dim = call.dim % call.input.dim()
+        return Rewrite(_slices, call["input"], dim, [piece.shape[dim] for piece in call.result])
+
+
+def _slices(x: Tensor, dim: int, sizes: list[int]) -> list[Tensor]:
+    ends = itertools.accumulate(sizes)
+    return [
+        aten.slice.Tensor(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)
+    ]
+
+
+class NearForm(Rule):
+    """XNNPACK takes a slice, a view and an image's mean with `keepdim`, and not their near kin."""
+
+    code: str = "OPS008"
+    ops: Ops = ops("select squeeze mean")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "writes the form that XNNPACK takes, and reshapes the result"
+    witness = Witness(lambda x: x.relu()[:, 0].tanh(), (2, 3, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if not (is_left(call) and _is_plain(call) and call.result.dim()) or call.target.quantized:
+            return None
+        if call.op is aten.mean and not _is_over_image(call):
+            return None
+        return Violation(f"xnnpack does not take this {call.name}")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        shape = list(call.result.shape)
+        if call.op is aten.select:
+            dim = call.dim % call.input.dim()
+            return Rewrite(_selected, call["input"], dim, call.index % call.input.shape[dim], shape)
+        if call.op is aten.mean:
+            return Rewrite(lambda x: x.mean((-1, -2), True).reshape(shape), call["input"])
+        return Rewrite(torch.reshape, call["input"], shape)
+
+
+def _selected(x: Tensor, dim: int, index: int, shape: list[int]) -> Tensor:
+    return aten.slice.Tensor(x, dim, index, index + 1).reshape(shape)
+
+
+class AttentionInParts(Rule):
+    """Attention falls apart into eight operators on the CPU, most for rows that see nothing.
+
+    In the fix an infinite score gives NaN, where PyTorch may give zero.
+    """
+
+    code: str = "OPS009"
+    ops: Ops = ops("scaled_dot_product_attention")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "writes it as two products and a softmax"
+    exact: bool = False
+    witness = Witness(F.scaled_dot_product_attention, *[(1, 2, 6, 8)] * 3)
+
+    def check(self, call: Call) -> Violation | None:
+        query, key, value = call.query, call.key, call.value
+        if call.target.precision == "int8" or call.is_quantized or call.dropout_p:
+            return None
+        if not (_is_plain(call) and is_static(key) and query.dim() == key.dim() == 4):
+            return None
+        if key.shape[:3] != value.shape[:3] or len(query) != len(key) or not key.numel():
+            return None
+        if query.shape[1] < key.shape[1] or AttentionCopiesCache().check(call):
+            return None
+        is_large = call.is_causal and query.shape[2] * key.shape[2] > LARGEST_CONSTANT
+        return None if is_large else Violation("xnnpack does not take attention whole")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
+        mask = call["attn_mask"]
+        if call.is_causal:
+            mask = torch.ones(call.query.shape[2], call.key.shape[2], dtype=torch.bool).tril()
+        return Rewrite(by_products, call["query"], call["key"], call["value"], mask, scale)
+
+
+class LayerNormInParts(Rule):
+    """XNNPACK has no layer norm, so each one splits the program.
+
+    The fix takes its means as products, and overflows where a square does in float32.
+    """
+
+    code: str = "OPS010"
+    ops: Ops = ops("layer_norm")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "writes it with linear layers for the means"
+    exact: bool = False
+    witness = Witness(lambda x: F.layer_norm(x, (8,)), (2, 3, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        # A quantizer would take the means for the model's own layers.
+        if call.target.quantized or call.is_quantized or len(call.normalized_shape) > 1:
+            return None
+        is_fit = _is_plain(call) and call.input.dim() > 1
+        return Violation("xnnpack does not take layer_norm") if is_fit else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_normalized, call["input"], call["weight"], call["bias"], call.eps)
+
+
+def _normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    shares = torch.full((1, x.shape[-1]), 1 / x.shape[-1])
+    centred = x - F.linear(x, shares)
+    y = centred * (F.linear(centred * centred, shares) + eps).rsqrt()
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+RESPELLINGS = WholeNumber(), SplitAsSlices(), NearForm(), AttentionInParts(), LayerNormInParts()
+
+
+def is_respelled(call: Call) -> bool:
+    return any(call.op in rule.ops and rule.check(call) for rule in RESPELLINGS)

@@ -17,6 +17,7 @@ from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import raised, with_size
 from fxmend.passes.graph.draft import written_placeholders
 from fxmend.passes.graph.ops import RESHAPES, Ops, aten, ops
+from fxmend.passes.graph.tensors import is_static
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 _UPDATES = ops("index_put index_copy slice_scatter")
@@ -86,7 +87,7 @@ class AttentionCopiesCache(Rule):
             raise Declined("the graph is already quantized")
         keys, values = (_cache_behind(call.producer(name)) for name in ("key", "value"))
         scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
-        form = _by_products if call.target.backend == "xnnpack" else _by_groups
+        form = by_products if call.target.backend == "xnnpack" else _by_groups
         return Rewrite(form, call["query"], keys, values, call["attn_mask"], scale)
 
 
@@ -101,16 +102,22 @@ def _by_groups(query: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: fl
     return result.reshape(batch, heads, length, -1)
 
 
-def _by_products(query: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float) -> Tensor:
+def by_products(query: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float) -> Tensor:
     (batch, heads, length, _), room = query.shape, keys.shape[2]
     keys, values = keys.flatten(0, 1), values.flatten(0, 1)
     grouped = (query * scale).reshape(len(keys), -1, query.shape[-1])
-    # XNNPACK packs a copy of the second operand, so the cache comes first.
-    scores = keys.bmm(grouped.transpose(1, 2)).transpose(1, 2).reshape(batch, heads, length, room)
+    if is_static(query) and is_static(keys) and length >= room:
+        scores = grouped.bmm(keys.transpose(1, 2))
+    else:
+        # XNNPACK packs a copy of the second operand, so a cache comes first.
+        scores = keys.bmm(grouped.transpose(1, 2)).transpose(1, 2)
+    scores = scores.reshape(batch, heads, length, room)
     if mask is not None:
         least = torch.finfo(query.dtype).min
         shown = (mask if mask.dtype is torch.bool else mask > -torch.inf).to(query.dtype)
-        scores = scores + ((1 - shown) * least if mask.dtype is torch.bool else mask.clamp(least))
+        scores = scores + (
+            (shown - 1.0) * -least if mask.dtype is torch.bool else mask.clamp(least)
+        )
     result = scores.softmax(-1).reshape(len(keys), -1, room).bmm(values)
     result = result.reshape(batch, heads, length, -1)
     # A row that sees nothing gives zeros.
