@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxmend.passes.graph.bounds import proven_bounds
 from fxmend.passes.graph.draft import Draft
@@ -93,7 +93,7 @@ def _sample(draft: Draft, operand: Node | Tensor, generator: torch.Generator, in
     if isinstance(operand, Tensor):
         return operand
     if operand in draft.stored or operand in draft.analysis(constants):
-        return constant_value(draft, operand).clone()
+        return tree_map_only(Tensor, torch.clone, constant_value(draft, operand))
     value = operand.meta["val"]
     if not isinstance(value, Tensor):
         return example_size(value)
