@@ -11,6 +11,8 @@ from support import db, on_stock, run, target_of
 RULES = all_rules()
 # Their effect is not one that lowering the witness on its own inputs can show.
 SHOWN_ELSEWHERE = {"PRG002", "QNT004"}
+# Their witness is one that the fix declines.
+BEYOND_THE_FIX = {"PRG004"}
 
 WITNESSED = [rule for rule in RULES if rule.witness and rule.scope.covers(target_of(rule))]
 
@@ -52,7 +54,7 @@ def test_witness(rule):
         assert stock.effect is rule.effect, f"upstream may have mended this: {stock.detail}"
 
     standing = [finding for finding in repaired.report.findings if finding.stands]
-    if not rule.has_fix or rule.stops_lowering:
+    if not rule.has_fix or rule.code in BEYOND_THE_FIX:
         assert [finding.code for finding in standing] == [rule.code]
         return
     assert [f for f in standing if f.code != "OPS003"] == []

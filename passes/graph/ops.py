@@ -143,5 +143,9 @@ def is_kept_whole(node: Node) -> bool:
     return str(node.target) in supported("qnn_kept_whole")
 
 
+# By name, since torchvision may not be installed.
+NMS = "torchvision.nms.default"
+
+
 def is_custom(overload: Any) -> bool:
     return overload.namespace not in ("aten", "quantized_decomposed", "torchao")

@@ -60,6 +60,13 @@ def example_size(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
+def largest_size(size: int | torch.SymInt) -> float:
+    """The most that a size can be, which may be infinite."""
+    if isinstance(size, int):
+        return size
+    return float(size.node.shape_env.bound_sympy(size.node.expr).upper)
+
+
 def example_shape(tensor: Tensor) -> list[int]:
     return [example_size(size) for size in tensor.shape]
 

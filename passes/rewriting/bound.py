@@ -47,6 +47,8 @@ def check_cost(
     """Raise `Declined` for a template past the bound. `folded` is what becomes constants."""
     if rewrite.function is node.target and rewrite.decompositions is not None:
         return  # this is the operator itself
+    if rewrite.selects:
+        return  # shapes do not tell the operator's cost, so the rule sets a limit
     stored = sum(bytes_of(n) for n in folded if any(user not in folded for user in n.users))
     fix, own = _of_graph(template, folded), _of_region(draft, node, rewrite)
     if _excess(stored, fix, own):

@@ -30,6 +30,7 @@ class Rewrite:
         self.node: Node | None = None
         self.decompositions: dict[Any, Callable[..., Any]] | None = None
         self.shares = True
+        self.selects = False
 
     @property
     def operands(self) -> list[Node | Tensor]:
@@ -45,6 +46,12 @@ class Rewrite:
     def unshared(self) -> Rewrite:
         """Keep the new constants apart from equal ones."""
         self.shares = False
+        return self
+
+    def selecting(self) -> Rewrite:
+        """The function gives values and a mask. The node's length, which depends on the data, is
+        that of the values which the mask picks."""
+        self.selects = True
         return self
 
     def decomposed(self, table: dict[Any, Callable[..., Any]]) -> Rewrite:

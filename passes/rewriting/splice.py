@@ -49,7 +49,7 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
     """Carry out a rewrite whole and return the new nodes, or raise `Declined`."""
     node = rewrite.node or node
     operands = rewrite.operands
-    if depends_on_data(node.meta.get("val")):
+    if depends_on_data(node.meta.get("val")) and not rewrite.selects:
         raise Declined("its shape depends on the data")
     try:
         template = _checked_template(draft, node, rewrite, operands, exact)
@@ -62,7 +62,7 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
         if not is_static([fake_of(draft, operand) for operand in [node, *operands]]):
             raise Declined("it would specialize a dynamic dimension") from error
         raise Declined(f"it cannot be traced ({summarize(error)})") from error
-    added = _splice(draft, node, template, operands, folded)
+    added = _splice(draft, node, template, operands, folded, rewrite.selects)
     if not rewrite.shares:
         draft.private.update(added)
     elif not draft.unencoded:
@@ -105,7 +105,8 @@ def _checked_template(
     key = rewrite.function, node.target, repr((map_aggregate(rewrite.arguments, outline), replaced))
     if key not in draft.templates:
         template = trace(draft, rewrite)
-        check_types(draft, node, template)
+        if not rewrite.selects:
+            check_types(draft, node, template)
         check_cost(draft, node, rewrite, template, _constant_part(draft, template, operands)[0])
         if exact and node not in operands and not is_random(node):
             check_values(draft, node, template, operands)
@@ -169,6 +170,7 @@ def _splice(
     template: GraphModule,
     operands: list[Node | Tensor],
     folded: dict[Node, Any],
+    selects: bool,
 ) -> list[Node]:
     placeholders = template.graph.find_nodes(op="placeholder")
     copies = {p: o for p, o in zip(placeholders, operands, strict=True) if isinstance(o, Node)}
@@ -191,7 +193,13 @@ def _splice(
                 value = traced.meta.get("val")
                 copies[traced] = draft.add_known(node, value, traced.target, args, kwargs)
                 added.append(copies[traced])
-    results = results_of(template)
+        results = results_of(template)
+        if selects:
+            picked = copy_of(results[0]), [copy_of(results[1])]
+            added.append(draft.add_known(node, node.meta["val"], aten.index.Tensor, picked, {}))
+            # Its readers know the length by the node's symbol.
+            added[-1].meta["unbacked_bindings"] = node.meta["unbacked_bindings"]
+            copies[results[0]] = added[-1]
     readers = list(node.users) if isinstance(node.meta["val"], tuple | list) else [node]
     for reader in readers:
         if reader.users:

@@ -225,6 +225,23 @@ class DecomposedAmongWeights(_FoldingRule):
         return None
 
 
+class UnboundWeight(_FoldingRule):
+    """AnnotateUnbind looks for the operator before an `unbind`, and a weight has none.
+
+    `for w in self.weights` and `self.weights.unbind(0)` end in an IndexError.
+    """
+
+    code: str = "CST008"
+    ops: Ops = ops("unbind")
+    effect: Effect = Effect.CRASH
+    witness = Witness(lambda x, w: sum(x * row for row in w.unbind(0)), (4, 8), w=(3, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.is_constant and call.at(call["input"]).is_stored:
+            return Violation(f"{call.name} takes a weight apart")
+        return None
+
+
 class ComputedConstant(_FoldingRule):
     """Masks, position encodings and anchor grids are computed from constants on every run.
 
@@ -262,6 +279,7 @@ def _is_shared_weight_view(call: Call) -> bool:
 class FoldConstants(Pass):
     preconditions: tuple[Rule, ...] = (
         DecomposedAmongWeights(),
+        UnboundWeight(),
         ConstantPower(),
         NormOfConstants(),
         ConstantIntegersAsCodes(),

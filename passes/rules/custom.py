@@ -13,10 +13,7 @@ from fxmend.passes.checking.rule import Rule, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.kernels import deformable_convolution, grouped_product
-from fxmend.passes.graph.ops import (
-    is_custom,
-    overload_of,
-)
+from fxmend.passes.graph.ops import NMS, is_custom, overload_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 _KNOWN: dict[str, Callable[..., Any]] = {
@@ -44,6 +41,8 @@ class CustomOperator(Rule):
         overload = overload_of(call.node.target)
         if overload is None or not is_custom(overload) or _has_own_kernel(call):
             return None
+        if str(overload) == NMS:
+            return None  # DAT006 speaks for it
         return Violation(f"{overload.name()} is a custom operator")
 
     def rewrite(self, call: Call) -> Rewrite:

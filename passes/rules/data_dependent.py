@@ -20,6 +20,7 @@ from fxmend.passes.graph.evaluate import compute, value_of
 from fxmend.passes.graph.ops import Ops, aten, family_of, is_elementwise, is_kept_whole, ops
 from fxmend.passes.graph.tensors import depends_on_data, example_shape, is_static, tensors_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rules.boxes import Suppression
 
 _MOST_STEPS = 256
 _BY_ROWS = ops("linear index index_select unsqueeze reshape view chunk split slice matmul mm")
@@ -267,6 +268,7 @@ def _scanned(body: GraphModule, carried: list[Any], sequences: list[Any], fixed:
 class DataDependent(Pass):
     preconditions: tuple[Rule, ...] = (
         RoutedRows(),
+        Suppression(),
         ShapeFromData(),
         WhileLoop(),
         Scan(),
