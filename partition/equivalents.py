@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmend.passes.forms import kernels, uncommon
+from fxmend.passes.forms import kernels, scattering, uncommon
 from fxmend.passes.forms.pieces import around_axis, one_hot, take, triangle
 from fxmend.passes.graph.ops import aten
 from fxmend.passes.rules.sorting import bucketize, sort_by_topk
@@ -82,6 +82,7 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.fmin.default: functools.partial(uncommon.extreme_of_numbers, False),
     aten.histc.default: kernels.histogram,
     aten.hypot.default: uncommon.hypot,
+    aten.index_reduce.default: scattering.index_reduce,
     aten.kthvalue.default: kernels.kth_value,
     aten.ldexp.Tensor: lambda x, exponent: x * (exponent * math.log(2)).exp(),
     aten.logcumsumexp.default: uncommon.logcumsumexp,
@@ -94,6 +95,7 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.quantile.default: kernels.quantile,
     aten.quantile.scalar: kernels.quantile,
     aten.round.decimals: uncommon.rounded,
+    aten.scatter_reduce.two: scattering.scatter_reduce,
     aten.searchsorted.Tensor: uncommon.searchsorted,
     aten.signbit.default: lambda x: (x < 0) | (1 / x < 0),
     aten.softshrink.default: lambda x, lambd: x - x.clamp(-lambd, lambd),

@@ -17,6 +17,7 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import raised, take, with_size
+from fxmend.passes.forms.scattering import scatter_reduce
 from fxmend.passes.graph.bounds import is_integer, proven_bounds
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import SPLITS, Ops, aten, ops
@@ -113,7 +114,7 @@ class ScatterWithReduction(Rule):
     ops: Ops = ops("scatter_add scatter_reduce")
     effect: Effect = Effect.CRASH
     scope: Scope = Scope(backend="qnn", since="1.5")
-    remedy: str = "accumulates with index_put, or if quantized sums over a one-hot comparison"
+    remedy: str = "accumulates with index_put, or reduces over a comparison of places and indices"
     witness = Witness(
         lambda x, i, v: x.scatter_add(1, i, v), (3, 7), lambda: torch.randint(7, (3, 4)), (3, 4)
     )
@@ -128,7 +129,7 @@ class ScatterWithReduction(Rule):
 
     def rewrite(self, call: Call) -> Rewrite:
         if call.get("reduce", "sum") != "sum" or not call.get("include_self", True):
-            raise Declined("it does not simply add")
+            return call.rewritten(scatter_reduce)
         arguments = call["input"], call.dim % call.input.dim(), call["index"], call["src"]
         if is_float(call.node) and not call.precision.quantized:
             return Rewrite(_accumulated, *arguments)

@@ -10,6 +10,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.decompose import decomposition
 from fxmend.passes.forms.folding import fold, is_compact
 from fxmend.passes.forms.low_rank import lowered_rank
 from fxmend.passes.graph.functional import permutation_of
@@ -46,6 +47,9 @@ class RankAboveFive(Rule):
 
     def check(self, call: Call) -> Violation | None:
         rank = max(rank_of(node) for node in (call.node, *call.node.all_input_nodes))
+        if call.op is aten.einsum:
+            # It gives each operand an axis for every letter.
+            rank = max(rank, len(set(filter(str.isalpha, call.equation))))
         if rank <= (4 if call.op in _UP_TO_FOUR else 5) or is_transparent(call.node):
             return None
         message = f"{call.name} works on a tensor of rank {rank}"
@@ -69,7 +73,9 @@ class RankAboveFive(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        return fold(call) if call.is_constant else lowered_rank(call)
+        if call.is_constant:
+            return fold(call)
+        return decomposition(call) if call.op is aten.einsum else lowered_rank(call)
 
 
 def _pixel_unshuffle_like(call: Call) -> bool:

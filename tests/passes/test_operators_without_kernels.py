@@ -187,3 +187,21 @@ def test_a_sort_of_dynamic_length_keeps_its_ties_in_order():
     lowered = fxmend.lower(model, torch.randn(9, 3), "portable", dynamic_shapes=shapes, budget=0)
     later = torch.randint(3, (50, 3)).float()
     assert all(map(torch.equal, model(later), lowered.run(later)))
+
+
+@pytest.mark.parametrize("target", ["portable", FP16])
+def test_messages_are_reduced_where_they_arrive(target):
+    def reduced(x, index, source):
+        spread = index[:, None].expand(source.shape)
+        return [
+            x.scatter_reduce(0, spread, source, how, include_self=include_self)
+            for how in ("sum", "mean", "amax", "amin", "prod")
+            for include_self in (True, False)
+        ] + [x.T.index_reduce(1, index, source.T, "amax", include_self=False)]
+
+    def draw():
+        return torch.randn(9, 3), torch.randint(9, (12,)), torch.randn(12, 3)
+
+    model, later = module(reduced), draw()
+    lowered = fxmend.lower(model, draw(), target, budget=0)
+    assert db(run(model, later), lowered.run(*later)) > 50

@@ -39,6 +39,8 @@ def recording_refusals() -> Any:
     def is_supported_else_why(support: Any, submodules: Any, node: Node) -> bool:
         if node.op != "call_function" or (Mark.CPU.of(node) and "_pinned" in node.target.__name__):  # type: ignore[union-attr]
             return False
+        if isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool):
+            return False  # arithmetic on sizes, at which the partitioner raises an error
         if writes_back(node):
             return False  # the builder takes it, and then declares no output for it
         if _is_unpreparable_cast(node):
