@@ -88,6 +88,7 @@ class Builder:
                     made.draft, made.loss = whole, finding
             made.met += [] if made.result else [finding]
             return made
+        draft, result = search.widen(draft, result, lambda made: made.verdict.margin)
         pinned = {node.name for node in search.draft.operations if Mark.CPU.of(node)}
         left = result.survey.cpu_operators
         refused = {op.node: op.reason for op in left if op.node not in pinned}

@@ -51,6 +51,8 @@ def forms(call: Call, rules: Sequence[Rule]) -> Iterator[Fix]:
     shared = any(p.is_constant and (not p.is_stored or len(p.users) > 1) for p in call.producers)
     if shared:
         yield Fix("gives it stored constants of its own", with_own_constants)
+    if is_coarse(call):
+        yield FINER
     # A rule's fix is right for its operator, whether or not its check saw this fault.
     for rule in rules:
         if rule.exact and rule.has_fix and call.op in rule.ops:
@@ -60,6 +62,23 @@ def forms(call: Call, rules: Sequence[Rule]) -> Iterator[Fix]:
     if call.op is aten.conv2d:
         yield Fix("computes the patch convolution by a reshape and a matmul", patches_by_matmul)
     yield Fix("decomposes it", _deep)
+
+
+def is_coarse(call: Call) -> bool:
+    """HTP's fp16 sigmoid moves in steps of 1/2048, and is zero below -9. Its exp is precise."""
+    is_half = call.target.backend == "qnn" and not call.target.quantized and not call.is_quantized
+    return is_half and call.op in (aten.sigmoid, aten.silu) and not Mark.CPU.of(call.node)
+
+
+def _by_exponentials(is_gate: bool, x: Tensor) -> Tensor:
+    sigmoid = x.clamp(max=0).exp() / ((x.abs() * -1).exp() + 1)
+    return x * sigmoid if is_gate else sigmoid
+
+
+FINER = Fix(
+    "computes it from exponentials",
+    lambda call: Rewrite(_by_exponentials, call.op is aten.silu, call["input"]),
+)
 
 
 def last_resorts(mark: Mark) -> list[Fix]:

@@ -15,7 +15,7 @@ from fxmend.diagnostics.recipe import Cure
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.cut import Cutter, is_unit
-from fxmend.lowering.recovery.fixes import Fix, forms, last_resorts
+from fxmend.lowering.recovery.fixes import FINER, Fix, forms, is_coarse, last_resorts
 from fxmend.lowering.recovery.locate import around, near_suspect, shrink
 from fxmend.lowering.recovery.minimize import minimize
 from fxmend.lowering.replay import misfit, require_known
@@ -34,6 +34,9 @@ from fxmend.passes.rewriting.splice import editing
 T = TypeVar("T")
 # A loss of precision that needs more nodes than this to show has built up over the whole model.
 _WIDEST_LOSS = 24
+# A result below this is no matter of rounding.
+_RELATED_DB = 6
+_THIN_DB, _GAIN_DB = 6, 2
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,8 @@ class Search(Generic[T]):
                 return self._without(doubtful) or (whole, result)
             if not rounds:
                 on_first_failure(self.failure)
+                if finer := self._with_finer_activations():
+                    return finer
             rounds += 1
             self.clock.say(f"{self.failure}; looking for the node")
             before = dict(self.recoveries)
@@ -117,6 +122,41 @@ class Search(Generic[T]):
                 self._settle(self.units, self.failure, sweep=rounds > 1)
             if self.recoveries == before:
                 raise GaveUp("no part of the graph fails by itself", self.failure)
+
+    def _refine(self, failure: Failure) -> bool:
+        """Adopt finer activations. Their errors add up over a deep model, and no piece shows it."""
+        calls = (Call(u, self.draft, self.target) for u in self.units if u not in self.recoveries)
+        coarse = [call.node for call in calls if is_coarse(call)]
+        if coarse:
+            with self.clock.running():
+                self.clock.start_probe(f"all operators, {len(coarse)} of them finer", failure)
+            self.recoveries = self.recoveries | dict.fromkeys(coarse, Recovery(FINER, failure))
+        return bool(coarse)
+
+    def _with_finer_activations(self) -> tuple[Draft, T] | None:
+        before, db = self.recoveries, self.failure.db
+        if db is None or db < _RELATED_DB or not self._refine(self.failure):
+            return None
+        try:
+            return (whole := self.whole()), self.attempt(whole, self.samples)
+        except Failure as left:
+            if left.db is not None and left.db > db + _GAIN_DB:
+                self.failure = left
+            else:
+                self.recoveries = before
+        return None
+
+    def widen(self, draft: Draft, result: T, margin: Callable[[T], float]) -> tuple[Draft, T]:
+        """A result that passes narrowly may fail on other inputs."""
+        before, least = self.recoveries, margin(result) + _GAIN_DB
+        failure = Failure("execute", "precision", f"it passes by only {margin(result):.1f} dB")
+        with contextlib.suppress(Failure, GaveUp):
+            if margin(result) < _THIN_DB and self._refine(failure):
+                whole = self.whole()
+                if margin(finer := self.attempt(whole, self.samples)) >= least:
+                    return whole, finer
+        self.recoveries = before
+        return draft, result
 
     def _without(self, doubtful: set[Node]) -> tuple[Draft, T] | None:
         """A mark that left the whole failing as before may have mended only a piece's edge."""

@@ -153,7 +153,8 @@ class Comparison:
                 return Result(name, ratio, agreement=agreement, is_tipped=falls_short)
             ratio = gauge.worst(want, steady := without_ties(want, got, tied(level)))
         if self.rounding:
-            rounded = within_reach(want, got, picked(self._noisy(scenario)))
+            is_half = self.rounding.numbers.float_bits == 16
+            rounded = within_reach(want, got, picked(self._noisy(scenario)), tail=is_half)
             rounded |= without_ties(want, got, tied(limits.good)) == want
             if gauge.worst(want, torch.where(rounded, want, got)).score < min(limits.good, 60):
                 if ratio.score >= enough:  # only by ties that rounding does not reach

@@ -102,13 +102,18 @@ def _is_dynamic_quantization(node: Node) -> bool:
     return is_blockwise(source) or op_name(source).startswith("choose_qparams")
 
 
-def within_reach(want: Tensor, got: Tensor, others: list[Tensor]) -> Tensor:
-    """Which elements are off by no more than some other run moves them."""
+def within_reach(want: Tensor, got: Tensor, others: list[Tensor], tail: bool = False) -> Tensor:
+    """Which elements are off by no more than some other run moves them.
+
+    So few runs understate some elements' spread. With `tail`, a twentieth may lie further out.
+    """
     reach = torch.zeros(want.shape, dtype=torch.float64)
     for other in others:
         reach = reach.maximum(distance(want, other)) if other.shape == want.shape else reach
-    # Between two indices there is no near and far.
-    return reach > 0 if is_discrete(want) else distance(want, got) <= 2 * reach
+    if is_discrete(want):
+        return reach > 0  # between two indices there is no near and far
+    near, far = (distance(want, got) <= times * reach for times in (2, 6))
+    return far if tail and 20 * (far & ~near).sum() <= near.sum() else near
 
 
 def without_ties(want: Tensor, got: Tensor, nudged: list[Tensor]) -> Tensor:

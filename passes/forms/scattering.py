@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from fxmend.passes.forms.pieces import with_size
 from fxmend.passes.rewriting.rewrite import Declined
 
 # How many values are reduced, how two are, and the value that changes nothing.
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, tuple[Any, Any, float]] = {
     "amax": (torch.amax, torch.maximum, -math.inf),
     "amin": (torch.amin, torch.minimum, math.inf),
     "prod": (torch.prod, torch.mul, 1.0),

@@ -64,7 +64,8 @@ def largest_size(size: int | torch.SymInt) -> float:
     """The most that a size can be, which may be infinite."""
     if isinstance(size, int):
         return size
-    return float(size.node.shape_env.bound_sympy(size.node.expr).upper)
+    shapes: Any = size.node.shape_env
+    return float(shapes.bound_sympy(size.node.expr).upper)
 
 
 def example_shape(tensor: Tensor) -> list[int]:
