@@ -7,18 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.verification.samples import Sample
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import Runner
+from fxmend.passes.graph.ops import op_name
 from fxmend.passes.graph.tensors import dense_like, is_float_tensor, is_static, tensors_in
 
 
 def made_up_samples(draft: Draft, quantized: bool) -> tuple[list[Sample], list[str]]:
     """Other values, and another size of each dynamic dimension; and notes on what was left out."""
     example, generator = draft.model.inputs or (), torch.Generator().manual_seed(0)
-    varied = [_varied(value, generator, quantized) for value in example]
+    varied = [
+        value if _numbers_images(node) else _varied(value, generator, quantized)
+        for node, value in zip(draft.inputs, example, strict=False)
+    ]
     floats = [v if is_float_tensor(v) else given for v, given in zip(varied, example, strict=True)]
     resized = resized_inputs(draft)
     choices: dict[str, list[Any]] = {"other values": [varied, floats]}
@@ -36,6 +41,11 @@ def made_up_samples(draft: Draft, quantized: bool) -> tuple[list[Sample], list[s
                 notes.pop(what, None)
                 break
     return samples, list(notes.values())
+
+
+def _numbers_images(node: Node) -> bool:
+    """`roi_align` trusts the first column of its boxes, and would read past the last image."""
+    return any(op_name(user) == "roi_align" and user.args[1] is node for user in node.users)
 
 
 def _varied(value: Any, generator: torch.Generator, quantized: bool) -> Any:

@@ -129,3 +129,31 @@ def grouped_product(x: Tensor, weights: Tensor, ends: Tensor, *more: Any) -> Ten
     every = F.linear(x, weights.transpose(1, 2).flatten(0, 1)).unflatten(1, (groups, -1))
     is_own = group == torch.arange(float(groups))[None]
     return torch.where(is_own[..., None], every, 0.0).sum(1)
+
+
+def aligned_regions(
+    x: Tensor, boxes: Tensor, scale: float, rows: int, columns: int, taps: int, aligned: bool
+) -> Tensor:
+    """torchvision's `roi_align`: each cell of a box is the mean of a grid of samples."""
+    if taps <= 0:
+        raise Declined("its number of samples depends on the boxes; give it a sampling_ratio")
+    batch, channels, height, width = x.shape
+    corners = boxes[:, 1:] * scale - 0.5 * aligned
+
+    def along(axis: int, cells: int, size: int) -> tuple[Tensor, Tensor]:
+        start, end = corners[:, axis : axis + 1], corners[:, axis + 2 : axis + 3]
+        length = end - start if aligned else (end - start).clamp(min=1)
+        places = start + length * ((torch.arange(cells * taps)[None] + 0.5) / (cells * taps))
+        is_inside = (places >= -1) & (places <= size)
+        return (places.clamp(0, size - 1) * 2 + 1) / size - 1, is_inside.to(x.dtype)
+
+    (down, has_row), (across, has_column) = along(1, rows, height), along(0, columns, width)
+    grid = torch.stack(torch.broadcast_tensors(across[:, None], down[..., None]), -1)
+    grid = grid.reshape(1, -1, columns * taps, 2).expand(batch, -1, -1, -1)
+    shares = (has_row[..., None] * has_column[:, None]).reshape(1, 1, -1, columns * taps)
+    cells = F.avg_pool2d(F.grid_sample(x, grid, align_corners=False) * shares, taps)
+    cells = cells.reshape(batch, channels, -1, rows * columns)
+    if batch > 1:
+        is_own = boxes[None, :, 0] == torch.arange(float(batch))[:, None]
+        cells = torch.where(is_own[:, None, :, None], cells, 0.0).sum(0, True)
+    return cells[0].transpose(0, 1).reshape(-1, channels, rows, columns)

@@ -54,6 +54,8 @@ def _run_region(
     samples = {operand: _sample(draft, operand, generator, integers) for operand in operands}
     if (ordered := arguments_of(node).get(_RISING.get(op_name(node), ""))) in samples:
         samples[ordered] = samples[ordered].sort().values
+    if op_name(node) == "roi_align" and (boxes := samples.get(node.args[1])) is not None:  # type: ignore[arg-type]
+        boxes[:, 0] = 0  # its kernel trusts the number of the image
     known = {operand: value for operand, value in samples.items() if isinstance(operand, Node)}
 
     def needs(current: Node) -> list[Node]:

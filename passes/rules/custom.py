@@ -12,12 +12,13 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import Rule, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition, leaves_of
-from fxmend.passes.forms.kernels import deformable_convolution, grouped_product
+from fxmend.passes.forms.kernels import aligned_regions, deformable_convolution, grouped_product
 from fxmend.passes.graph.ops import NMS, is_custom, overload_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 _KNOWN: dict[str, Callable[..., Any]] = {
     "torchvision.deform_conv2d.default": deformable_convolution,
+    "torchvision.roi_align.default": aligned_regions,
     "transformers.grouped_mm_fallback.default": grouped_product,
 }
 
@@ -29,8 +30,8 @@ class CustomOperator(Rule):
     effect: Effect = Effect.CRASH
     stops_lowering: bool = True
     remedy: str = (
-        "inlines it, if it is made of ATen operators, or is torchvision's deform_conv2d or the"
-        " product of transformers' experts"
+        "inlines it, if it is made of ATen operators, or is torchvision's deform_conv2d or"
+        " roi_align, or the product of transformers' experts"
     )
     help: str = (
         "Write it in ATen operators, or give it an `out` overload and a kernel for the runtime."

@@ -1,13 +1,13 @@
-"""Non-maximum suppression, against torchvision's."""
+"""Operators on boxes, against torchvision's."""
 
 import pytest
 import torch
 from torch import nn
-from torchvision.ops import batched_nms, nms
+from torchvision.ops import batched_nms, nms, roi_align
 
 import fxmend
 from fxmend.passes.rules.boxes import survivors
-from support import FP16, W8, codes, module, run
+from support import FP16, W8, codes, db, module, run
 
 
 def detections(count):
@@ -74,3 +74,23 @@ def test_too_many_boxes_are_refused_with_the_way_out():
 def test_the_most_boxes_are_taken():
     model = module(lambda *given: nms(*given, 0.5))
     assert fxmend.repair(model, detections(2048), "xnnpack").report.ok
+
+
+@pytest.mark.parametrize(
+    ("images", "aligned", "target", "least"), [(2, False, "portable", 100), (1, True, FP16, 40)]
+)
+def test_regions_are_aligned_even_past_the_edge(images, aligned, target, least):
+    def draw():
+        return torch.randn(images, 3, 9, 11), detections(6)[0] / 25 - 3
+
+    model = module(lambda x, boxes: roi_align(x, [*boxes.chunk(images)], (3, 2), 0.5, 2, aligned))
+    lowered, later = fxmend.lower(model, draw(), target, budget=0), draw()
+    assert db(run(model, later), lowered.run(*later)) > least
+    assert target != FP16 or not lowered.report.placement.cpu_operators
+
+
+def test_boxes_that_number_their_image_may_be_an_input():
+    model = module(lambda x, boxes: roi_align(x, boxes, 2, 0.01, 2))
+    boxes = torch.cat([torch.arange(4.0)[:, None] % 2, detections(4)[0]], 1)
+    inputs = torch.randn(2, 64, 9, 11), boxes
+    assert db(run(model, inputs), fxmend.lower(model, inputs, "xnnpack").run(*inputs)) > 90

@@ -205,3 +205,31 @@ def test_messages_are_reduced_where_they_arrive(target):
     model, later = module(reduced), draw()
     lowered = fxmend.lower(model, draw(), target, budget=0)
     assert db(run(model, later), lowered.run(*later)) > 50
+
+
+def test_an_einsum_of_six_letters_stays_on_the_npu():
+    def unpatched(x):
+        return torch.einsum("nhwpqc->nchpwq", x.relu().view(1, 4, 3, 2, 2, 5)).reshape(1, 5, 8, 6)
+
+    model, x = module(unpatched), torch.randn(1, 12, 20)
+    assert db(model(x), fxmend.lower(model, x, FP16, strict=True, budget=0).run(x)) > 60
+
+
+def test_a_sum_of_sizes_that_depend_on_data_stays_on_the_cpu():
+    def forward(m, x):
+        rows = torch.cat([x[x[:, 0] > 0], x])
+        return m.fc((rows + rows.new_ones(rows.shape[0], 4)).sum(0, True))
+
+    model, (x, later) = module(forward, fc=nn.Linear(4, 4)), torch.randn(2, 6, 4)
+    assert db(run(model, (later,)), fxmend.lower(model, x, FP16, budget=0).run(later)) > 50
+
+
+def test_the_pieces_of_a_weight_are_computed_ahead_of_time():
+    def forward(m, x):
+        (scale, _), (_, shift) = m.table.unbind(0), (1 + m.table).chunk(2)
+        return x * scale + shift
+
+    model, x = module(forward, table=nn.Parameter(torch.randn(2, 8))), torch.randn(3, 8)
+    program = fxmend.repair(model, x, FP16).program
+    assert not any("unbind" in name or "chunk" in name for name in operators(program))
+    assert db(run(model, (x,)), run(program.module(), (x,))) > 100
