@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ _RUNS = 6
 _FP16_ERROR = 4 * torch.finfo(torch.float16).eps
 _FP32_ERROR = 1e-6
 # Fused into a product, these are so coarse that a small result is off by as much as one near 1.
-_APPROXIMATED = ops("sigmoid tanh gelu silu")
+_APPROXIMATED = ops("sigmoid tanh gelu silu gru gru_cell lstm lstm_cell rnn_tanh rnn_tanh_cell")
 
 
 def noisy_runs(draft: Draft, samples: Samples, half: bool) -> list[Answers]:
@@ -68,7 +69,8 @@ class _Noise:
         rounded = value.half().to(value.dtype)
         if node.op == "placeholder":
             return rounded
-        size = rounded.abs().clamp_min(float(family_of(node.target) in _APPROXIMATED))
+        maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+        size = rounded.abs().clamp_min(float(family_of(maker.target) in _APPROXIMATED))
         noisy = (rounded + size.nan_to_num(0, 0) * self._like(value) * _FP16_ERROR).to(value.dtype)
         # Counts and masks are exact in any format.
         return torch.where((rounded == value) & (value == value.round()), rounded, noisy)

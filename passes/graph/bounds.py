@@ -48,12 +48,17 @@ INT32 = Bounds.of_type(torch.int32)
 _FROM_FP16 = Bounds(-(2**16), 2**16)
 _POSITIONS = ops("argmax argmin argsort")
 _WITH_POSITIONS = ops("max min topk sort kthvalue median mode cummax cummin")
+_OTHER_MOVES = ops(
+    "atleast_1d atleast_2d atleast_3d broadcast_tensors diagonal fliplr flipud index masked_select"
+    " meshgrid repeat_interleave roll rot90 take take_along_dim tensor_split unfold"
+)
 # The arguments whose elements make up the result.
 _PICKS: dict[Any, tuple[str, ...]] = {
-    **dict.fromkeys(MOVES | _WITH_POSITIONS, ("input", "other")),
-    **dict.fromkeys(ops("amax amin index roll take maximum minimum where"), ("input", "other")),
-    **dict.fromkeys(ops("cat stack"), ("tensors",)),
+    **dict.fromkeys(MOVES | _OTHER_MOVES | ops("amax amin"), ("input", "tensors")),
+    **dict.fromkeys(_WITH_POSITIONS | ops("maximum minimum where"), ("input", "other")),
+    **dict.fromkeys(ops("cat stack hstack vstack dstack column_stack"), ("tensors",)),
     **dict.fromkeys(ops("slice_scatter select_scatter"), ("input", "src")),
+    aten.index_copy: ("input", "source"),
     aten.masked_fill: ("input", "value"),
     aten.embedding: ("weight",),
     aten.copy: ("src",),
@@ -140,6 +145,10 @@ class Intervals:
         if op in ops("sum cumsum"):
             count = _count(node) if op is aten.cumsum else _terms(node)
             return Bounds.around(0, x.low * count, x.high * count) if count else None
+        if op is aten.diff and arguments["n"] == 1:
+            ends = [arguments[name] for name in ("prepend", "append") if arguments[name]]
+            x = self.of([node.args[0], *ends])
+            return x and _BINARY[aten.sub](x, x)
         if op in ops("clamp clamp_min clamp_max"):
             low, high = self.of(arguments.get("min")), self.of(arguments.get("max"))
             x = Bounds(*map(max, x, low)) if low else x

@@ -200,6 +200,7 @@ def _splice(
             # Its readers know the length by the node's symbol.
             added[-1].meta["unbacked_bindings"] = node.meta["unbacked_bindings"]
             copies[results[0]] = added[-1]
+            draft.sweep(_checks_of_length(node))
     readers = list(node.users) if isinstance(node.meta["val"], tuple | list) else [node]
     for reader in readers:
         if reader.users:
@@ -213,6 +214,13 @@ def _splice(
     if encode:
         draft.unencoded += [*added, *(o for o in operands if isinstance(o, Node) and _is_bare(o))]
     return added
+
+
+def _checks_of_length(node: Node) -> list[Node]:
+    """Export's assertions on it. torchvision promises two boxes, though one may be left."""
+    sizes = [user for user in node.users if user.target is aten.sym_size.int]
+    readers = (reader for size in sizes for test in size.users for reader in test.users)
+    return [reader for reader in readers if reader.target is aten._assert_scalar.default]
 
 
 def _is_bare(operand: Node) -> bool:

@@ -58,9 +58,13 @@ def survivors(most: int, boxes: Tensor, scores: Tensor, threshold: float) -> tup
     return places[None].mm(has_rank)[0].long(), stays.mm(has_rank)[0] > 0
 
 
+def _corners() -> Tensor:
+    importlib.import_module("torchvision")  # which defines the operator
+    return torch.randn(8, 2)
+
+
 def _best_boxes(corners: Tensor, scores: Tensor) -> Tensor:
-    nms = importlib.import_module("torchvision.ops").nms
-    return nms(torch.cat([corners, corners + 2], 1), scores, 0.3)
+    return torch.ops.torchvision.nms(torch.cat([corners, corners + 2], 1), scores, 0.3)
 
 
 class Suppression(Rule):
@@ -77,7 +81,7 @@ class Suppression(Rule):
     remedy: str = "compares all pairs of boxes"
     exact: bool = False
     help: str = "Take the best 2,048 boxes or fewer with topk first, or suppress in the app."
-    witness = Witness(_best_boxes, (8, 2), (8,), target="portable")
+    witness = Witness(_best_boxes, _corners, (8,), target="portable")
 
     def check(self, call: Call) -> Violation | None:
         return Violation("nms has no kernel") if str(call.node.target) == NMS else None

@@ -15,10 +15,12 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import joined, pad_amounts, take, take_each, with_size
+from fxmend.passes.graph.bounds import is_integer
 from fxmend.passes.graph.ops import Ops, ops
 from fxmend.passes.graph.qdq import Encoding, is_dq
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rules.integers import goes_to_cpu
 
 CONSTANT_PADS = ops("pad constant_pad_nd")
 _BY_MODE = {
@@ -192,10 +194,30 @@ class PadValueOutOfRange(Rule):
         return by_cat(call)
 
 
+class PaddedIntegers(Rule):
+    """HTP pads no integers, as shifted token numbers and running counts ask of it."""
+
+    code: str = "PAD006"
+    ops: Ops = CONSTANT_PADS
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "concatenates a constant"
+    witness = Witness(lambda ids: F.pad(ids, (1, 0), value=2) + 1, lambda: torch.randint(9, (3, 5)))
+
+    def check(self, call: Call) -> Violation | None:
+        if not is_integer(call.node) or mode_of(call) != "constant" or not amounts_of(call):
+            return None
+        return None if call.is_constant or goes_to_cpu(call) else Violation("integers are padded")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return by_cat(call)
+
+
 class Padding(Pass):
     preconditions: tuple[Rule, ...] = (
         NegativePad(),
         PadWithoutBuilder(),
         PadValueOutOfRange(),
         OmittedPadValue(),
+        PaddedIntegers(),
     )

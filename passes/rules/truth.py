@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
@@ -13,8 +14,8 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.bounds import Bounds, is_integer, proven_bounds
-from fxmend.passes.graph.ops import Ops, aten, ops
-from fxmend.passes.graph.tensors import values_of
+from fxmend.passes.graph.ops import Ops, aten, call_by_name, ops
+from fxmend.passes.graph.tensors import is_static, tensors_in, values_of
 from fxmend.passes.rewriting.rewrite import Rewrite
 from fxmend.passes.rules.integers import goes_to_cpu
 
@@ -94,5 +95,49 @@ def _as_truths(logic: Any, dtype: torch.dtype, *operands: Tensor) -> Tensor:
     return result if dtype is torch.bool else result.to(dtype)
 
 
+class MovedTruth(Rule):
+    """HTP does not slice, pad, gather, scatter or choose between booleans, as masks are built.
+
+    A stack or a scatter of them is kept whole, and ends the lowering.
+    """
+
+    code: str = "CAS009"
+    ops: Ops = ops(
+        "amax amin constant_pad_nd diff flip gather masked_fill maximum minimum narrow pad roll"
+        " scatter select slice stack unbind where"
+    )
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "moves them as integers"
+    witness = Witness(lambda x: x[:, 1:].masked_fill((x > 0)[:, :-1], 1.0), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        if call.is_constant or goes_to_cpu(call) or not is_static(call.result):
+            return None
+        if not any(map(_is_truth, tensors_in(call.result))):
+            return None
+        if call.get("n", 1) != 1 or (
+            call.op is aten.slice and call.result.shape == call.input.shape
+        ):
+            return None
+        crashes = call.op is aten.stack or "src" in call.arguments
+        return Violation(f"{call.name} moves booleans", Effect.CRASH if crashes else None)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_as_integers, call.node.target, **call.arguments)
+
+
+def _as_integers(target: Any, **arguments: Any) -> list[Tensor]:
+    for name in arguments.keys() - {"condition", "mask"}:
+        arguments[name] = tree_map_only(Tensor, _integers, arguments[name])
+    if type(arguments.get("value")) in (bool, int, float):
+        arguments["value"] = int(bool(arguments["value"]))
+    return [result != 0 for result in tensors_in(call_by_name(target, arguments))]
+
+
+def _integers(x: Tensor) -> Tensor:
+    return x.to(torch.int32) if _is_truth(x) else x
+
+
 class Truth(Pass):
-    preconditions: tuple[Rule, ...] = (ComparedTruth(), LogicOfNumbers())
+    preconditions: tuple[Rule, ...] = (ComparedTruth(), LogicOfNumbers(), MovedTruth())

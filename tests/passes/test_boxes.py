@@ -94,3 +94,10 @@ def test_boxes_that_number_their_image_may_be_an_input():
     boxes = torch.cat([torch.arange(4.0)[:, None] % 2, detections(4)[0]], 1)
     inputs = torch.randn(2, 64, 9, 11), boxes
     assert db(run(model, inputs), fxmend.lower(model, inputs, "xnnpack").run(*inputs)) > 90
+
+
+def test_one_box_may_be_left():
+    model, (boxes, scores) = module(lambda *given: nms(*given, 0.5)), detections(5)
+    inputs = boxes[:1].repeat(5, 1), scores
+    lowered = fxmend.lower(model, inputs, "portable")
+    assert lowered.report.ok and lowered.run(*inputs).tolist() == [scores.argmax()]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -153,3 +154,27 @@ def test_proven_bounds_hold(steps):
         return value
 
     Runner(draft, observe)(inputs)
+
+
+def test_integers_keep_their_bounds_through_other_shapes():
+    def forward(x, mask):
+        steps = torch.atleast_2d(F.pad(mask.cumsum(0), (1, 0))).diff() - 1
+        return x.gather(1, steps.clamp(min=0).expand_as(x))
+
+    model, inputs = module(forward), (torch.randn(3, 6), torch.tensor([1, 0, 3, 1, 2, 0]))
+    lowered = fxmend.lower(model, inputs, FP16, strict=True, budget=0)
+    torch.testing.assert_close(lowered.run(*inputs), model(*inputs), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("target", [FP16, W8])
+def test_masks_are_built_on_the_npu(target):
+    def forward(x, places):
+        mask = x > 0
+        moved = mask.roll(1, 1), F.pad(mask, (1, 0), value=True)[:, :-1], mask.flip(1)
+        written = mask.scatter(1, places, True), mask.scatter(1, places, mask.gather(1, places + 1))
+        return torch.stack([*moved, *written, torch.where(mask, *written)])
+
+    model, places = module(forward), torch.tensor([[0, 2], [1, 3], [2, 0]])
+    x, later = torch.randn(2, 3, 5).sign()
+    lowered = fxmend.lower(model, (x, places), target, strict=True, budget=0)
+    assert torch.equal(lowered.run(later, places), model(later, places))

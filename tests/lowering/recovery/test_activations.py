@@ -1,5 +1,6 @@
 """HTP's fp16 sigmoid is coarse, and the recovery loop knows a finer one."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -27,3 +28,10 @@ def test_a_narrow_pass_is_widened():
     plain = fxmend.lower(model, x, FP16, tolerance=10).report.verification.outputs[0].db
     lowered = fxmend.lower(model, x, FP16, tolerance=plain - 2, strict=True)
     assert db(model(x), lowered.run(x)) > plain + 6
+
+
+@pytest.mark.parametrize("layer", [torch.nn.GRUCell, torch.nn.LSTM])
+def test_the_coarse_tanh_in_a_recurrence_is_rounding_and_no_miscompile(layer):
+    model, x = layer(32, 32), torch.randn(4, 32) / 10
+    lowered = fxmend.lower(model, x, FP16, strict=True, budget=0)
+    assert lowered.report.ok and db(model(x), lowered.run(x)) > 30
