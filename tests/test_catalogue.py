@@ -9,8 +9,8 @@ from fxmend._catalogue import all_rules
 from support import db, on_stock, run, target_of
 
 RULES = all_rules()
-# Their effect is not one that lowering the witness on its own inputs can show.
-SHOWN_ELSEWHERE = {"PRG002", "QNT004"}
+# Their effect is not one that lowering the witness on its own inputs can show in every process.
+SHOWN_ELSEWHERE = {"INT007", "PRG002", "QNT004"}
 # Their witness is one that the fix declines.
 BEYOND_THE_FIX = {"PRG004"}
 
@@ -57,7 +57,8 @@ def test_witness(rule):
     if not rule.has_fix or rule.code in BEYOND_THE_FIX:
         assert [finding.code for finding in standing] == [rule.code]
         return
-    assert [f for f in standing if f.code != "OPS003"] == []
+    left_to_cpu = "ARI007" if rule.code == "INT007" else "OPS003"
+    assert [f for f in standing if f.code != left_to_cpu] == []
     least = 60 if rule.exact else 30
     assert db(run(model, inputs), run(repaired.program.module(), inputs)) >= least
     after = on_stock(repaired.program, inputs, target)

@@ -139,6 +139,8 @@ class Intervals:
         if op in ops("bucketize searchsorted"):
             edges: Any = arguments.get("boundaries", arguments.get("sorted_sequence"))
             return Bounds(0, edges.meta["val"].shape[-1]) if is_static(edges.meta["val"]) else None
+        if op is aten.count_nonzero:
+            return Bounds(0, count) if (count := _terms(node)) else None
         x = self.of(node.args[0]) if node.args else None
         if x is None:
             return None

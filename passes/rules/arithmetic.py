@@ -17,6 +17,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.graph.bounds import Bounds, proven_bounds
 from fxmend.passes.graph.evaluate import NoValues
 from fxmend.passes.graph.ops import CONVOLUTIONS, PERMUTES, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
@@ -277,7 +278,7 @@ class IntegerProduct(Rule):
     ops: Ops = ops("mul neg")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN
-    remedy: str = "doubles, adds and subtracts"
+    remedy: str = "doubles, adds and subtracts, or chooses by a mask"
     help: str = "Multiply by a number, use torch.where for a mask, or accept the CPU."
     witness = Witness(lambda i: -(i * 5), lambda: torch.randint(9, (3, 5)))
 
@@ -299,7 +300,16 @@ class IntegerProduct(Rule):
                 factor = values.item() if len(values) == 1 else factor
             if isinstance(factor, int) and factor:
                 return Rewrite(_times, tensor, factor)
-        raise Declined("neither factor is one number")
+        for tensor, mask in itertools.permutations(call.node.args[:2]):
+            bounds = call.analysis(proven_bounds).of(mask)
+            if isinstance(mask, Node) and bounds and bounds.within(Bounds(0, 1)):
+                return Rewrite(_masked, tensor, mask, call.result.dtype)
+        raise Declined("neither factor is one number or a mask")
+
+
+def _masked(x: Tensor, mask: Tensor, dtype: torch.dtype) -> Tensor:
+    keeps = mask if mask.dtype is torch.bool else mask != 0
+    return torch.where(keeps, x.to(dtype), torch.zeros(1, dtype=dtype)).reshape((x * mask).shape)
 
 
 def _times(x: Tensor, factor: int) -> Tensor:

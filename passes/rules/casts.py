@@ -192,6 +192,25 @@ def _promoted(target: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Ten
     return target(*torch.fx.node.map_aggregate(args, cast), **kwargs)
 
 
+class PromotedByLimit(Rule):
+    """HTP refuses a clamp of integers to a float, as in `mask.sum(1).clamp(min=1e-9)`."""
+
+    code: str = "CAS011"
+    ops: Ops = ops("clamp clamp_min clamp_max")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = QNN
+    remedy: str = "casts the operand explicitly"
+    witness = Witness(lambda x, n: x / n.clamp(min=0.5), (3, 5), lambda: torch.randint(4, (3, 5)))
+
+    def check(self, call: Call) -> Violation | None:
+        if is_float(call.node) and not call.input.is_floating_point() and not call.is_constant:
+            return Violation(f"{call.name} promotes integers to float")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return PromotedOperand().rewrite(call)
+
+
 class IntegersAsCodes(Rule):
     """HTP's cast of computed integers to a quantized tensor takes them for its codes.
 
@@ -243,5 +262,6 @@ class Casts(Pass):
         CastToBool(),
         BytesAsTruthValues(),
         PromotedOperand(),
+        PromotedByLimit(),
         IntegersAsCodes(),
     )

@@ -26,7 +26,7 @@ from fxmend.passes.graph.bounds import (
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import data_operands
 from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.ops import Ops, aten, family_of, ops
+from fxmend.passes.graph.ops import RESHAPES, Ops, aten, family_of, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.wide_integers import (
@@ -329,6 +329,37 @@ def _summed(x: Tensor, dim: int, keepdim: bool, dtype: torch.dtype) -> Tensor:
     return total.unsqueeze(dim) if keepdim else total
 
 
+class OuterProductOfIntegers(Rule):
+    """HTP miscomputes a batch of integer products of two reshapes of equally shaped tensors.
+
+    `mask[:, :, None] * mask[:, None]` has this form.
+    """
+
+    code: str = "INT007"
+    ops: Ops = ops("mul")
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN
+    remedy: str = "expands one factor, and the product may still run on the CPU"
+    witness = Witness(lambda k: k[:, :, None] * k[:, None], lambda: torch.randint(9, (2, 6)))
+    fix = staticmethod(lambda x, other: x * torch.broadcast_to(other, _joint_shape(x, other)))
+
+    def check(self, call: Call) -> Violation | None:
+        if not is_integer(call.node) or call.is_constant or goes_to_cpu(call):
+            return None
+        factors = [factor for factor in call.producers if factor.op in RESHAPES]
+        if len(factors) < 2 or any(f.result.shape == call.result.shape for f in factors):
+            return None
+        # Each factor may come through several reshapes, so only the sizes are compared.
+        if call.input.numel() != call.other.numel():
+            return None
+        is_one = call.input.numel() ** 2 == call.result.numel()
+        return Violation("two reshapes of integers are broadcast in a product", quiet=is_one)
+
+
+def _joint_shape(x: Tensor, other: Tensor) -> Any:
+    return torch.broadcast_shapes(x.shape, other.shape)
+
+
 class Integers(Pass):
     preconditions: tuple[Rule, ...] = (
         ExactOnCpu(),
@@ -337,4 +368,5 @@ class Integers(Pass):
         QuotientAsIndex(),
         BeyondInt32(),
         SumInFloat32(),
+        OuterProductOfIntegers(),
     )

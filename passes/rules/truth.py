@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
-from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.bounds import Bounds, is_integer, proven_bounds
 from fxmend.passes.graph.ops import Ops, aten, call_by_name, ops
@@ -139,5 +139,27 @@ def _integers(x: Tensor) -> Tensor:
     return x.to(torch.int32) if _is_truth(x) else x
 
 
+class InfinityTest(Rule):
+    """HTP validates `isinf` and then cannot prepare it. Nor does it compare with infinity.
+
+    `fxmend lower` leaves it to the CPU.
+    """
+
+    code: str = "CAS010"
+    ops: Ops = ops("isinf")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN_FLOAT
+    help: str = "Pass a mask in place of infinities, or use `fxmend lower`."
+    witness = Witness(lambda x: x.masked_fill(x.isinf(), 0.0), (3, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        return None if call.own_passes or call.is_constant else Violation("HTP has no isinf")
+
+
 class Truth(Pass):
-    preconditions: tuple[Rule, ...] = (ComparedTruth(), LogicOfNumbers(), MovedTruth())
+    preconditions: tuple[Rule, ...] = (
+        ComparedTruth(),
+        LogicOfNumbers(),
+        MovedTruth(),
+        InfinityTest(),
+    )

@@ -13,7 +13,7 @@ from fxmend.passes.graph.bounds import is_integer, proven_bounds
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.evaluate import Runner
 from fxmend.passes.graph.functional import open_draft
-from support import FP16, W8, module, run
+from support import FP16, W8, module, operators, run
 
 DIVISIONS = {
     "floor": lambda x, d: x // d,
@@ -178,3 +178,23 @@ def test_masks_are_built_on_the_npu(target):
     x, later = torch.randn(2, 3, 5).sign()
     lowered = fxmend.lower(model, (x, places), target, strict=True, budget=0)
     assert torch.equal(lowered.run(later, places), model(later, places))
+
+
+def test_a_batch_of_outer_products_is_exact():
+    model, k = module(lambda k: k[:, :, None] * k[:, None] > 9), torch.randint(9, (2, 6))
+    assert torch.equal(fxmend.lower(model, k, FP16, budget=0).run(k), model(k))
+
+
+def test_a_product_with_a_mask_is_never_left_to_chance():
+    model = module(lambda ids: (mask := ids.ne(1).int()).cumsum(1) * mask)
+    ids, later = torch.randint(3, (2, 2, 9))
+    lowered = fxmend.lower(model, ids, FP16, strict=True, budget=0)
+    assert torch.equal(lowered.run(later), model(later))
+    assert "aten.mul.Tensor" not in operators(fxmend.repair(model, ids, FP16).program)
+
+
+def test_infinities_are_found_on_the_cpu():
+    model = module(lambda x, bias: x.masked_fill(bias.isinf(), 0.0) * 2)
+    x, bias = torch.ones(4), torch.tensor([0, -torch.inf, 6e4, torch.inf])
+    lowered = fxmend.lower(model, (x, torch.zeros(4)), FP16, budget=0)
+    assert lowered.run(x, bias).round().tolist() == [2, 0, 2, 0]

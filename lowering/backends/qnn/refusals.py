@@ -46,6 +46,9 @@ def recording_refusals() -> Any:
         if _is_unpreparable_cast(node):
             node.meta[REFUSAL] = "HTP cannot prepare a cast of int64 at rank 5"
             return False
+        if op_name(node) == "isinf":
+            node.meta[REFUSAL] = "HTP cannot prepare isinf"
+            return False
         start = blame.log_size()
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
