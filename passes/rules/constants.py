@@ -145,8 +145,14 @@ class ConstantPower(_FoldingRule):
             return None
         sizes = [producer.result.numel() for producer in call.producers]
         if len(sizes) == 1 or sizes[0] != sizes[1]:
-            return Violation("a power of constants broadcasts its base or exponent")
+            damage = Damage(call.node, functools.partial(_first_alone, call.node.target))
+            return Violation("a power of constants broadcasts its base or exponent", damage=damage)
         return None
+
+
+def _first_alone(power: Any, *operands: Any) -> Tensor:
+    result: Tensor = power(*operands)
+    return result * (torch.arange(result.numel()) == 0).view(result.shape)
 
 
 class NormOfConstants(_FoldingRule):

@@ -24,6 +24,7 @@ _UP_TO_FOUR = ops(
     " hardsigmoid hardswish log logical_and logical_not maximum minimum neg round sign sin sort"
     " log_sigmoid softshrink sqrt tanh topk trunc"
 )
+_UNSHUFFLE = [0, 1, 3, 5, 2, 4]
 _SIGNS = ops("sign softshrink trunc")
 _LOOKUPS = ops("gather scatter embedding index_put index_add index_copy")
 _ARITHMETIC = ops("add sub rsub mul div")
@@ -92,11 +93,14 @@ def _pixel_unshuffle_like(call: Call) -> bool:
 def _is_recomposed(call: Call) -> bool:
     if not _pixel_unshuffle_like(call):
         return False
+    changed = call.may_tidy or call.target.quantized
+    return _has_square_blocks(call) and permutation_of(call.node) == _UNSHUFFLE and not changed
+
+
+def _has_square_blocks(call: Call) -> bool:
     batch, channels, height, tall, width, wide = call.input.shape
     image = (batch, channels, height * tall, width * wide)
-    same = tall == wide and tuple(call.producer().input.shape) == image
-    changed = call.may_tidy or call.target.quantized
-    return same and permutation_of(call.node) == [0, 1, 3, 5, 2, 4] and not changed
+    return bool(tall == wide and tuple(call.producer().input.shape) == image)
 
 
 class FalsePixelUnshuffle(Rule):
@@ -116,11 +120,12 @@ class FalsePixelUnshuffle(Rule):
     )
 
     def check(self, call: Call) -> Violation | None:
-        if _pixel_unshuffle_like(call) and permutation_of(call.node) != [0, 1, 3, 5, 2, 4]:
-            return Violation(
-                f"the permutation {permutation_of(call.node)} is taken for a pixel unshuffle"
-            )
-        return None
+        if not _pixel_unshuffle_like(call) or (order := permutation_of(call.node)) == _UNSHUFFLE:
+            return None
+        # Axes of size 1 may stand anywhere.
+        moved = [[d for d in each if call.input.shape[d] != 1] for each in (order, _UNSHUFFLE)]
+        message = f"the permutation {order} is taken for a pixel unshuffle"
+        return Violation(message, quiet=moved[0] == moved[1] and _has_square_blocks(call))
 
     def rewrite(self, call: Call) -> Rewrite:
         return lowered_rank(call)

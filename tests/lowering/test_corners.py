@@ -85,3 +85,17 @@ def test_a_softmax_on_xnnpack_is_foreseen_where_the_layout_reaches_it(before, is
     assert ("LAY015" in codes(fxmend.diagnose(model, inputs, target="xnnpack"))) == is_wrong
     repaired = fxmend.repair(model, inputs, "xnnpack").program
     assert on_stock(repaired, inputs, "xnnpack").effect in (None, "cpu-fallback")
+
+
+def test_one_window_in_another_order_is_the_pixel_unshuffle_that_stock_takes_it_for():
+    model = module(
+        lambda x: x.view(1, 3, 1, 2, 1, 2).permute(0, 2, 4, 1, 3, 5).reshape(1, 12, 1, 1)
+    )
+    assert fxmend.diagnose(model, torch.randn(1, 3, 2, 2), FP16).ok
+
+
+@pytest.mark.parametrize(("weight", "is_ok"), [(1.0, False), (1e-4, True)])
+def test_a_wrong_power_is_an_alarm_where_it_reaches_the_outputs(weight, is_ok):
+    model = module(lambda x: x + weight * 2.0 ** torch.arange(4.0))
+    report = fxmend.diagnose(model, torch.randn(3, 4), FP16)
+    assert report.ok == is_ok and "CST003" in {finding.code for finding in report.findings}
