@@ -34,6 +34,7 @@ from fxmend.passes.graph.ops import (
 from fxmend.passes.graph.qdq import is_transparent
 from fxmend.passes.graph.tensors import is_float, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rules.hadamard import TakenForHadamard
 
 QUANTIZED = Scope(quantized=True)
 # Relative errors: one well above the noise of 8 bits, and one of -15 dB.
@@ -281,7 +282,12 @@ def _takes_neighbours_encodings(call: Call) -> bool:
 
 
 class Quantizer(Pass):
-    preconditions: tuple[Rule, ...] = (LostWrite(), SharedObserver(), ObservedIntegers())
+    preconditions: tuple[Rule, ...] = (
+        LostWrite(),
+        SharedObserver(),
+        ObservedIntegers(),
+        TakenForHadamard(),
+    )
 
 
 class Annotation(Pass):

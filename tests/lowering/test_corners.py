@@ -99,3 +99,20 @@ def test_a_wrong_power_is_an_alarm_where_it_reaches_the_outputs(weight, is_ok):
     model = module(lambda x: x + weight * 2.0 ** torch.arange(4.0))
     report = fxmend.diagnose(model, torch.randn(3, 4), FP16)
     assert report.ok == is_ok and "CST003" in {finding.code for finding in report.findings}
+
+
+@pytest.mark.parametrize(
+    ("weight", "is_taken"),
+    [
+        (torch.tensor([[0.7]]), True),
+        (torch.tensor([[-0.7]]), False),
+        (torch.tensor([[2.0, 2], [2, -2]]), True),
+        (torch.tensor([[2.0, 2], [-2, 2]]), False),
+        (torch.linspace(-1e-5, 1e-5, 64).view(8, 8), True),
+    ],
+)
+def test_what_the_quantizer_takes_for_a_hadamard_matrix_is_foreseen(weight, is_taken):
+    model, x = module(lambda m, x: x @ m.w, w=weight), torch.randn(6, len(weight))
+    repaired = fxmend.repair(model, x, W8)
+    assert ("QNT007" in {finding.code for finding in repaired.report.findings}) == is_taken
+    assert repaired.report.ok and db(run(model, (x,)), run(repaired.program.module(), (x,))) > 100
