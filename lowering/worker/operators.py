@@ -19,6 +19,7 @@ from fxmend.passes.graph.tensors import values_of
 
 _MODULES = {"llama": "executorch.extension.llm.custom_ops.custom_ops"}
 _defined: dict[str, torch.library.Library] = {}
+_latest: dict[str, Operator] = {}
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,9 @@ class Operator:
         """Where no library does, as an operator that can be traced and not computed."""
         self.kernels.load()
         namespace, name = self.name.split("::")
+        before, _latest[self.name] = _latest.get(self.name), self
+        if self.name in _defined and before and before.schemas == self.schemas:
+            return  # ExecuTorch caches operators, and would keep one that was destroyed
         if self.name in _defined:
             _defined.pop(self.name)._destroy()
         elif hasattr(getattr(torch.ops, namespace), name):
@@ -79,7 +83,7 @@ class Operator:
             shape = [sizes[size] if size in sizes else int(size) for size in like.shape]
             return torch.empty(shape, dtype=like.dtype, device=tensors[0].device)
 
-        return tree_map_only(_Like, made, self.results[tuple(map(_like, tensors))])
+        return tree_map_only(_Like, made, _latest[self.name].results[tuple(map(_like, tensors))])
 
 
 def custom_operators(graph: Graph) -> tuple[Operator, ...]:

@@ -40,3 +40,9 @@ def test_a_users_operator_is_lowered_and_its_missing_kernel_named(target):
     assert report.ok and "PRG012" in codes(report) and report.placement.multiply_add_share == 1
     assert "fxmend_test::twice.out" in report.placement.cpu_kernels
     assert "no kernel for fxmend_test::twice" in report.verification.how
+
+
+def test_a_worker_takes_the_same_operator_again_at_other_sizes():
+    model = module(lambda m, x: torch.ops.fxmend_test.twice(m.fc(x)).relu(), fc=nn.Linear(4, 4))
+    for rows, target in enumerate([FP16, "xnnpack", FP16, FP16], 2):
+        assert fxmend.lower(model, torch.randn(rows, 4), target, budget=0).report.ok
