@@ -112,7 +112,8 @@ def within_reach(want: Tensor, got: Tensor, others: list[Tensor], tail: bool = F
         reach = reach.maximum(distance(want, other)) if other.shape == want.shape else reach
     if is_discrete(want):
         return reach > 0  # between two indices there is no near and far
-    near, far = (distance(want, got) <= times * reach for times in (2, 6))
+    off = distance(want, got)
+    near, far = off <= 2 * reach, off <= 6 * reach
     return far if tail and 20 * (far & ~near).sum() <= near.sum() else near
 
 

@@ -59,7 +59,7 @@ class TakenForHadamard(Rule):
 def _is_hadamard(weight: Tensor) -> bool:
     # The first row tells most weights apart, before a matrix is made.
     scale = weight[0, 0].abs()
-    if not weight.any() or (weight[0] - scale).abs().max() > _TOLERANCE:
+    if (weight[0] - scale).abs().max() > _TOLERANCE or not weight.any():
         return False
     pairs = [torch.tensor([[1.0, 1], [1, -1]])] * (len(weight).bit_length() - 1)
     signs = functools.reduce(torch.kron, pairs, torch.ones(1, 1))
