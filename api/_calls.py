@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fxmend._catalogue import pipeline_for
-from fxmend._language import LanguageModel
 from fxmend.diagnostics import FxmendError, InputError, Report, Status, Target
 from fxmend.diagnostics.errors import only_own_errors
 from fxmend.diagnostics.report import joined
+from fxmend.language import LanguageModel
 from fxmend.passes.checking.pipeline import Pass, Pipeline, Repaired
 from fxmend.passes.checking.rule import Rule
 from fxmend.passes.graph.capture import Model, capture, capture_methods, capture_on_samples
 from fxmend.passes.graph.isolation import undisturbed
 
 if TYPE_CHECKING:
+    from fxmend.language.contract import Export
     from fxmend.lowering import Lowered
     from fxmend.lowering.recovery.reduce import Reproducer
     from fxmend.lowering.verification.verdict import Metric
@@ -300,23 +301,31 @@ def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
     from fxmend.lowering.program import lower_models
     from fxmend.lowering.settings import Settings
 
-    if isinstance(model := model_arguments[0], LanguageModel):
-        given = options.get("constant_methods") or {}
-        options["constant_methods"] = {**model.metadata(options["target"]), **given}
     settings = Settings.checked(**options)
     _prepare(settings.target)
+    model, *given = model_arguments
     with undisturbed():
-        return lower_models(_captured(settings.target, *model_arguments), settings)
+        if not isinstance(model, LanguageModel):
+            return lower_models(capture_methods(model, *given), settings)
+        export = _exported(settings.target, model, *given)
+        constants = {**export.constants, **settings.constant_methods}
+        settings = settings.model_copy(update={"constant_methods": constants})
+        lowered = lower_models(export.methods, settings)
+        return model.finish(lowered, export, settings)
 
 
 def _captured(target: Target, model: Any, *given: Any) -> dict[str, Model]:
-    if not isinstance(model, LanguageModel):
-        return capture_methods(model, *given)
+    if isinstance(model, LanguageModel):
+        return dict(_exported(target, model, *given).methods)
+    return capture_methods(model, *given)
+
+
+def _exported(target: Target, model: LanguageModel, *given: Any) -> Export:
     if any(argument is not None for argument in given):
         raise InputError(
             "A LanguageModel has its own inputs and samples. Name the target by keyword."
         )
-    return capture_methods(*model.arguments(target))
+    return model.export(target)
 
 
 def _prepare(target: Target) -> None:

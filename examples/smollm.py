@@ -29,7 +29,7 @@ samples = [
     chat("Why is the sky blue?", "Air scatters blue light more than red."),
     chat("Name three fruits.", "Apples, pears and cherries are all fruits."),
 ]
-language = fxmend.LanguageModel(model, samples, max_length=64, prefill_length=8)
+language = fxmend.LanguageModel(model, samples, max_length=64)
 lowered = fxmend.lower(language, target=target, progress=print)
 prompt = chat("What is the capital of France?")
 found = language.generate(lowered, prompt, int(count))

@@ -1,0 +1,55 @@
+"""Put the result of the runner's check into the report of a lowering."""
+
+from __future__ import annotations
+
+from fxmend.diagnostics import Finding, Report, Status
+from fxmend.diagnostics.wording import counted
+from fxmend.language.agreement import RunnerResult
+from fxmend.language.contract import Contract
+from fxmend.lowering import Lowered
+from fxmend.lowering.failure import Failure
+from fxmend.lowering.recovery.findings import met
+from fxmend.lowering.settings import Settings
+
+# An emulator takes seconds for each token of a model with a hundred million parameters.
+_LEAST_SECONDS, _PARAMETERS_A_SECOND = 300, 2e6
+_WAY_OUT = (
+    "Leave the runner's metadata and the types of the inputs as fxmend makes them. On a quantized"
+    " target, give samples like the app's prompts, or use a wider precision."
+)
+
+
+def with_runner_check(contract: Contract, lowered: Lowered, settings: Settings) -> Report:
+    """Give the program's report, in which a failure in the runner stands as a finding."""
+    report, result = lowered.report, _result(contract, lowered, settings)
+    findings, notes = list(report.findings), list(report.notes)
+    if result.failure:
+        findings.insert(0, _finding(contract, result.failure))
+    if result.why_not:
+        notes.append(f"Not run through {contract.runner}: {result.why_not}.")
+    elif result.tokens:
+        notes.append(
+            f"Run through {contract.runner}: in {counted(result.conversations, 'conversation')},"
+            f" {result.same_tokens} of {result.tokens} tokens are the model's first choice."
+        )
+    return report.model_copy(update={"findings": tuple(findings), "notes": tuple(notes)})
+
+
+def _result(contract: Contract, lowered: Lowered, settings: Settings) -> RunnerResult:
+    verification = lowered.report.verification
+    if not (verification and verification.executed):
+        return RunnerResult(why_not="the program was not executed")
+    if settings.progress:
+        settings.progress("generating as the app's runner does")
+    work = contract.model.num_parameters() * contract.max_length
+    seconds = settings.timeout or _LEAST_SECONDS + work / _PARAMETERS_A_SECOND
+    try:
+        return contract.check(lowered, seconds)
+    except Failure as failure:
+        return RunnerResult(failure=failure)
+
+
+def _finding(contract: Contract, failure: Failure) -> Finding:
+    finding = met(None, failure, status=Status.NOT_REPAIRED, help=_WAY_OUT)
+    message = f"the program fails in {contract.runner}: {failure}"
+    return finding.model_copy(update={"message": message})

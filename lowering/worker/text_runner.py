@@ -1,0 +1,70 @@
+"""Have ExecuTorch's own LLM runner generate from a program, in a worker."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from fxmend.diagnostics.errors import summarize
+from fxmend.lowering.failure import Stage
+from fxmend.lowering.worker.client import submit
+from fxmend.lowering.worker.operators import Kernels, kernels_for
+from fxmend.runtime.pte.reader import read_pte
+
+Prompts = Sequence[tuple[list[int], int | None]]
+"""Token ids, each with the most new tokens. With None the runner must find the cache's end."""
+_FIRST_CHARACTER = 0x10000
+
+
+def converse(
+    buffer: bytes, vocabulary: int, prompts: Prompts, seconds: float
+) -> list[list[int]] | str:
+    """Give the tokens that one runner generates for each prompt, or why there is no runner.
+
+    Raises:
+        Failure: The runner raised an error, crashed or hung.
+    """
+    kernels = kernels_for(read_pte(buffer).calls["cpu_kernels"])
+    with tempfile.TemporaryDirectory(prefix="fxmend-") as folder:
+        program, tokenizer = Path(folder, "model.pte"), Path(folder, "tokenizer.json")
+        program.write_bytes(buffer)
+        tokenizer.write_text(_tokenizer_of_ids(vocabulary), encoding="utf-8")
+        return submit(_Converse(str(program), str(tokenizer), prompts, kernels), seconds)
+
+
+@dataclass(frozen=True)
+class _Converse:
+    stage: ClassVar[Stage] = "execute"
+    program: str
+    tokenizer: str
+    prompts: Prompts
+    kernels: Kernels
+
+    def run(self) -> list[list[int]] | str:
+        try:
+            from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+        except (ImportError, OSError, RuntimeError) as error:
+            return f"it cannot be imported ({summarize(error)})"
+        self.kernels.load()
+        runner, answers = TextLLMRunner(self.program, self.tokenizer), []
+        for prompt, limit in self.prompts:
+            pieces: list[str] = []
+            config = GenerationConfig(echo=False, max_new_tokens=limit or -1, temperature=0.0)
+            text = "".join(chr(_FIRST_CHARACTER + token) for token in prompt)
+            runner.generate(text, config, pieces.append)
+            runner.reset()
+            answers.append([ord(character) - _FIRST_CHARACTER for character in "".join(pieces)])
+        return answers
+
+
+def _tokenizer_of_ids(vocabulary: int) -> str:
+    """The runner takes only text, so this tokenizer gives each id a character of its own."""
+    characters = {chr(_FIRST_CHARACTER + token): token for token in range(vocabulary)}
+    # Without an end token of its own, the runner would stop at the id 0.
+    special = [{"id": vocabulary, "content": "<|endoftext|>", "special": True}]
+    model = {"type": "BPE", "vocab": characters, "merges": []}
+    return json.dumps({"added_tokens": special, "model": model}, ensure_ascii=False)
