@@ -15,6 +15,7 @@ from fxmend.language import texts
 from fxmend.language.agreement import Conversation, RunnerResult, judged, require_same_logits
 from fxmend.language.contract import Contract, Export, call_at
 from fxmend.language.steps import CausalDecoder, with_own_cache
+from fxmend.language.texts import Calls, Text
 from fxmend.passes.graph.capture import Model, capture
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten
@@ -39,14 +40,14 @@ class Forward(Contract):
     runner = "ExecuTorch's TextLLMRunner"
 
     def __init__(
-        self, model: Any, max_length: int, samples: list[texts.Text], takes_prompts: bool = True
+        self, model: Any, max_length: int, samples: list[Text], takes_prompts: bool = True
     ) -> None:
         super().__init__(model, max_length)
         self.decoder = CausalDecoder(model, max_length)
         self.samples, self.takes_prompts = samples, takes_prompts
 
     @functools.cached_property
-    def texts(self) -> list[texts.Text]:
+    def texts(self) -> list[Text]:
         if self.samples:
             return [text[: self.max_length] for text in self.samples]
         begin = self.model.generation_config.bos_token_id
@@ -128,7 +129,7 @@ class Forward(Contract):
         begin = self.model.generation_config.bos_token_id
         return self.metadata(get_bos_id=begin, enable_dynamic_shape=is_dynamic)
 
-    def _captured(self, target: Target, calls: texts.Calls, longest: int | None = None) -> Model:
+    def _captured(self, target: Target, calls: Calls, longest: int | None = None) -> Model:
         shapes = None
         if longest:
             length = torch.export.Dim("length", max=longest)
@@ -164,7 +165,7 @@ class PrefillAndDecode(Forward):
     """`prefill` takes up to `prefill_length` tokens and `decode` one. They share the cache."""
 
     def __init__(
-        self, model: Any, max_length: int, samples: list[texts.Text], prefill_length: int
+        self, model: Any, max_length: int, samples: list[Text], prefill_length: int
     ) -> None:
         super().__init__(model, max_length, samples)
         self.prefill_length = prefill_length

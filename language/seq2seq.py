@@ -113,7 +113,7 @@ class EncoderAndTextDecoder(Contract):
         return {"encoder": encoder, "text_decoder": decoder}
 
     @torch.no_grad()
-    def _steps(self, sources: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    def _steps(self, sources: list[Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Give the calls by which the model answers some sources. The last fills the cache."""
         decoder, steps = with_own_cache(self.decoder), []
         chosen = sources[:_DECODED_SOURCES]

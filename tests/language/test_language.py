@@ -115,7 +115,7 @@ def test_strings_go_through_the_tokenizer_of_the_checkpoint(tmp_path):
 
 
 def test_an_encoder_decoder_generates_with_an_arena_for_each_method():
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_decoder_layers": 2}
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_decoder_layers": 1}
     config = transformers.T5Config(
         **sizes, num_heads=2, vocab_size=64, decoder_start_token_id=0, initializer_factor=3.0
     )
