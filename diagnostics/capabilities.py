@@ -51,8 +51,6 @@ class Capabilities:
     delegates: bool = True
     explains_refusals: bool = False
     """Whether it says why it leaves an operator, so that other forms are worth trying."""
-    takes_channels_last: bool = True
-    """Whether an input may lie in memory so."""
     takes_dynamic_shapes: bool = True
 
     @property
@@ -68,10 +66,9 @@ BACKENDS = {
         (FP16, A8W8, A16W8, A16W4),
         takes_soc=True,
         explains_refusals=True,
-        takes_channels_last=False,
         takes_dynamic_shapes=False,
     ),
-    "xnnpack": Capabilities((FP32, INT8, DA8W8, DA8W4), takes_channels_last=False),
-    "vulkan": Capabilities((FP32, FP16), takes_channels_last=False),
+    "xnnpack": Capabilities((FP32, INT8, DA8W8, DA8W4)),
+    "vulkan": Capabilities((FP32, FP16)),
     "portable": Capabilities((FP32,), delegates=False),
 }

@@ -17,6 +17,9 @@ class Signature(BaseModel, frozen=True):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     planned_bytes: int
+    input_names: tuple[str | None, ...] = ()
+    """The model's name for each input, as in `batch.left`; None where the file has none."""
+    output_names: tuple[str | None, ...] = ()
 
 
 class AppNeeds(BaseModel, frozen=True):

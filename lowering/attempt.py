@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from fxmend.diagnostics import Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
+from fxmend.diagnostics.names import Names
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, Compiled, Quantize
@@ -31,6 +32,7 @@ from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute
 from fxmend.passes.graph.functional import as_given, open_draft
 from fxmend.passes.graph.tensors import bytes_of
+from fxmend.runtime.by_name import NamedSession
 from fxmend.runtime.codes import FloatSession
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Executor, Session
@@ -68,6 +70,8 @@ class Attempt:
     """Whether the program has no other method."""
     shelf: Shelf = field(default_factory=Shelf)
     device: Executor | None = None
+    names: Mapping[str, Names] = field(default_factory=dict)
+    """The model's, by method, for a program that may have its values in another order."""
 
     @property
     def executor(self) -> Executor:
@@ -95,7 +99,8 @@ class Attempt:
 
     def open(self, buffer: bytes, draft: Draft) -> Session:
         session = self.executor.open(buffer, self.seconds(draft), has_state(draft))
-        return FloatSession(session, read_pte(buffer))
+        file = read_pte(buffer)
+        return NamedSession(FloatSession(session, file), file, self.names)
 
     def missing_kernel(self, draft: Draft) -> str | None:
         if self.device or not (operators := custom_operators(draft.graph)):

@@ -24,6 +24,7 @@ from fxmend.passes.checking.findings import outline
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.evaluate import is_random
 from fxmend.passes.graph.qdq import is_quantized
+from fxmend.runtime.by_name import to_program_order
 from fxmend.runtime.codes import to_codes
 from fxmend.runtime.pte.contents import Method, ProgramFile
 from fxmend.runtime.session import check_fit
@@ -60,6 +61,7 @@ def verify_program(
         models = dict.fromkeys(in_file, models["forward"])
     if missing := [name for name in models if name not in in_file]:
         raise InputError(f"The program has no method {missing[0]!r}. It has {', '.join(in_file)}.")
+    attempt = dataclasses.replace(attempt, names={name: m.names for name, m in models.items()})
     state = State(models)
     reports = {
         name: _verify(
@@ -91,7 +93,7 @@ def _verify(
             "The model draws random numbers. Call model.eval(), or pass them as inputs."
         )
     for inputs in draft.model.validation:
-        check_fit(to_codes(inputs, method), method)
+        check_fit(to_codes(to_program_order(inputs, draft.model.names, method), method), method)
     draft.model = dataclasses.replace(draft.model, padded=padded_inputs(draft))
     is_lossy = target.quantized and not draft.analysis(is_quantized)
     limits = (

@@ -33,7 +33,9 @@ from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
 from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.survey import Survey, survey
+from fxmend.passes.graph.contiguous import make_contiguous
 from fxmend.runtime.pte.overlap import with_equal_weights_once
+from fxmend.runtime.session import native_runtime
 
 _LARGE_BYTES = 2**24
 _kept: dict[str, tuple[Any, tuple[Any, Trace]]] = {}
@@ -103,11 +105,12 @@ class Compile:
                 if self.keeps or self.buffers:
                     edges[name] = copy_of(edge, name, self.buffers.get(name, {}))
                 surveys[name] = survey(edge.exported_program(name), trace.bytes_permuted)
-            write(file, edges, self.options, backend_of(self.target))
+            names = {name: packed.names for name, packed in self.methods.items()}
+            write(file, edges, names, self.options, backend_of(self.target))
             return surveys, passes
 
     def lower(self) -> dict[str, tuple[Any, Trace]]:
-        options = dataclasses.replace(self.options, constant_methods={})
+        options = dataclasses.replace(self.options, constant_methods={}, padding={})
         keys = {
             n: (packed.graph, packed.tensors, self.target, options)
             for n, packed in self.methods.items()
@@ -120,6 +123,9 @@ class Compile:
         if not self.keeps:
             _kept.clear()
         programs = {n: wire.received(packed) for n, packed in self.methods.items() if n not in made}
+        if not options.stock:
+            for program in programs.values():
+                make_contiguous(program)
         made |= backend_of(self.target).lower(programs, self.target, options)
         _kept.update({name: (keys[name], made[name]) for name in keys if self.keeps})
         return {name: made[name] for name in keys}
@@ -172,8 +178,7 @@ def warm_up() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     gc.set_threshold(100_000)
-    import executorch.kernels.quantized
-    import executorch.runtime  # noqa: F401
+    native_runtime()
 
     # A backend that cannot be imported fails the jobs that need it, and no others.
     for target in map(Target.parse, ("qnn:SM8650:8a8w", "xnnpack:int8", "vulkan")):

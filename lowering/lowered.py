@@ -8,6 +8,7 @@ import io
 import json
 import os
 import re
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,8 +16,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export._tree_utils import reorder_kwargs
-from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from fxmend.diagnostics import FxmendError, InputError, Report
 from fxmend.diagnostics.errors import only_own_errors
@@ -26,11 +26,12 @@ from fxmend.diagnostics.recipe import Recipe
 from fxmend.lowering.backends.vulkan import BACKEND as VULKAN
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, LowerToEdge
-from fxmend.lowering.worker.client import retried, submit
+from fxmend.lowering.worker.client import Lost, retried, submit
 from fxmend.lowering.worker.host import Host
 from fxmend.passes.graph.capture import flat_inputs
 from fxmend.passes.graph.draft import Draft, without_strings, written_placeholders
-from fxmend.passes.graph.isolation import undisturbed
+from fxmend.passes.graph.isolation import undisturbed, waiting
+from fxmend.passes.graph.parameters import Parameters
 from fxmend.passes.graph.tensors import dense_like
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Calls, Executor, Session, check_fit
@@ -96,10 +97,14 @@ class Lowered:
 
 
 class LoadedProgram:
-    """Called as the model is. It holds a worker until it is closed, or collected."""
+    """Called as the model is. It holds a worker until it is closed, or collected.
+
+    Threads may share it: their calls are made one after the other.
+    """
 
     def __init__(self, session: Session, drafts: Mapping[str, Draft]) -> None:
         self._session, self._drafts = session, drafts
+        self._lock = threading.Lock()
         self._finalizer = weakref.finalize(self, _close_quietly, session)
         self._finalizer.atexit = False
 
@@ -118,8 +123,8 @@ class LoadedProgram:
         inputs = without_strings(flat_inputs(program, args, kwargs))
         with self._in_use():
             outputs = self._session.call(method, inputs)
-        keywords = reorder_kwargs(kwargs, program.call_spec.in_spec)
-        given = zip(draft.inputs, without_strings(tree_leaves((args, keywords))), strict=True)
+        own = without_strings(Parameters.of_program(program).flatten(args, kwargs))
+        given = zip(draft.inputs, own, strict=True)
         # A program returns what it wrote to its inputs first.
         for tensor in (value for node, value in given if node in written_placeholders(draft)):
             tensor.detach().copy_(outputs.pop(0))
@@ -132,7 +137,9 @@ class LoadedProgram:
             self._session.reset()
 
     def close(self) -> None:
-        self._finalizer()
+        """Give the worker back, once a call that is under way has ended."""
+        with waiting(), self._lock:
+            self._finalizer()
 
     def __enter__(self) -> LoadedProgram:
         return self
@@ -142,13 +149,16 @@ class LoadedProgram:
 
     @contextlib.contextmanager
     def _in_use(self) -> Iterator[None]:
-        if not self._finalizer.alive:
-            raise InputError("The session is closed, or a call has failed in it. Open a new one.")
-        with _explained("The program cannot be executed"):
+        # A thread that waits for the lock must not keep its holder from the graphs.
+        with waiting(), self._lock, _explained("The program cannot be executed"):
+            if not self._finalizer.alive:
+                raise InputError(
+                    "The session is closed, or a call has failed in it. Open a new one."
+                )
             try:
                 yield
-            except Failure:
-                self.close()
+            except (Failure, Lost, KeyboardInterrupt):
+                self._finalizer()
                 raise
 
 

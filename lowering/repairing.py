@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-
 from fxmend.diagnostics import Report, Target
 from fxmend.lowering.recovery.minimize import minimize
 from fxmend.lowering.verification.verdict import Readings
@@ -15,9 +13,7 @@ from fxmend.passes.checking.engine import Engine
 from fxmend.passes.checking.pipeline import Context, Pipeline
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, state_of
 from fxmend.passes.graph.functional import open_draft
-from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten
-from fxmend.passes.graph.tensors import is_channels_last, tensors_of
 
 
 @dataclass(frozen=True)
@@ -39,8 +35,6 @@ def repaired(
     for node in draft.operations:
         node.meta |= {"custom": marks[node.name]} if node.name in marks else {}
     _drop_unread_state(draft)
-    if not target.capabilities.takes_channels_last:
-        _copy_channels_last_inputs(draft)
     context = Context(Engine(pipeline.rules, target))
     context.engine.withheld = dict.fromkeys(withheld, why)
     return Repair(draft, context, pipeline.run(draft, context))
@@ -65,21 +59,6 @@ def faithful(repair: Repair, pipeline: Pipeline, verifier: Verifier) -> tuple[Re
         return repair, readings
     repair = without(minimize(codes, passes))
     return repair, verifier.simulate(repair.draft)
-
-
-def _copy_channels_last_inputs(draft: Draft) -> None:
-    """A delegate takes its inputs' memory for contiguous, so the CPU makes it so."""
-    for node in draft.inputs:
-        if (readers := list(node.users)) and any(map(is_channels_last, tensors_of(node))):
-            with draft.graph.inserting_before(min(readers)):
-                copy = draft.add(
-                    min(readers), aten.clone.default, node, memory_format=torch.contiguous_format
-                )
-            Mark.CPU.set(copy, "the input is in channels-last memory format")
-            for reader in readers:
-                if reader.target is not aten.copy_.default:
-                    reader.replace_input_with(node, copy)
-            draft.edits += 1
 
 
 def _drop_unread_state(draft: Draft) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.wording import counted
-from fxmend.runtime.pte.contents import Method
+from fxmend.runtime.pte.contents import Method, Value
 from fxmend.runtime.pte.reader import read_pte
 
 Calls = Sequence[tuple[str, Sequence[Any]]]
@@ -49,32 +50,52 @@ class Executor(Protocol):
         """The quickest call that it made of the method, where it measures them."""
 
 
+def native_runtime() -> Any:
+    """ExecuTorch's `Runtime`, with the kernels for q/dq on the CPU."""
+    # In the other order, an 8-bit XNNPACK program is several times slower, with other results.
+    runtime = importlib.import_module("executorch.runtime")
+    importlib.import_module("executorch.kernels.quantized")
+    return runtime.Runtime.get()
+
+
 class RuntimeSession:
     """ExecuTorch's Python runtime in this process. It is native code, so it is for workers."""
 
     def __init__(self, buffer: bytes) -> None:
         self.buffer = buffer
+        self.known = {method.name: method for method in read_pte(buffer).methods}
         self.reset()
 
     def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         if method not in self.methods:
             self.methods[method] = self.program.load_method(method)
+        results = self.methods[method].execute(laid_out(inputs, self.known[method]))
         # The runtime reuses its output memory for the next call.
-        return tree_map_only(Tensor, torch.clone, list(self.methods[method].execute(list(inputs))))
+        return tree_map_only(Tensor, torch.clone, list(results))
 
     def reset(self) -> None:
-        import executorch.kernels.quantized  # noqa: F401  (q/dq on the CPU)
-        from executorch.runtime import Runtime
-
         self.close()
-        self.program = Runtime.get().load_program(self.buffer)
+        self.program = native_runtime().load_program(self.buffer)
         # Loading a method gives shared state its first value, so none may be loaded later.
-        for method in read_pte(self.buffer).methods:
+        for method in self.known.values():
             if method.arenas > 1:
                 self.methods[method.name] = self.program.load_method(method.name)
 
     def close(self) -> None:
         self.methods: dict[str, Any] = {}
+
+
+def laid_out(inputs: Sequence[Any], method: Method) -> list[Any]:
+    """The inputs in the method's memory order. The runtime copies their memory as it lies."""
+
+    def each(value: Any, wanted: Value) -> Any:
+        order = wanted.axes_in_memory
+        if not isinstance(value, Tensor) or value.dim() != len(order):
+            return value
+        back = [order.index(axis) for axis in range(len(order))]
+        return value.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
+
+    return [*map(each, inputs, method.inputs), *inputs[len(method.inputs) :]]
 
 
 def check_fit(values: Sequence[Any], method: Method) -> None:
@@ -90,7 +111,8 @@ def check_fit(values: Sequence[Any], method: Method) -> None:
         fits = operator.le if wanted.dynamic else operator.eq
         alike = dtype == wanted.dtype and len(shape) == len(wanted.shape)
         if not (alike and all(map(fits, shape, wanted.shape))):
+            which = f"{index} ({wanted.name})" if wanted.name else index
             raise InputError(
-                f"Input {index} is {dtype}{shape}, and {method.name} takes "
+                f"Input {which} is {dtype}{shape}, and {method.name} takes "
                 f"{'at most ' * wanted.dynamic}{wanted.dtype}{list(wanted.shape)}. {way_out}"
             )

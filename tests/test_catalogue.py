@@ -11,9 +11,11 @@ from support import db, on_stock, run, target_of
 RULES = all_rules()
 # Their effect is not one that lowering the witness on its own inputs can show in every process.
 # The pass behind QNT007 cannot run here: its custom operator does not leave the worker.
-SHOWN_ELSEWHERE = {"INT007", "PRG002", "QNT004", "QNT007"}
+SHOWN_ELSEWHERE = {"INT007", "PRG002", "PRG015", "PRG016", "QNT004", "QNT007"}
 # Their witness is one that the fix declines.
 BEYOND_THE_FIX = {"PRG004"}
+# Only the module shows them.
+LOST_IN_EXPORT = {"PRG015", "PRG016"}
 
 WITNESSED = [rule for rule in RULES if rule.witness and rule.scope.covers(target_of(rule))]
 
@@ -47,7 +49,8 @@ def test_witness(rule):
     (model, inputs), target = rule.witness.build(), target_of(rule)
     program = torch.export.export(model, inputs, dynamic_shapes=rule.witness.dynamic_shapes)
 
-    repaired = fxmend.repair(program, inputs, target=target)
+    given = model if rule.code in LOST_IN_EXPORT else program
+    repaired = fxmend.repair(given, inputs, target=target)
     effects = {f.effect for f in repaired.report.findings if f.code == rule.code}
     assert effects == {rule.effect}
     if rule.code not in SHOWN_ELSEWHERE:

@@ -51,6 +51,8 @@ def diagnose(
     files = ModelFiles.check(model, inputs, calibration)
     sizes = options.bucketing(buckets, padding)
     check_outputs(output, write_baseline, reads=files.paths)
+    # Only a baseline may take the place of the old one.
+    check_outputs(output, reads=[baseline])
     accepted = Baseline.read(baseline) if baseline and not write_baseline else None
     reporter = Reporter(format, output, files.paths)
     reports = []

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_tensor, nn
 from torch.export import ExportedProgram
+from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxmend._language import LanguageModel
@@ -18,6 +19,8 @@ from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.pt2 import load_pt2
 from fxmend.cli.tensor_files import Inputs, as_inputs, read_inputs, read_tensors
 from fxmend.diagnostics import InputError
+from fxmend.passes.graph.capture import as_call
+from fxmend.passes.graph.parameters import Parameters
 
 _EXPORT_OPTIONS = {"kwargs", "dynamic_shapes"}
 
@@ -32,7 +35,7 @@ def load_arguments(files: ModelFiles) -> dict[str, Any]:
         call |= _arranged(read_inputs(files.inputs), call)
     for kind, paths in (("calibration", files.calibration), ("validation", files.validation)):
         if paths and isinstance(call["model"], Mapping):
-            call[kind] = read_inputs(paths)  # lists of samples, by method
+            call[kind] = _samples_by_method(paths, list(call["model"]))
         elif paths:
             samples = (sample for path in paths for sample in _samples(path, call))
             call[kind] = [_as_sample(sample, call) for sample in samples]
@@ -65,31 +68,55 @@ def _arranged(given: Inputs, call: Mapping[str, Any]) -> dict[str, Any]:
     """`inputs` and `kwargs` for the model. Named tensors take the places its own inputs have."""
     if not isinstance(given, dict) or isinstance(call["model"], Mapping):
         return {"inputs": given}
-    places = _positional_names(call["model"], call["inputs"])
-    if missing := [name for name in places if name not in given]:
+    parameters, keywords = _parameters(call), call.get("kwargs") or {}
+    places = [name for name in parameters.positional if name] if parameters else []
+    if parameters and (missing := [name for name in places if name not in given]):
+        # The names may be those of the values inside a parameter, such as a dictionary's keys.
+        with contextlib.suppress(InputError):
+            inputs, keywords = parameters.arranged((), {**keywords, **given})
+            return {"inputs": inputs, "kwargs": keywords}
         raise InputError(
             f"The tensors are named {', '.join(map(str, given))}, and the model needs "
             f"{', '.join(missing)}. Use the names in forward(), or save a tuple."
         )
     by_name = {name: value for name, value in given.items() if name not in places}
-    return {
-        "inputs": tuple(given[name] for name in places),
-        "kwargs": {**(call.get("kwargs") or {}), **by_name},
-    }
+    return {"inputs": tuple(given[name] for name in places), "kwargs": {**keywords, **by_name}}
 
 
-def _positional_names(model: object, inputs: object) -> list[str]:
-    if isinstance(model, ExportedProgram) and (signature := model.module_call_graph[0].signature):
-        return (signature.forward_arg_names or [])[: signature.in_spec.child(0).num_children]
-    if isinstance(model, nn.Module) and isinstance(inputs, Tensor | tuple | list):
-        count = 1 if isinstance(inputs, Tensor) else len(inputs)
-        return list(inspect.signature(model.forward).parameters)[:count]
-    return []
+def _example(call: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if call["inputs"] is None and not call.get("kwargs"):
+        return getattr(call["model"], "example_inputs", None)
+    return as_call(call["inputs"], call.get("kwargs"))
+
+
+def _parameters(call: Mapping[str, Any]) -> Parameters | None:
+    model, example = call["model"], _example(call)
+    if isinstance(model, ExportedProgram):
+        return Parameters.of_program(model)
+    if isinstance(model, nn.Module) and not isinstance(model, ScriptModule) and example:
+        return Parameters.of_module(model, *example)
+    return None
 
 
 def _as_sample(sample: Inputs, call: Mapping[str, Any]) -> Inputs:
     arranged = _arranged(sample, call)
     return sample if arranged.get("kwargs") else arranged["inputs"]
+
+
+def _samples_by_method(paths: list[Path], methods: list[str]) -> dict[str, list[Any]]:
+    """Each file holds lists of samples by method, and those of one method add up."""
+    found: dict[str, list[Any]] = {}
+    for path in paths:
+        content = read_tensors(path)
+        if not isinstance(content, dict) or not set(content) <= set(methods):
+            raise InputError(
+                f"With several methods, {path} must hold their samples by name: "
+                f"{', '.join(map(str, methods))}."
+            )
+        for method, samples in content.items():
+            several = samples if isinstance(samples, list | tuple) else [samples]
+            found.setdefault(method, []).extend(several)
+    return found
 
 
 def _samples(path: Path, call: Mapping[str, Any]) -> Iterator[Inputs]:
@@ -99,10 +126,7 @@ def _samples(path: Path, call: Mapping[str, Any]) -> Iterator[Inputs]:
         yield from (as_inputs(sample, path) for sample in content)
         return
     stacked = as_inputs(content, path)
-    example = call["inputs"], call.get("kwargs")
-    if call["inputs"] is None:
-        example = getattr(call["model"], "example_inputs", None) or example
-    ours, theirs = _tensors(_as_sample(stacked, call)), _tensors(example)
+    ours, theirs = _beside_example(stacked, call)
     if not (ours and theirs and all(tensor.ndim for tensor in ours)):
         yield stacked
         return
@@ -119,5 +143,17 @@ def _samples(path: Path, call: Mapping[str, Any]) -> Iterator[Inputs]:
         yield tree_map_only(Tensor, lambda tensor, rows=rows: tensor[rows], stacked)
 
 
-def _tensors(tree: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def _beside_example(given: Inputs, call: Mapping[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """The file's tensors, and those of the example that they stand for."""
+    parameters, example = _parameters(call), _example(call)
+    if not (parameters and example):
+        return [], []
+    args, kwargs = as_call(given, None)
+    try:
+        ours = parameters.flatten(args, {**example[1], **kwargs})
+    except InputError:
+        return [], []  # the library says what does not fit
+    own = set(map(id, tree_leaves(given)))
+    pairs = zip(ours, parameters.flatten(*example), strict=True)
+    tensors = [(a, b) for a, b in pairs if id(a) in own and all(map(is_tensor, (a, b)))]
+    return [a for a, _ in tensors], [b for _, b in tensors]

@@ -8,7 +8,7 @@ from typer import Option
 import fxmend
 from fxmend.cli import options
 from fxmend.cli.model_files import ModelFiles
-from fxmend.cli.paths import check_outputs
+from fxmend.cli.paths import check_outputs, runners
 from fxmend.cli.reporter import Reporter
 from fxmend.cli.settings import Settings
 from fxmend.cli.terminal import tell, working
@@ -77,8 +77,11 @@ def lower(
     settings = Settings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration, validation, metric, floor)
     sizes, constants = options.bucketing(buckets, padding), options.named(constant or [])
+    reads = [*files.paths, *runners(device, runner)]
+    check_outputs(output, report, save_recipe, reads=reads)
+    # Only a recipe may take the place of the one that is replayed.
+    check_outputs(output, report, reads=[recipe])
     replayed = Recipe.read(recipe).model_dump() if recipe else None
-    check_outputs(output, report, save_recipe, reads=files.paths)
     reporter = Reporter(format, report, files.paths)
     with reporter.publishing_failures(), working(verbose) as progress:
         lowered = fxmend.lower(

@@ -51,12 +51,25 @@ class ModelFiles:
 
     @property
     def paths(self) -> list[Path]:
-        named = self.origin, *self.inputs, *self.calibration, *self.validation, *(self.metric or ())
-        return [path for path in named if isinstance(path, Path)]
+        code = [self.origin, self.metric[0]] if self.metric else [self.origin]
+        return [
+            *filter(None, map(_file_of, code)),
+            *self.inputs,
+            *self.calibration,
+            *self.validation,
+        ]
 
     def load(self) -> dict[str, Any]:
         """The model, its samples and its metric, as arguments of the library's functions."""
         return importlib.import_module("fxmend.cli.loading").load_arguments(self)
+
+
+def _file_of(origin: Path | str) -> Path | None:
+    """A module's file is known before its import only where it lies under the working folder."""
+    if isinstance(origin, Path):
+        return origin
+    stem = Path(*origin.split("."))
+    return next(filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))), None)
 
 
 def _function(name: str) -> tuple[Path | str, str] | None:

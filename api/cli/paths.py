@@ -72,11 +72,24 @@ def check_tensor_file(path: Path) -> None:
         )
 
 
-def check_outputs(*outputs: Path | None, reads: Iterable[Path]) -> None:
+def check_outputs(*outputs: Path | None, reads: Iterable[Path | None]) -> None:
     """Each output can be written, and replaces neither an input nor another output."""
-    taken = {path.resolve() for path in reads}
+    taken = list(filter(None, reads))
     for path in filter(None, outputs):
         check_writable(path)
-        if path.resolve() in taken:
+        if any(_is_same_file(path, other) for other in taken):
             raise InputError(f"Cannot write {path}: this call also uses it. Choose another path.")
-        taken.add(path.resolve())
+        taken.append(path)
+
+
+def runners(device: str | None, runner: Path | None) -> list[Path]:
+    """The binaries that `--device` and `--runner` name."""
+    kind, _, path = (device or "").partition(":")
+    here = Path(path) if kind == "runner" and path else None
+    return [binary.expanduser() for binary in (here, runner) if binary]
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    """Two spellings may be one file, where the file system ignores case."""
+    both_exist = first.exists() and second.exists()
+    return first.samefile(second) if both_exist else first.resolve() == second.resolve()

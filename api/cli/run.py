@@ -7,9 +7,11 @@ from typing import Annotated
 from typer import Argument, Option, echo
 
 from fxmend.cli import options
-from fxmend.cli.paths import check_outputs, check_tensor_file
+from fxmend.cli.paths import check_outputs, check_tensor_file, runners
 from fxmend.cli.terminal import tell, working
 from fxmend.diagnostics import InputError
+from fxmend.diagnostics.render.tables import named
+from fxmend.diagnostics.wording import inert
 from fxmend.runtime import read_pte
 
 
@@ -41,30 +43,30 @@ def run(
     files = [*inputs, *(path for _, path in steps if path)]
     for path in files:
         check_tensor_file(path)
-    check_outputs(output, reads=[program, *files])
+    check_outputs(output, reads=[program, *files, *runners(device, runner)])
     if output and output.suffix.lower() == ".npy":
         raise InputError(f"Cannot write {output}: outputs are saved as .pt or .npz.")
     with working(verbose) as progress:
-        from torch.utils._pytree import tree_leaves
-
-        from fxmend.cli.tensor_files import read_calls, read_inputs, write_tensors
+        from fxmend.cli.tensor_files import flat_for, read_calls, read_inputs, write_tensors
         from fxmend.lowering.devices.choice import runner_on
         from fxmend.lowering.lowered import run_calls
 
-        calls = [
-            (name, tree_leaves(values))
-            for name, path in steps
-            for values in (read_calls(path, methods[name]) if path else [read_inputs(inputs)])
-        ]
+        calls = []
+        for name, file in steps:
+            if file:
+                calls += [(name, values) for values in read_calls(file, methods[name])]
+            else:
+                calls.append((name, flat_for(methods[name], read_inputs(inputs))))
         progress("executing")
         buffer, executor = program.read_bytes(), runner_on(device, runner)
         answers = run_calls(buffer, calls, executor, timeout)
     for name in dict.fromkeys(name for name, _ in calls):
         if executor and (time := executor.milliseconds(buffer, name)) is not None:
             tell(name, f"a call takes {time:.4g} ms on {executor.description}")
-    for number, results in enumerate(answers, 1):
-        for index, result in enumerate(results):
-            echo(f"{f'call {number}, ' * bool(sequence)}output {index}: {_summary(result)}")
+    for number, ((name, _), results) in enumerate(zip(calls, answers, strict=True), 1):
+        call = f"call {number}, " if sequence else ""
+        for index, (result, value) in enumerate(zip(results, methods[name].outputs, strict=True)):
+            echo(inert(f"{call}output {index}: {named(_summary(result), value.name)}"))
     if output:
         write_tensors(output, [result for results in answers for result in results])
         tell("wrote", str(output))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from fxmend.cli.paths import Kind, kind_of
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.files import write_whole
+from fxmend.passes.graph.parameters import in_order_of
 from fxmend.runtime.pte.contents import Method
 
 Inputs = tuple[Any, ...] | dict[str, Any]
@@ -63,15 +65,29 @@ def read_inputs(paths: Sequence[Path]) -> Inputs:
         return tuple(value for part in parts for value in part)
     if len(named) < len(parts):
         raise InputError("Some of the files name their tensors and some do not. Choose one way.")
+    names = Counter(name for part in named for name in part)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise InputError(f"Several of the files hold {twice[0]!r}. Give each input once.")
     return {name: value for part in named for name, value in part.items()}
+
+
+def flat_for(method: Method, inputs: Inputs) -> list[Any]:
+    """The values in the method's order: by their names, wherever both sides have names."""
+    if isinstance(inputs, dict):
+        # Export has fixed a string, and the program takes none.
+        inputs = {name: value for name, value in inputs.items() if not isinstance(value, str)}
+    values, names = tree_leaves(inputs), method.names.inputs
+    if not any(names) or len(values) == len(names) == 1:
+        return values
+    return in_order_of(names, inputs, f"{method.name} takes the inputs")
 
 
 def read_calls(path: Path, method: Method) -> list[Any]:
     """A list holds calls. Anything else is one call, or many along an axis that the inputs lack."""
     content = read_tensors(path)
     if isinstance(content, list):
-        return [as_inputs(call, path) for call in content]
-    values = tree_leaves(as_inputs(content, path))
+        return [flat_for(method, as_inputs(call, path)) for call in content]
+    values = flat_for(method, as_inputs(content, path))
     pairs = zip(values, method.inputs, strict=False)
     if not values or not all(
         getattr(v, "ndim", 0) > len(wanted.shape or ()) for v, wanted in pairs

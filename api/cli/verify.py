@@ -8,7 +8,7 @@ from typer import Argument, Option
 import fxmend
 from fxmend.cli import options
 from fxmend.cli.model_files import ModelFiles
-from fxmend.cli.paths import check_outputs
+from fxmend.cli.paths import check_outputs, runners
 from fxmend.cli.reporter import Reporter
 from fxmend.cli.settings import Settings
 from fxmend.cli.terminal import working
@@ -56,7 +56,7 @@ def verify(
     settings = Settings.gather(None, None, fail_on) if fail_on else Settings()
     files = ModelFiles.check(model, inputs, None, samples, metric, floor)
     read_pte(program)
-    check_outputs(output, reads=[*files.paths, program])
+    check_outputs(output, reads=[*files.paths, program, *runners(device, runner)])
     reporter = Reporter(format, output, files.paths)
     with reporter.publishing_failures(), working(verbose) as progress:
         arguments = files.load()

@@ -31,6 +31,7 @@ from fxmend.diagnostics.wording import (
 )
 
 _WORST_LAYERS = 5
+_MOST_NAMES = 6
 
 
 def target_rows(reports: Sequence[Report]) -> list[tuple[str, ...]]:
@@ -197,7 +198,12 @@ def signature_rows(app: AppNeeds) -> list[tuple[str, ...]]:
     """A table of the methods, its heading first. Those that only give a constant are left out."""
     heading: tuple[str, ...] = ("method", "inputs", "outputs", "planned memory")
     return [heading] + [
-        (each.name, _runs(each.inputs), _runs(each.outputs), size(each.planned_bytes))
+        (
+            each.name,
+            _values(each.inputs, each.input_names),
+            _values(each.outputs, each.output_names),
+            size(each.planned_bytes),
+        )
         for each in app.methods
         if each.inputs or each.planned_bytes
     ]
@@ -229,5 +235,16 @@ def unchecked_rows(report: Report) -> list[tuple[str, str]]:
     return [(", ".join(dict.fromkeys(same)), reason) for reason, same in codes.items()]
 
 
-def _runs(items: Sequence[str]) -> str:
-    return "; ".join(times({item: len(list(run))}) for item, run in itertools.groupby(items))
+def named(description: str, name: str | None) -> str:
+    return f"{description}, named {name}" if name else description
+
+
+def _values(descriptions: Sequence[str], names: Sequence[str | None]) -> str:
+    """Like values in a row are counted. Of many, as of caches, the first and last are named."""
+    pairs, runs = itertools.zip_longest(descriptions, names[: len(descriptions)]), []
+    for description, run in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        own = [name for _, name in run]
+        known = list(filter(None, own))
+        listed = ", ".join(known) if len(known) <= _MOST_NAMES else f"{known[0]} to {known[-1]}"
+        runs.append(named(times({description: len(own)}), listed))
+    return "; ".join(runs)

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import PassRecord
+from fxmend.lowering.backends.labels import Padding
 from fxmend.lowering.backends.pinning import honouring_pins
 from fxmend.lowering.quantization.ends import Ends
 from fxmend.lowering.toolchain.find import require_executorch
@@ -34,6 +35,8 @@ class LoweringOptions:
     state_inside: tuple[str, ...] = ()
     """The buffers that the delegate keeps."""
     dumps_tensors: bool = False
+    padding: Mapping[str, Padding] = field(default_factory=dict)
+    """For each method that is a bucket, what the file is to say of its padding."""
 
 
 @dataclass

@@ -8,9 +8,13 @@ from typing import IO, Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
+from fxmend.diagnostics.names import Names
 from fxmend.lowering.backends.backend import Backend, LoweringOptions
+from fxmend.lowering.backends.labels import add_labels
+from fxmend.passes.graph.contiguous import contiguous, is_permuted
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of
 from fxmend.runtime.pte.reader import encoding_methods
@@ -20,7 +24,11 @@ Buffers = Mapping[str, tuple[str, Tensor]]
 
 
 def write(
-    file: IO[bytes], edges: dict[str, Any], options: LoweringOptions, backend: Backend
+    file: IO[bytes],
+    edges: dict[str, Any],
+    names: Mapping[str, Names],
+    options: LoweringOptions,
+    backend: Backend,
 ) -> None:
     """The `edges` are used up."""
     from executorch.exir import ExecutorchBackendConfig
@@ -34,6 +42,7 @@ def write(
     if options.stock:
         edge.to_executorch().write_to_file(file)
         return
+    add_labels(edge, names, options.padding)
     started: set[str] = set()
     for program in map(edge.exported_program, edges):
         for node, name in _state(program).items():
@@ -41,6 +50,7 @@ def write(
             node.meta["et_init_buffer"] = name not in started
             started.add(name)
         _write_in_place(program)
+        _give_contiguous(program)
     # Methods may be given one arena for activations, so even state of their own must lie apart.
     planning = MemoryPlanningPass(share_mutable_buffers=len(edges) > 1 and bool(started))
     config = ExecutorchBackendConfig(
@@ -108,6 +118,28 @@ def _write_in_place(program: ExportedProgram) -> None:
             program.graph.erase_node(result)
             spec.arg.name = value.name
     program.graph_module.recompile()
+
+
+def _give_contiguous(program: ExportedProgram) -> None:
+    """Some of PyTorch's decompositions make the result of a permuted image channels-last."""
+    from executorch.exir.dialects._ops import ops
+
+    output: Any = program.graph.output_node()
+    results = list(output.args[0])
+    for place, spec in enumerate(program.graph_signature.output_specs):
+        result = results[place]
+        value = result.meta.get("val") if isinstance(result, Node) else None
+        if spec.kind is OutputKind.USER_OUTPUT and is_permuted(value):
+            order = {"dim_order": list(range(value.dim()))}  # type: ignore[union-attr]
+            with program.graph.inserting_before(output):
+                results[place] = program.graph.call_function(
+                    ops.edge.dim_order_ops._to_dim_order_copy.default, (result,), order
+                )
+            results[place].meta = {"val": contiguous(value)}  # type: ignore[arg-type]
+            spec.arg.name = results[place].name
+    if results != list(output.args[0]):
+        output.args = (tuple(results),)
+        program.graph_module.recompile()
 
 
 def _is(node: Node, family: Any) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from fxmend.diagnostics.names import Names
 from fxmend.lowering.failure import Stage
 from fxmend.lowering.layers.opening import Encodings, with_open_delegates
 from fxmend.lowering.worker.operators import kernels_for
+from fxmend.runtime.by_name import to_model_order, to_program_order
 from fxmend.runtime.codes import from_codes, to_codes
 from fxmend.runtime.pte.reader import read_pte
-from fxmend.runtime.session import Calls
+from fxmend.runtime.session import Calls, laid_out
 
 _DTYPES = {
     "FLOAT": torch.float32,
@@ -47,6 +49,7 @@ class Dump:
     calls: Calls
     room: int
     """The bytes that the tensors of a call may take."""
+    names: Mapping[str, Names] = field(default_factory=dict)
 
     def run(self) -> Inside:
         from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
@@ -61,9 +64,9 @@ class Dump:
         program = Runtime.get().load_program(buffer, enable_etdump=True, debug_buffer_size=room)
         loaded = {name: program.load_method(name) for name in dict(self.calls)}
         for name, inputs in self.calls:
-            results = from_codes(
-                loaded[name].execute(to_codes(inputs, methods[name])), methods[name]
-            )
+            method, names = methods[name], self.names.get(name, Names())
+            given = laid_out(to_codes(to_program_order(inputs, names, method), method), method)
+            results = to_model_order(from_codes(loaded[name].execute(given), method), names, method)
         with tempfile.TemporaryDirectory() as folder:
             log, data = Path(folder, "log"), Path(folder, "data")
             program.write_etdump_result_to_file(str(log), str(data))

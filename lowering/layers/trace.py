@@ -101,7 +101,8 @@ class Tracer:
 
     def _dump(self, buffer: bytes, before: Calls, room: int) -> Inside:
         calls = self._calls(before)
-        return submit(Dump(buffer, calls, room), self.attempt.seconds(self.draft) * len(calls))
+        job = Dump(buffer, calls, room, self.attempt.names)
+        return submit(job, self.attempt.seconds(self.draft) * len(calls))
 
     def _twins(self, room: int, stock_first: bool) -> Iterator[tuple[str, Inside]]:
         for stock in (stock_first, not stock_first):

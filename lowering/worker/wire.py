@@ -13,9 +13,10 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_structure
 
+from fxmend.diagnostics.names import Names
 from fxmend.lowering.worker.operators import Operator, custom_operators
 from fxmend.lowering.worker.shelf import LEAST_BYTES, Shelf, Shelved
-from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.draft import NAMES, Draft
 from fxmend.passes.graph.marks import Mark
 
 
@@ -27,6 +28,8 @@ class Packed:
     shelf: Shelf
     tensors: dict[str, Shelved]
     operators: tuple[Operator, ...]
+    names: Names
+    """The user's, for the flat inputs and outputs."""
 
 
 def pack(draft: Draft, shelf: Shelf) -> Packed:
@@ -49,9 +52,10 @@ def dump(program: ExportedProgram, shelf: Shelf) -> Packed:
             if is_plain and value.nbytes >= LEAST_BYTES:
                 shelved[name] = shelf.put(value)
                 tensors[name] = _like(value, torch.zeros(1))
+    names = program.graph_module.meta.get(NAMES, Names())
     with io.BytesIO() as file:
         torch.export.save(program, file)
-        return Packed(file.getvalue(), shelf, shelved, custom_operators(program.graph))
+        return Packed(file.getvalue(), shelf, shelved, custom_operators(program.graph), names)
 
 
 def _like(old: Any, new: Tensor) -> Tensor:

@@ -184,6 +184,7 @@ class Engine:
         rule = found.rule
         return finding_at(
             found.node,
+            source=found.violation.source,
             code=rule.code,
             effect=found.effect,
             message=found.violation.message,

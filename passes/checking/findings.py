@@ -17,7 +17,7 @@ from fxmend.passes.graph.tensors import describe
 
 
 def finding_at(node: Node, **fields: Any) -> Finding:
-    """A finding that points at `node`'s source line."""
+    """A finding that points at `node`'s source line, unless it is given a `source`."""
     # Inputs, weights and q/dq pairs have no line of their own.
     near = (
         [node, behind_qdq(node), *readers_of(node)] if is_qdq(node) else [node, *readers_of(node)]
@@ -26,7 +26,7 @@ def finding_at(node: Node, **fields: Any) -> Finding:
     operands = describe([a.meta.get("val") for a in node.all_input_nodes[:1]])
     shapes = " -> ".join(filter(None, (operands, describe(node.meta.get("val")))))
     return Finding(
-        source=source_of(shown),
+        source=fields.pop("source", None) or source_of(shown),
         nodes=(origin_of(shown if is_qdq(node) else node),),
         operator=f"{op_name(node)}, {shapes}",
         **fields,

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from packaging.version import Version
 from pydantic import BaseModel, Field
 
-from fxmend.diagnostics import Effect, Target
+from fxmend.diagnostics import Effect, Source, Target
 from fxmend.diagnostics.capabilities import BackendName, Precision, PrecisionName
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.damage import Damage
@@ -91,6 +91,8 @@ class Violation:
     """ExecuTorch handles the node, but only just, or not once repaired: fix it quietly."""
     damage: Damage | None = None
     """Where it is known. A wrong result that hardly reaches the outputs is only a risk."""
+    source: Source | None = None
+    """Where the fault lies, if that is not the node's line."""
 
 
 class Rule(BaseModel, frozen=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 import logging
 import traceback
@@ -15,13 +16,15 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.export._tree_utils import reorder_kwargs
 from torch.export._unlift import _check_input_constraints_for_graph
 from torch.export.graph_signature import InputKind
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only, tree_structure
+from torch.utils._pytree import MappingKey, SequenceKey, tree_leaves, tree_map_only
 
 from fxmend.diagnostics.errors import InputError, summarize
+from fxmend.diagnostics.names import Names
 from fxmend.passes.graph.containers import register_output_dataclasses
+from fxmend.passes.graph.frozen import Frozen
+from fxmend.passes.graph.parameters import Parameters, names_of
 from fxmend.passes.graph.source import TORCH_FOLDER
 from fxmend.passes.graph.tensors import dense_like
 
@@ -50,6 +53,10 @@ class Model:
     """Those of the activations, where fxmend did the quantizing."""
     shared: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     """The buffers that other methods hold too, by name, as those methods' samples leave them."""
+    names: Names = dataclasses.field(default_factory=Names)
+    """Those of the flat inputs and outputs. They last when `program` is replaced by a flat one."""
+    frozen: Frozen | None = None
+    """What export froze of `module`."""
 
     @property
     def samples(self) -> tuple[tuple[Any, ...], ...]:
@@ -74,7 +81,8 @@ def capture(
     calibration: Iterable[Any] | None = None,
     validation: Iterable[Any] | None = None,
 ) -> Model:
-    given = None if inputs is None and kwargs is None else _as_call(inputs, kwargs)
+    given = None if inputs is None and kwargs is None else as_call(inputs, kwargs)
+    frozen = None
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise InputError(
@@ -86,7 +94,8 @@ def capture(
     elif given is None:
         raise InputError("A module needs example inputs: pass a tuple of tensors after the model.")
     else:
-        program = _export(model, *given, dynamic_shapes)
+        frozen = Frozen(model, given, functools.partial(_export, model, *given, dynamic_shapes))
+        program = frozen.program
     if len(program.graph.nodes) > MAX_NODES:
         raise InputError(f"The graph has over {MAX_NODES:,} nodes. Export the model in parts.")
     samples = _flat_samples(program, calibration, given, "calibration")
@@ -94,7 +103,8 @@ def capture(
     module = model if isinstance(model, nn.Module) else None
     from_module = module is not None and not isinstance(model, torch.fx.GraphModule)
     example = flat_inputs(program, *given) if given else next(iter((*samples, *checks)), None)
-    return Model(program, example, samples, from_module, module=module, validation=checks)
+    captured = Model(program, example, samples, from_module, module=module, validation=checks)
+    return dataclasses.replace(captured, names=names_of(program), frozen=frozen)
 
 
 def capture_on_samples(
@@ -105,8 +115,11 @@ def capture_on_samples(
     if samples and isinstance(model, nn.Module):
         if inputs is None:
             inputs, kwargs = _sample_call(samples[0], ((), dict(kwargs or {})))
-        example = _as_call(inputs, kwargs)
-        calls = [example, *(_sample_call(sample, example) for sample in samples)]
+        example = as_call(inputs, kwargs)
+        parameters, calls = Parameters.of_module(model, *example), [example]
+        for number, sample in enumerate(samples, 1):
+            with _fitting(f"Validation sample {number}"):
+                calls.append(parameters.arranged(*_sample_call(sample, example)))
         sizes = {tuple(getattr(v, "shape", None) for v in tree_leaves(call)) for call in calls}
         if dynamic_shapes is None and len(sizes) > 1:
             dynamic_shapes = torch.export.AdditionalInputs()
@@ -148,27 +161,32 @@ def flat_inputs(
     specs = program.graph_signature.input_specs
     placeholders = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
     expected = [node for node, spec in placeholders if spec.kind is InputKind.USER_INPUT]
-    try:
-        keywords = program.call_spec.in_spec.child(1).context
-        if set(kwargs) != set(keywords):
-            raise ValueError(f"it takes the keywords {list(keywords)}, not {list(kwargs)}")
-        call = (tuple(args), reorder_kwargs(dict(kwargs), program.call_spec.in_spec))
-        named = tree_flatten_with_path(call)[0]
-        if len(named) != len(expected):
-            raise ValueError(f"the model takes {len(expected)} values, not {len(named)}")
+    parameters = Parameters.of_program(program)
+    with _fitting(what):
+        values = parameters.flatten(args, kwargs)
+        # The check's messages spell a path as an argument's place, and then its name.
+        paths: list[Any] = [(SequenceKey(1), MappingKey(name)) for name in parameters.names]
+        named = list(zip(paths, values, strict=True))
         _check_input_constraints_for_graph(expected, named, program.range_constraints)
-        for node, (_, value) in zip(expected, named, strict=True):
+        for node, value in zip(expected, values, strict=True):
             if isinstance(value, Tensor) and value.dtype != node.meta["val"].dtype:
                 raise ValueError(f"{node.name} is {value.dtype}, not {node.meta['val'].dtype}")
-    except (RuntimeError, ValueError, AssertionError) as error:
-        raise InputError(f"{what} does not fit the model: {error}") from None
     return tuple(
         dense_like(value, node.meta["val"]) if isinstance(value, Tensor) else value
-        for node, (_, value) in zip(expected, named, strict=True)
+        for node, value in zip(expected, values, strict=True)
     )
 
 
-def _as_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], Any]:
+@contextlib.contextmanager
+def _fitting(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RuntimeError, ValueError, AssertionError) as error:
+        raise InputError(f"{what} does not fit the model: {error}") from None
+
+
+def as_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], Any]:
+    """The user's inputs as `(args, kwargs)`."""
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs is a {type(kwargs).__name__}. Give a dictionary.")
     if isinstance(inputs, Mapping):
@@ -206,10 +224,16 @@ def _sample_call(batch: Any, example: Any) -> tuple[tuple[Any, ...], Any]:
     positional, keywords = example or ((), {})
     match batch:
         # Unless the model's own two arguments are a sequence and a dictionary.
-        case [[*args], {**kwargs}] if tree_structure(tuple(batch)) != tree_structure(positional):
+        case [[*args], {**kwargs}] if _is_pair(args) or not _is_pair(positional):
             return tuple(args), {**keywords, **kwargs}
-    values, named = _as_call(batch, None)
+    values, named = as_call(batch, None)
     return values, {**keywords, **named}
+
+
+def _is_pair(values: Any) -> bool:
+    """Whether they look like `(args, kwargs)`."""
+    is_two = len(values) == 2
+    return is_two and isinstance(values[0], tuple | list) and isinstance(values[1], Mapping)
 
 
 def _is_state_dict(model: Mapping[Any, Any]) -> bool:

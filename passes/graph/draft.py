@@ -29,6 +29,8 @@ from fxmend.passes.graph.ops import arguments_of, aten, family_of, overload_of
 from fxmend.passes.graph.tensors import values_of
 
 T = TypeVar("T")
+NAMES = "fxmend_names"
+"""Where the `meta` of a finished draft's graph module holds the model's `Names`."""
 _ADDED = "mended_"
 _INHERITED = ("stack_trace", "nn_module_stack", "custom")
 
@@ -48,6 +50,9 @@ class Draft:
             value = node.meta.get("val")
             if spec.kind is not InputKind.PARAMETER and getattr(value, "requires_grad", False):
                 node.meta["val"] = value.detach()
+            # A fake scalar holds the real one, and would pass a write on to it.
+            if getattr(value, "constant", None) is not None:
+                node.meta["val"] = node.meta["val"].clone()
         self.output_specs = list(program.graph_signature.output_specs)
         tensors = {**program.state_dict, **program.constants}
         self.stored: dict[Node, Any] = {
@@ -177,7 +182,7 @@ class Draft:
             list(map(_respecified, self.output_specs, self.output.args[0])),  # type: ignore[arg-type]
         )
         writes = any(map(writes_in_place, graph.nodes))
-        return _Program(
+        program = _Program(
             root=self.root,
             graph=graph,
             graph_signature=signature,
@@ -188,6 +193,8 @@ class Draft:
             constants=constants,
             verifiers=[TrainingIRVerifier] if writes else original.verifiers,
         )
+        program.graph_module.meta[NAMES] = self.model.names
+        return program
 
     def fork(self) -> Draft:
         """A copy to try things on, with the same node names."""

@@ -21,7 +21,6 @@ from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
 from fxmend.passes.forms.folding import with_own_constants
 from fxmend.passes.graph.draft import Draft
-from fxmend.passes.graph.evaluate import is_random
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import (
     CASTS,
@@ -43,27 +42,9 @@ from fxmend.passes.graph.tensors import (
 from fxmend.passes.rewriting.rewrite import Rewrite
 from fxmend.passes.rules.buffers import MutatedBuffer, UnreadBuffer
 from fxmend.passes.rules.custom import CustomKernel, CustomOperator
+from fxmend.passes.rules.frozen import ChangingAttribute, TrainingBranch, TrainingMode
 
 _CONTEXT_BYTES = 2**32
-
-
-class TrainingMode(Rule):
-    """The model was exported in training mode, so its dropout drops and its batch norm adapts."""
-
-    code: str = "PRG002"
-    ops: Ops = ops(
-        "dropout feature_dropout alpha_dropout native_dropout scaled_dot_product_attention"
-        " batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"
-    )
-    effect: Effect = Effect.WRONG_RESULT
-    stops_lowering: bool = True
-    help: str = "Call model.eval() before exporting."
-    witness = Witness(lambda x: F.dropout(x, 0.5, training=True), (4, 8))
-
-    def check(self, call: Call) -> Violation | None:
-        if is_random(call.node) or (call.get("training") and call.get("running_mean") is not None):
-            return Violation(f"{call.name} is in training mode")
-        return None
 
 
 class DynamicDimension(Rule):
@@ -146,7 +127,8 @@ class ChannelsLastInput(Rule):
     """A delegate is handed a tensor's memory, and takes it for contiguous.
 
     QNN reads a channels-last input in the wrong order. XNNPACK and Vulkan can tell, except where
-    there is one channel. `fxmend lower` copies such an input on the CPU first.
+    there is one channel. A program of `fxmend lower` takes contiguous inputs, whatever the example
+    was.
     """
 
     code: str = "PRG005"
@@ -164,7 +146,7 @@ class ChannelsLastInput(Rule):
         value = call.result
         if call.is_stored or not isinstance(value, Tensor) or not is_channels_last(value):
             return None
-        if all(map(Mark.CPU.of, call.node.users)):
+        if call.own_passes or all(map(Mark.CPU.of, call.node.users)):
             return None
         message = f"the input {call.node.target} is in channels-last memory format"
         if call.target.backend == "qnn":
@@ -344,6 +326,8 @@ class Program(Pass):
         MutatedBuffer(),
         UnreadBuffer(),
         TrainingMode(),
+        TrainingBranch(),
+        ChangingAttribute(),
         DynamicDimension(),
         CustomOperator(),
         CustomKernel(),

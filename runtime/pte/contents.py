@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from fxmend.diagnostics.names import Names
+
 
 class Value(BaseModel, frozen=True):
     """An input or output of a method. Only a tensor has a dtype and a shape."""
@@ -22,6 +24,12 @@ class Value(BaseModel, frozen=True):
     number: float | None = Field(default=None, exclude=True)
     order: tuple[int, ...] | None = None
     """The axes as they lie in memory, outermost first, where that is not their own order."""
+    name: str | None = None
+    """The model's parameter, keyword, key or field, as in `batch.left`."""
+    padding: float | None = None
+    """For an input of a bucket, what fills a smaller one up to `shape`."""
+    padded_axes: tuple[int, ...] = ()
+    """The axes that have the bucket's size. An input is filled there, and an output cut back."""
 
     @property
     def axes_in_memory(self) -> tuple[int, ...]:
@@ -31,10 +39,18 @@ class Value(BaseModel, frozen=True):
     def description(self) -> str:
         if self.shape is None:
             return self.kind
-        text = f"{self.dtype}{list(self.shape)}{' at most (dynamic)' * self.dynamic}"
-        return text + (
-            f", scale {self.scale:.9g}, zero point {self.zero_point}" if self.scale else ""
-        )
+        parts = [f"{self.dtype}{list(self.shape)}" + (" at most (dynamic)" if self.dynamic else "")]
+        if self.scale:
+            parts.append(f"scale {self.scale:.9g}, zero point {self.zero_point}")
+        if self.order:
+            is_last = self.order == (0, *range(2, len(self.order)), 1)
+            kind = "channels-last" if is_last else "not contiguous"
+            parts.append(f"{kind} (dim order {list(self.order)})")
+        if self.padded_axes:
+            fill = "" if self.padding is None else f" with {self.padding:.9g}"
+            axes = " and ".join(f"axis {axis}" for axis in self.padded_axes)
+            parts.append(f"padded{fill} along {axes}")
+        return ", ".join(parts)
 
 
 class Delegate(BaseModel, frozen=True):
@@ -77,6 +93,10 @@ class Method(BaseModel, frozen=True):
     state: tuple[Held, ...] = ()
     index: int = Field(default=0, exclude=True)
     """Its place in the file."""
+
+    @property
+    def names(self) -> Names:
+        return Names(*(tuple(v.name for v in values) for values in (self.inputs, self.outputs)))
 
 
 class ProgramFile(BaseModel, frozen=True):

@@ -39,6 +39,8 @@ def needs_of(file: ProgramFile) -> AppNeeds:
                 inputs=tuple(value.description for value in method.inputs),
                 outputs=tuple(value.description for value in method.outputs),
                 planned_bytes=method.planned_bytes,
+                input_names=method.names.inputs,
+                output_names=method.names.outputs,
             )
             for method in file.methods
         ),

@@ -24,6 +24,7 @@ from flatbuffers.number_types import (
 
 from fxmend.diagnostics.errors import InputError
 from fxmend.diagnostics.target import socs
+from fxmend.runtime.pte import labels
 from fxmend.runtime.pte.checked_table import Allowance, Bytes, CheckedTable, Malformed, item_at
 from fxmend.runtime.pte.contents import Delegate, Held, Method, ProgramFile, Value
 
@@ -51,7 +52,7 @@ class _Program(IntEnum):
 
 
 class _Method(IntEnum):
-    NAME, VALUES, INPUTS, OUTPUTS, CHAINS, OPERATORS, DELEGATES, BUFFERS = 0, 2, 3, 4, 5, 6, 7, 8
+    NAME, CONTAINERS, VALUES, INPUTS, OUTPUTS, CHAINS, OPERATORS, DELEGATES, BUFFERS = range(9)
 
 
 class _Union(IntEnum):
@@ -154,10 +155,14 @@ def _read_program(data: Bytes) -> ProgramFile:
     if not methods:
         raise Malformed("it has no methods")
     named = {
-        each.text(0): len(item_at(segments, each.number(1, Uint32Flags), "segment"))
+        each.text(0): item_at(segments, each.number(1, Uint32Flags), "segment")
         for each in program.tables(_Program.NAMED_DATA)
     }
-    return ProgramFile(size=size, methods=_with_encodings(methods), named_data=named)
+    if span := named.pop(labels.KEY, None):
+        stated = labels.decoded(data[span.start : span.stop])
+        methods = tuple(labels.labelled(m, stated.get(m.name, labels.Labels())) for m in methods)
+    sizes = {name: len(span) for name, span in named.items()}
+    return ProgramFile(size=size, methods=_with_encodings(methods), named_data=sizes)
 
 
 def encoding_methods(method: str, role: str, index: int) -> tuple[str, str]:
@@ -209,7 +214,7 @@ def _read_method(method: CheckedTable, index: int, blobs: _Blobs) -> Method:
     buffer_sizes = method.numbers(_Method.BUFFERS, Int64Flags)[1:]  # The first is reserved.
     if any(size < 0 for size in buffer_sizes):
         raise Malformed("it plans a negative amount of memory")
-    return Method(
+    read = Method(
         name=method.text(_Method.NAME),
         inputs=inputs,
         outputs=outputs,
@@ -221,6 +226,10 @@ def _read_method(method: CheckedTable, index: int, blobs: _Blobs) -> Method:
         index=index,
         state=tuple({held.name: held for held in map(_read_held, values) if held}.values()),
     )
+    if not method.has(_Method.CONTAINERS):
+        return read
+    containers = method.table(_Method.CONTAINERS, "a method's containers")
+    return labels.labelled(read, labels.from_containers(containers.text(0), containers.text(1)))
 
 
 def _read_held(value: CheckedTable) -> Held | None:
@@ -264,6 +273,8 @@ def _read_value(value: CheckedTable) -> Value:
     if any(size < 0 for size in shape):
         raise Malformed("a tensor has a negative size")
     order = tuple(tensor.numbers(_Tensor.ORDER, Uint8Flags))
+    if order and sorted(order) != list(range(len(shape))):
+        raise Malformed("a tensor's dim order is not that of its axes")
     return Value(
         kind=kind,
         dtype=_DTYPES.get(dtype, f"dtype {dtype}"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fxmend.diagnostics.render.tables import need_rows
+from fxmend.diagnostics.render.tables import named, need_rows
 from fxmend.diagnostics.wording import counted, inert, size
 from fxmend.runtime.pte.contents import Delegate, Method, ProgramFile
 from fxmend.runtime.pte.needs import needs_of
@@ -12,8 +12,8 @@ from fxmend.runtime.pte.needs import needs_of
 
 def render(program: ProgramFile) -> str:
     lines = [f"ExecuTorch program: {size(program.size)}, {counted(len(program.methods), 'method')}"]
-    if named := program.named_data:
-        total, count = size(sum(named.values())), counted(len(named), "tensor")
+    if data := program.named_data:
+        total, count = size(sum(data.values())), counted(len(data), "tensor")
         lines.append(
             f"  {'named data':<16}{total} in {count}, which delegates keep outside their blobs"
         )
@@ -28,7 +28,8 @@ def render(program: ProgramFile) -> str:
 
 def _rows(method: Method) -> Iterator[tuple[str, str]]:
     for role, values in (("input", method.inputs), ("output", method.outputs)):
-        yield from ((f"{role} {index}", value.description) for index, value in enumerate(values))
+        for index, value in enumerate(values):
+            yield f"{role} {index}", named(value.description, value.name)
     for held in method.state:
         yield (
             "state",

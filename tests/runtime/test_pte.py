@@ -79,6 +79,10 @@ def as_value(value):
     )
 
 
+def unnamed(values):
+    return [value.model_copy(update={"name": None}) for value in values]
+
+
 def assert_agrees_with_executorch(buffer):
     program = deserialize_pte_binary(buffer).program
     for method, plan in zip(read_pte(buffer).methods, program.execution_plan, strict=True):
@@ -86,8 +90,8 @@ def assert_agrees_with_executorch(buffer):
         kernels = [plan.operators[s.op_index] for s in steps if isinstance(s, schema.KernelCall)]
         called = [s.delegate_index for s in steps if isinstance(s, schema.DelegateCall)]
         assert method.name == plan.name
-        assert list(method.inputs) == [as_value(plan.values[i].val) for i in plan.inputs]
-        assert list(method.outputs) == [as_value(plan.values[i].val) for i in plan.outputs]
+        assert unnamed(method.inputs) == [as_value(plan.values[i].val) for i in plan.inputs]
+        assert unnamed(method.outputs) == [as_value(plan.values[i].val) for i in plan.outputs]
         assert method.kernel_calls == Counter(f"{k.name}.{k.overload}".rstrip(".") for k in kernels)
         assert method.delegate_calls == Counter(plan.delegates[i].id for i in called)
         assert method.planned_bytes == sum(plan.non_const_buffer_sizes)
