@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from fxmend.diagnostics.names import Names
 from fxmend.lowering.backends.backend import Backend, LoweringOptions
 from fxmend.lowering.backends.labels import add_labels
+from fxmend.lowering.backends.loops import expand_loops
 from fxmend.passes.graph.contiguous import contiguous, is_permuted
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of
@@ -49,6 +50,7 @@ def write(
             # Without this, only the buffer's shape is stored.
             node.meta["et_init_buffer"] = name not in started
             started.add(name)
+        expand_loops(program)
         _write_in_place(program)
         _give_contiguous(program)
     # Methods may be given one arena for activations, so even state of their own must lie apart.

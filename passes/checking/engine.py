@@ -143,6 +143,7 @@ class Engine:
         if self.check(draft) is self._repaired:
             return
         violations = self.check(draft).violations
+        before = set(self.fixed)
         first = {_key(v): self._finding(v) for v in self._weighed(draft)}
         for _ in range(MAX_ROUNDS):
             with editing(draft):
@@ -150,10 +151,16 @@ class Engine:
                     break
             violations = self.check(draft).violations
         self._repaired = self.check(draft)
+        inexact = {rule.code for rule in self.rules if not rule.exact}
+        changed = {origin for code, origin in self.fixed.keys() - before if code in inexact}
         for key, finding in first.items():
             if key in self.findings or not own_nodes:
-                repaired = {"status": Status.REPAIRED}
-                self.findings[key] = self.findings.get(key, finding).model_copy(update=repaired)
+                known = self.findings.get(key, finding)
+                # A fix may leave operators to another rule, whose fix is not exact.
+                if (fix := known.fix) and key[1] in changed:
+                    fix = fix.model_copy(update={"exact": False})
+                repaired = {"status": Status.REPAIRED, "fix": fix}
+                self.findings[key] = known.model_copy(update=repaired)
         for found in (v for v in violations if not v.violation.quiet):
             code = found.rule.code
             why = self.withheld.get(code) or self._declined.get((code, found.node))
@@ -181,15 +188,17 @@ class Engine:
         return bool(fixed)
 
     def _finding(self, found: ViolationAt) -> Finding:
-        rule = found.rule
+        rule, limit = found.rule, found.violation.limit
+        remedy = f"{rule.remedy}, {limit}" if limit else rule.remedy
+        fix = Remedy(description=remedy, exact=rule.exact and not limit)
         return finding_at(
             found.node,
             source=found.violation.source,
             code=rule.code,
             effect=found.effect,
             message=found.violation.message,
-            help=f"`fxmend repair` {rule.remedy}." if rule.has_fix else rule.help,
-            fix=Remedy(description=rule.remedy, exact=rule.exact) if rule.has_fix else None,
+            help=f"`fxmend repair` {remedy}." if rule.has_fix else rule.help,
+            fix=fix if rule.has_fix else None,
             about=" ".join(rule.documentation.split()),
             certain=rule.certain and is_checked(self.target.executorch),
         )

@@ -91,6 +91,8 @@ class Violation:
     """ExecuTorch handles the node, but only just, or not once repaired: fix it quietly."""
     damage: Damage | None = None
     """Where it is known. A wrong result that hardly reaches the outputs is only a risk."""
+    limit: str = ""
+    """Why a fix that is exact elsewhere is not so here, to follow the words of the remedy."""
     source: Source | None = None
     """Where the fault lies, if that is not the node's line."""
 

@@ -26,6 +26,7 @@ from fxmend.passes.graph.containers import register_output_dataclasses
 from fxmend.passes.graph.frozen import Frozen
 from fxmend.passes.graph.parameters import Parameters, names_of
 from fxmend.passes.graph.source import TORCH_FOLDER
+from fxmend.passes.graph.suppression import batched_nms_as_operator
 from fxmend.passes.graph.tensors import dense_like
 
 MAX_NODES = 200_000
@@ -259,7 +260,12 @@ def _export(
         torch.fx.proxy.TracerBase, "_filter_traceback_frames", _model_frames, create=True
     )
     try:
-        with whole_stacks, register_output_dataclasses(model), _graph_dumps_logged():
+        with (
+            whole_stacks,
+            batched_nms_as_operator(),
+            register_output_dataclasses(model),
+            _graph_dumps_logged(),
+        ):
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         frames = _model_frames(None, traceback.extract_tb(error.__traceback__))

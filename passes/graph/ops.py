@@ -148,4 +148,4 @@ NMS = "torchvision.nms.default"
 
 
 def is_custom(overload: Any) -> bool:
-    return overload.namespace not in ("aten", "quantized_decomposed", "torchao")
+    return overload.namespace not in ("aten", "quantized_decomposed", "torchao", "fxmend")

@@ -71,7 +71,7 @@ def _run_region(
 
 
 def check_values(
-    draft: Draft, node: Node, template: GraphModule, operands: list[Node | Tensor]
+    draft: Draft, node: Node, template: GraphModule, operands: list[Node | Tensor], selects: bool
 ) -> None:
     if op_name(node).endswith("_backward"):
         raise Declined("its kernel trusts its indices, so it cannot be tried on made-up ones")
@@ -83,6 +83,8 @@ def check_values(
     else:
         samples, results = _run_region(draft, node, operands, integers=1)
     replacement = _run(template, samples)
+    if selects:
+        replacement = [replacement[0][replacement[1]]]
     for place in _used_places(node):
         want, got = tree_leaves(results)[place].double(), replacement[place].double()
         precision = 2e-2 if tensors_in(results)[0].element_size() == 2 else 1e-3

@@ -109,7 +109,7 @@ def _checked_template(
             check_types(draft, node, template)
         check_cost(draft, node, rewrite, template, _constant_part(draft, template, operands)[0])
         if exact and node not in operands and not is_random(node):
-            check_values(draft, node, template, operands)
+            check_values(draft, node, template, operands, rewrite.selects)
         draft.templates[key] = template
     return draft.templates[key]
 

@@ -3,59 +3,65 @@
 from __future__ import annotations
 
 import importlib
+import math
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import Rule, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.suppressing import in_blocks
 from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.ops import NMS
+from fxmend.passes.graph.ops import CASTS, NMS, aten, family_of, ops
+from fxmend.passes.graph.suppression import BATCHED_NMS, SURVIVORS
 from fxmend.passes.graph.tensors import largest_size
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
-_MOST_BOXES, _ROUNDS = 2048, 32
+_MOST_IN_BLOCKS = 2048
+# The nodes of torchvision's shift by class, from the largest coordinate to the sum.
+_LONGEST_SHIFT = 8
+_MAXIMA = ops("max amax")
+_ROUNDED = "which unmodified ExecuTorch delegates, so that overlaps are rounded"
 
 
-def _overlaps(boxes: Tensor) -> Tensor:
-    """Intersection over union, of each pair."""
-    left, top, right, bottom = boxes.unbind(1)
+def _suppressed(
+    form: Callable[..., Tensor],
+    most: int,
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    threshold: float,
+) -> tuple[Tensor, Tensor]:
+    """The places of at most so many boxes by falling score, and which of them stay."""
 
-    def shared(low: Tensor, high: Tensor) -> Tensor:
-        return (high[:, None].minimum(high[None]) - low[:, None].maximum(low[None])).relu()
+    def filled(rows: Tensor) -> Tensor:
+        """With zeros after it, to a length that does not depend on the data."""
+        if isinstance(rows.shape[0], int):
+            return rows
+        longer = torch.cat([rows, torch.zeros(most, *rows.shape[1:], dtype=rows.dtype)])
+        return longer.index_select(0, torch.arange(most))
 
-    both, areas = shared(left, right) * shared(top, bottom), (right - left) * (bottom - top)
-    return both / (areas[:, None] + areas[None] - both)
+    exists = filled(torch.ones_like(scores)) > 0
+    classes = None if classes is None else filled(classes)
+    places = form(filled(boxes), filled(scores), exists, classes, threshold)
+    return places, places >= 0
 
 
-def _filled(rows: Tensor, count: int) -> Tensor:
-    """With zeros after it, to a length that does not depend on the data."""
-    longer = torch.cat([rows, torch.zeros(count, *rows.shape[1:], dtype=rows.dtype)])
-    return longer.index_select(0, torch.arange(count))
-
-
-def survivors(most: int, boxes: Tensor, scores: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-    """The places of at most so many boxes by falling score, and which of them stay.
-
-    In each round, a box stays unless one that stayed covers it. Each settles one link of a chain.
-    """
-    exists = torch.ones_like(scores)
-    if not isinstance(scores.shape[0], int):
-        boxes, scores, exists = (_filled(rows, most) for rows in (boxes, scores, exists))
-    places = torch.arange(most, dtype=scores.dtype)
-    is_tied = (scores[:, None] == scores[None]) & (places[:, None] < places[None])
-    is_before = (scores[:, None] > scores[None]) | is_tied
-    # torchvision compares in float64, where a rounded-up threshold is already past it.
-    passes = torch.ge if float(np.float32(threshold)) > threshold else torch.gt
-    covers = (is_before & passes(_overlaps(boxes), threshold)).to(scores.dtype)
-    stays = exists = exists[None]
-    for _ in range(min(most - 1, _ROUNDS)):
-        stays = (exists - stays.mm(covers)).relu()
-    has_rank = (is_before.to(scores.dtype).sum(0)[:, None] == places[None]).to(scores.dtype)
-    return places[None].mm(has_rank)[0].long(), stays.mm(has_rank)[0] > 0
+def _shift_by_class(boxes: Node) -> list[Node]:
+    """The nodes with which an exported `batched_nms` moves each class's boxes to a place apart."""
+    if family_of(boxes.target) is not aten.add:
+        return []
+    for chain in ([user] for user in boxes.all_input_nodes[0].users):
+        while chain[-1] is not boxes and len(chain[-1].users) == 1 and len(chain) < _LONGEST_SHIFT:
+            chain += chain[-1].users
+        if chain[-1] is boxes and any(family_of(node.target) in _MAXIMA for node in chain):
+            operands = (operand for node in chain[1:-1] for operand in node.all_input_nodes)
+            return chain + [node for node in operands if family_of(node.target) in CASTS]
+    return []
 
 
 def _corners() -> Tensor:
@@ -70,26 +76,40 @@ def _best_boxes(corners: Tensor, scores: Tensor) -> Tensor:
 class Suppression(Rule):
     """torchvision's `nms` and `batched_nms` have no kernel in ExecuTorch.
 
-    The fix compares all pairs of up to 2,048 boxes, in float on the CPU, since their areas pass
-    what fp16 holds. It equals torchvision for scores that are not NaN, unless more than 33 boxes
-    form a chain in which each covers the next and has a higher score.
+    The fix keeps the boxes that torchvision keeps, in float on the CPU, since their areas pass what
+    fp16 holds. `fxmend lower` writes a loop for any number of boxes, whose time grows with that
+    number times the boxes that stay. Unmodified ExecuTorch cannot take that loop through every
+    backend, so `fxmend repair` compares all pairs, and takes up to 2,048 boxes. On an fp16 or
+    quantized target your script rounds those comparisons, and the fix counts as approximate.
     """
 
     code: str = "DAT006"
     effect: Effect = Effect.CRASH
     stops_lowering: bool = True
-    remedy: str = "compares all pairs of boxes"
-    exact: bool = False
-    help: str = "Take the best 2,048 boxes or fewer with topk first, or suppress in the app."
+    remedy: str = "suppresses the boxes in plain operators"
+    help: str = (
+        "`fxmend lower` takes any number of boxes that has a bound. For `fxmend repair`, take the"
+        " best 2,048 or fewer with topk first."
+    )
     witness = Witness(_best_boxes, _corners, (8,), target="portable")
 
     def check(self, call: Call) -> Violation | None:
-        return Violation("nms has no kernel") if str(call.node.target) == NMS else None
+        if call.node.target is not BATCHED_NMS and str(call.node.target) != NMS:
+            return None
+        rounds = call.target.quantized or call.target.numbers.float_bits == 16
+        limit = _ROUNDED if rounds and not call.own_passes else ""
+        return Violation(f"{call.name} has no kernel", limit=limit)
 
     def rewrite(self, call: Call) -> Rewrite:
         most = largest_size(call.scores.shape[0])
-        if most > _MOST_BOXES:
+        if math.isinf(most):
+            raise Declined("the number of boxes has no bound")
+        if most > _MOST_IN_BLOCKS and not call.own_passes:
             raise Declined(f"it may get {most:,.0f} boxes")
-        for mark in (Mark.CPU, Mark.FLOAT):
-            mark.set(call.node, "boxes are suppressed in fp32")
-        return Rewrite(survivors, int(most), *call.node.args).selecting()
+        boxes, scores, *classes, threshold = call.arguments.values()
+        for node in (call.node, *_shift_by_class(boxes)):
+            for mark in (Mark.CPU, Mark.FLOAT):
+                mark.set(node, "boxes are suppressed in fp32")
+        form = SURVIVORS if call.own_passes else in_blocks
+        given = boxes, scores, next(iter(classes), None), threshold
+        return Rewrite(_suppressed, form, int(most), *given).selecting()

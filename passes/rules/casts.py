@@ -222,7 +222,7 @@ class IntegersAsCodes(Rule):
     ops: Ops = CASTS
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN_QUANTIZED
-    remedy: str = "looks the integers up in a table of floats"
+    remedy: str = "looks the integers up in a table of floats, which spans those of the samples"
     exact: bool = False
     witness = Witness(lambda x, n: x * (n + 1).float(), (2, 5), lambda: torch.tensor([[1], [4]]))
 

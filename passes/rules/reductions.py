@@ -110,7 +110,8 @@ class IntegerSum(Rule):
     ops: Ops = ops("sum cumsum")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = QNN
-    remedy: str = "sums as int32, and casts the result"
+    remedy: str = "sums as int32, which is exact while the sum stays below 2**24"
+    exact: bool = False
     witness = Witness(lambda mask: mask.sum(1), lambda: torch.rand(3, 5) > 0.5)
 
     def check(self, call: Call) -> Violation | None:

@@ -6,8 +6,9 @@ from torch import nn
 from torchvision.ops import batched_nms, nms, roi_align
 
 import fxmend
-from fxmend.passes.rules.boxes import survivors
-from support import FP16, W8, codes, db, module, run
+from fxmend.passes.forms.suppressing import in_blocks
+from fxmend.runtime import read_pte
+from support import FP16, W8, codes, db, module, on_stock, run
 
 
 def detections(count):
@@ -25,11 +26,53 @@ def tied(count):
     return boxes.div(100).round(), scores.mul(3).round()
 
 
-@pytest.mark.parametrize("boxes", [detections, chain, tied])
-def test_the_same_boxes_stay_in_the_same_order(boxes):
-    given = boxes(33 if boxes is chain else 500)
-    places, stays = survivors(len(given[0]), *given, 0.4)
-    assert torch.equal(places[stays], nms(*given, 0.4))
+def odd_scores(count):
+    boxes, scores = detections(count)
+    scores[::3], scores[1::7], scores[2::11] = -torch.inf, torch.nan, torch.inf
+    return boxes, scores
+
+
+KINDS = (detections, chain, tied, odd_scores)
+
+
+@pytest.mark.parametrize("count", [1, 7, 333, 1203])
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_a_loop_the_same_boxes_stay_in_the_same_order(kind, count):
+    given, exists = kind(count), torch.ones(count, dtype=torch.bool)
+    places = in_blocks(*given, exists, None, 0.4)
+    assert torch.equal(places[places >= 0], nms(*given, 0.4))
+    if kind in (detections, chain):
+        places = in_blocks(*given, exists, classes := torch.arange(count) % 3, 0.4)
+        assert torch.equal(places[places >= 0], batched_nms(*given, classes, 0.4))
+
+
+def test_a_detectors_boxes_are_suppressed_in_a_small_program():
+    model = module(lambda *given: nms(*given, 0.4))
+    lowered = fxmend.lower(model, detections(8400), "xnnpack")
+    (finding,) = lowered.report.findings
+    assert lowered.report.ok and finding.fix.exact
+    assert len(lowered.buffer) < 2**16 and read_pte(lowered.buffer).methods[0].planned_bytes < 2**21
+    for given in (kind(8400) for kind in KINDS):
+        assert torch.equal(lowered.run(*given), run(model, given))
+
+
+def test_many_boxes_by_class_with_a_count_from_the_data():
+    def forward(boxes, scores, classes):
+        sure = scores > 0.5
+        return batched_nms(boxes[sure], scores[sure], classes[sure], 0.5)
+
+    (boxes, scores), classes = detections(3000), torch.randint(80, (3000,))
+    lowered = fxmend.lower(module(forward), (boxes, scores, classes), "portable")
+    for gain in (1, 0.6, 0.1):
+        given = boxes, scores * gain, classes
+        assert torch.equal(lowered.run(*given), forward(*given))
+
+
+def test_an_exported_shift_by_class_is_not_rounded():
+    model = module(lambda boxes, scores, classes: batched_nms(boxes, scores, classes, 0.5))
+    given, later = ((*detections(200), torch.randint(2, (200,)) * 79) for _ in range(2))
+    lowered = fxmend.lower(torch.export.export(model, given), target=FP16, budget=0)
+    assert lowered.report.ok and torch.equal(lowered.run(*later), run(model, later))
 
 
 def confident(boxes, scores):
@@ -65,15 +108,24 @@ def test_the_head_before_it_is_delegated_and_quantized():
     assert torch.equal(lowered.run(*later), run(model, later))
 
 
-def test_too_many_boxes_are_refused_with_the_way_out():
-    with pytest.raises(fxmend.FxmendError, match="nms has no kernel") as refusal:
-        fxmend.lower(module(lambda *given: nms(*given, 0.5)), detections(8400), "xnnpack")
-    assert any("8,400 boxes" in f.help and "topk" in f.help for f in refusal.value.report.findings)
+def test_repair_for_fp16_holds_pixels_and_says_that_it_rounds():
+    model, given = module(lambda *given: nms(*given, 0.5)), detections(25)
+    repaired = fxmend.repair(model, given, FP16)
+    assert not repaired.report.findings[0].fix.exact
+    assert on_stock(repaired.program, given, FP16).effect is fxmend.Effect.CPU_FALLBACK
 
 
-def test_the_most_boxes_are_taken():
+def test_repair_declines_too_many_boxes_with_the_way_out():
     model = module(lambda *given: nms(*given, 0.5))
-    assert fxmend.repair(model, detections(2048), "xnnpack").report.ok
+    (finding,) = fxmend.repair(model, detections(8400), "xnnpack").report.findings
+    assert finding.stands and "8,400 boxes" in finding.help and "fxmend lower" in finding.help
+
+
+@pytest.mark.parametrize("function", [by_class, confident])
+def test_a_repaired_chain_is_exact(function):
+    model, (boxes, scores) = module(function), chain(120)
+    repaired, given = fxmend.repair(model, detections(120), "xnnpack"), (boxes / 4, scores + 100)
+    assert repaired.report.ok and torch.equal(repaired.program.module()(*given), run(model, given))
 
 
 @pytest.mark.parametrize(

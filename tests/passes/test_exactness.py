@@ -9,6 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
+import fxmend
 from fxmend import Target
 from fxmend._catalogue import all_rules
 from fxmend.passes.checking.engine import Engine
@@ -16,9 +17,15 @@ from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.evaluate import Runner
 from fxmend.passes.graph.functional import open_draft
-from support import run, target_of
+from support import FP16, module, run, target_of
 
-RULES = {rule.code: rule for rule in all_rules() if rule.exact and rule.has_fix and rule.witness}
+# Their limits lie beyond the values here.
+EXACT_WITHIN_LIMITS = {"RED003", "VLK006"}
+RULES = {
+    rule.code: rule
+    for rule in all_rules()
+    if (rule.exact or rule.code in EXACT_WITHIN_LIMITS) and rule.has_fix and rule.witness
+}
 X = (4, 6)
 
 
@@ -129,3 +136,16 @@ def test_an_exact_fix_equals_eager(code, witness):
                         assert_equal(*pair, signs=code not in EITHER_ZERO)
 
     holds()
+
+
+def test_the_report_states_a_limit():
+    report = fxmend.diagnose(module(lambda mask: mask.sum(1)), torch.rand(X) > 0.5, FP16)
+    (finding,) = report.findings
+    assert not finding.fix.exact and "below 2**24 (approximate" in " ".join(str(report).split())
+
+
+def test_a_fix_is_not_exact_where_it_leaves_the_rest_to_one_that_is_not():
+    model = module(lambda i: torch.floor_divide(i, 7))
+    report = fxmend.repair(model, ints()(), FP16).report
+    assert "INT003" in {unfit.code for record in report.passes for unfit in record.fallbacks}
+    assert report.findings and not any(finding.fix.exact for finding in report.findings)

@@ -82,7 +82,8 @@ class TransposedArguments(_OnConvolutions):
 
     code: str = "VLK006"
     effect: Effect = Effect.WRONG_RESULT
-    remedy: str = "convolves the image with zeros between its pixels"
+    remedy: str = "convolves the image with zeros between its pixels, which needs finite weights"
+    exact: bool = False
     witness = Witness(
         lambda x, w: F.conv_transpose2d(x, w, stride=2, groups=4), (1, 4, 5, 5), w=(4, 1, 3, 3)
     )
