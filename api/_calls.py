@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fxmend.language.contract import Export
     from fxmend.lowering import Lowered
     from fxmend.lowering.recovery.reduce import Reproducer
-    from fxmend.lowering.verification.verdict import Metric
+    from fxmend.lowering.verification.policy import Metric
 
 __all__ = ["LanguageModel", "diagnose", "lower", "reduce", "repair", "verify"]
 Progress = Callable[[str], None] | None
@@ -57,7 +57,7 @@ def diagnose(
         with undisturbed():
             models = _captured(target, model, inputs, kwargs, dynamic_shapes, calibration)
             if buckets is not None or padding is not None:
-                from fxmend.lowering.buckets import in_buckets
+                from fxmend.lowering.methods.buckets import in_buckets
 
                 models = in_buckets(models, buckets, padding)[0]
             return joined({name: _diagnose(m, pipeline, target) for name, m in models.items()})
@@ -255,7 +255,8 @@ def verify(
             models = _captured(target, model, *given)
         else:
             models = capture_methods(model, *given, each=capture_on_samples)
-        return verify_program(models, buffer, file, settings)
+        is_declared = dynamic_shapes is not None or isinstance(model, LanguageModel)
+        return verify_program(models, buffer, file, settings, is_declared)
 
 
 @only_own_errors()
@@ -298,7 +299,7 @@ def _diagnose(model: Model, pipeline: Pipeline, target: Target) -> Report:
 
 
 def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
-    from fxmend.lowering.program import lower_models
+    from fxmend.lowering.driver import lower_models
     from fxmend.lowering.settings import Settings
 
     settings = Settings.checked(**options)

@@ -22,6 +22,7 @@ from fxmend.passes.rules.complex import Complex
 from fxmend.passes.rules.constants import FoldConstants
 from fxmend.passes.rules.convolutions import Convolutions
 from fxmend.passes.rules.data_dependent import DataDependent
+from fxmend.passes.rules.float32.rules import Float32
 from fxmend.passes.rules.indexing import Indexing
 from fxmend.passes.rules.integers import Integers
 from fxmend.passes.rules.masks import Masks
@@ -48,6 +49,7 @@ PASSES: tuple[Pass, ...] = (
     DataDependent(),
     FoldConstants(),
     Integers(),
+    Float32(),
     Caches(),
     Masks(),
     DecomposeColIm(),

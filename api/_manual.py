@@ -8,7 +8,7 @@ from fxmend._catalogue import all_rules, own_preconditions, unknown_code
 from fxmend.diagnostics import Effect, Target
 from fxmend.lowering.quantization.forecast import FORESEEN_LOSS
 from fxmend.lowering.recovery.findings import MET
-from fxmend.lowering.shipping import OLDER_QNN, UNFIT_SPECS
+from fxmend.lowering.report.shipping import OLDER_QNN, UNFIT_SPECS
 from fxmend.passes.checking.pipeline import DECLINED_TRANSFORM
 from fxmend.passes.checking.rule import Rule, Scope
 

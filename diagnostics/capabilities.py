@@ -14,15 +14,9 @@ class Precision:
     """A number format."""
 
     name: str
-    good_db: float
-    """The signal-to-noise ratio that needs no explanation."""
-    least_db: float
-    """The least ratio that passes, even where rounding explains the error."""
     float_bits: int | None = None
     activation_bits: int | None = None
     weight_bits: int | None = None
-    floor_db: float | None = None
-    """The least ratio against the float model, where fxmend does the quantizing."""
     block: int | None = None
     """How many weights share a scale, where the layer and the chip allow it."""
     dynamic: bool = False
@@ -33,14 +27,14 @@ class Precision:
         return self.weight_bits is not None
 
 
-FP32 = Precision("fp32", 60, 30, float_bits=32)
-FP16 = Precision("fp16", 40, 30, float_bits=16)
-A8W8 = Precision("8a8w", 25, 15, activation_bits=8, weight_bits=8, floor_db=15)
-A16W8 = Precision("16a8w", 25, 15, activation_bits=16, weight_bits=8, floor_db=15)
-INT8 = Precision("int8", 25, 15, activation_bits=8, weight_bits=8, floor_db=15)
-A16W4 = Precision("16a4w", 25, 15, activation_bits=16, weight_bits=4, floor_db=12, block=32)
+FP32 = Precision("fp32", float_bits=32)
+FP16 = Precision("fp16", float_bits=16)
+A8W8 = Precision("8a8w", activation_bits=8, weight_bits=8)
+A16W8 = Precision("16a8w", activation_bits=16, weight_bits=8)
+INT8 = Precision("int8", activation_bits=8, weight_bits=8)
+A16W4 = Precision("16a4w", activation_bits=16, weight_bits=4, block=32)
 DA8W8 = replace(INT8, name="8da8w", dynamic=True)
-DA8W4 = replace(DA8W8, name="8da4w", weight_bits=4, floor_db=12, block=32)
+DA8W4 = replace(DA8W8, name="8da4w", weight_bits=4, block=32)
 
 
 @dataclass(frozen=True)
@@ -52,6 +46,8 @@ class Capabilities:
     explains_refusals: bool = False
     """Whether it says why it leaves an operator, so that other forms are worth trying."""
     takes_dynamic_shapes: bool = True
+    is_emulated: bool = False
+    """Whether this machine executes its programs in software, far slower than a phone."""
 
     @property
     def floats(self) -> Precision:
@@ -67,8 +63,9 @@ BACKENDS = {
         takes_soc=True,
         explains_refusals=True,
         takes_dynamic_shapes=False,
+        is_emulated=True,
     ),
     "xnnpack": Capabilities((FP32, INT8, DA8W8, DA8W4)),
-    "vulkan": Capabilities((FP32, FP16)),
+    "vulkan": Capabilities((FP32, FP16), is_emulated=True),
     "portable": Capabilities((FP32,), delegates=False),
 }

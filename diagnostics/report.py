@@ -83,6 +83,15 @@ class Placement(BaseModel, frozen=True):
         return delegated / total if total else None
 
 
+class Choices(BaseModel, frozen=True):
+    """How often the program chooses as the model does."""
+
+    kind: str
+    """The `value` of an integer, a classifier's `top class`, or a row's `largest element`."""
+    same: int
+    total: int
+
+
 class OutputError(BaseModel, frozen=True):
     """How near one output came to its reference, as signal-to-noise ratios in dB."""
 
@@ -100,6 +109,39 @@ class OutputError(BaseModel, frozen=True):
     sample: str = ""
     agreement: float | None = None
     """The share of equal integers or, for what looks like logits, of equal top classes."""
+    choices: Choices | None = None
+    """The counts behind `agreement`."""
+    is_mean: bool = False
+    """Whether `db` is that of the mean noise, and not of the worst sample."""
+
+    @property
+    def margin(self) -> float:
+        return self.db - self.required_db
+
+
+class Excused(BaseModel, frozen=True):
+    """The elements of an output, over all samples, that were not held to the floor."""
+
+    output: str
+    reason: str
+    count: int
+    total: int
+    method: str = "forward"
+
+
+class HeldOut(BaseModel, frozen=True):
+    """The score on samples that neither calibration nor the search for precisions saw."""
+
+    samples: int
+    db: float
+    """The mean of the output that does worst."""
+    db_margin: float | None = None
+    """Half the width of its 95% confidence interval."""
+    choices: Choices | None = None
+    score: float | None = None
+    """The mean of the user's metric."""
+    score_margin: float | None = None
+    method: str = "forward"
 
 
 class Layer(BaseModel, frozen=True):
@@ -187,6 +229,17 @@ class Verification(BaseModel, frozen=True):
     metrics: tuple[MetricScore, ...] = ()
     call_ms: dict[str, float] = {}
     """By method, the quickest call as a runner measured it."""
+    domain: tuple[str, ...] = ()
+    """The sizes, positions, streams and values that were checked beyond the user's samples."""
+    excused: tuple[Excused, ...] = ()
+    is_fitted: bool = False
+    """Whether ranges or precisions were chosen on the samples, so that `held_out` is the grade."""
+    held_out: tuple[HeldOut, ...] = ()
+
+    @property
+    def deciding(self) -> OutputError | None:
+        """The output that came nearest to its limit."""
+        return min(self.outputs, key=lambda output: output.margin, default=None)
 
     @property
     def db(self) -> float | None:
@@ -264,6 +317,11 @@ class Report(BaseModel, frozen=True):
     def ok(self) -> bool:
         """Whether no crash and no wrong result stands."""
         return not any(finding.stands and finding.effect.is_alarm for finding in self.findings)
+
+    @property
+    def verified(self) -> bool:
+        """Whether the program was executed and compared. `ok` says how that ended."""
+        return bool(self.verification and self.verification.executed)
 
     def save_baseline(self, path: str | os.PathLike[str]) -> None:
         """Write the findings as accepted ones, for `against`."""

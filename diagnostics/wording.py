@@ -8,11 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fxmend.diagnostics.finding import Finding, Source, Status
-from fxmend.diagnostics.report import (
-    Placement,
-    Report,
-    Verification,
-)
+from fxmend.diagnostics.report import Placement, Report
 
 _OUTCOMES = {
     Status.REPAIRED: "repaired",
@@ -108,31 +104,6 @@ def verdict(report: Report) -> str:
     return "ok" if report.ok else "failed"
 
 
-def headline(report: Report) -> tuple[str, list[str]]:
-    """Whether it is right, and in a line or two the evidence, the delegation and the size."""
-    verification, placement = report.verification, report.placement
-    if verification and verification.executed:
-        worst = [f"{decibels(verification.db)} at worst"] if verification.db is not None else []
-        on = [f"on {counted(verification.samples, 'sample')}"] * bool(verification.samples)
-        word = "right" if report.ok else "wrong"
-        lines = ["; ".join(filter(None, (" ".join((*worst, *on)), verification.how)))]
-        if report.command == "diagnose":
-            word = "fine as it is" if report.ok else "fails as it is"
-            lines = [f"as fxmend lowers it: {lines[0]}"]
-    elif verification:
-        word, lines = "not verified" if report.ok else "fails", [verification.how]
-    elif report.command in ("lower", "verify"):
-        word, lines = "no program", [tally(report)]
-    else:
-        word = "no failure foreseen" if report.ok else "will fail"
-        lines = ["by the rules alone; nothing was executed"]
-    if placement:
-        lines.append(
-            delegation(placement)[0] + (f"; {size(report.app.size)}" if report.app else "")
-        )
-    return word, lines
-
-
 def delegation(placement: Placement) -> list[str]:
     """The shares that are delegated, and what the program's file holds."""
     shares = f"{percent(placement.operator_share)} of operators"
@@ -148,23 +119,6 @@ def delegation(placement: Placement) -> list[str]:
     lines = [f"{shares} delegated, in {partitions}" if is_surveyed else partitions]
     if placement.cpu_kernels:
         lines.append(f"CPU kernels in the program: {times(placement.cpu_kernels)}")
-    return lines
-
-
-def evidence(verification: Verification) -> list[str]:
-    """What the program was held against, and the user's own measures."""
-    lines = []
-    if verification.samples:
-        simulated = verification.samples - verification.executed_samples
-        rest = f", of which {simulated:,} only on the simulated graph" if simulated else ""
-        lines.append(
-            f"against {verification.reference}, on {counted(verification.samples, 'sample')}{rest}"
-        )
-    lines += [of_method(f"a call takes {ms:.4g} ms", m) for m, ms in verification.call_ms.items()]
-    for metric in verification.metrics:
-        name = of_method(metric.name, metric.method)
-        low = "" if metric.score >= metric.floor else " (too low)"
-        lines.append(f"{name}: {metric.score:.4g}{low}, with a floor of {metric.floor:g}")
     return lines
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fxmend.diagnostics import InputError, Report
 from fxmend.diagnostics.wording import counted
 from fxmend.lowering.failure import Failure
+from fxmend.lowering.verification.policy import floors_of
 from fxmend.runtime.compare import sqnr
 
 _SAME_DB = 50.0
@@ -90,7 +91,8 @@ def _agreeing(conversation: Conversation, report: Report) -> Tensor:
     """Say of each token whether the model would choose it, or nearly."""
     logits, numbers = conversation.logits, report.target.numbers
     measured = report.verification.db if report.verification else None
-    db = numbers.good_db if measured is None else min(measured, numbers.good_db)
+    good = floors_of(numbers).good
+    db = good if measured is None else min(measured, good)
     error = logits.clamp(min=-1e4).std(-1) * 10 ** (-db / 20)
     choices = min(_QUANTIZED_CHOICES if numbers.quantized else 1, logits.shape[-1])
     best = logits.topk(choices).values

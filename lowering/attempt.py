@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +19,19 @@ from fxmend.lowering.quantization.blocks import torchao_operators
 from fxmend.lowering.quantization.pt2e import quantize
 from fxmend.lowering.quantization.ranges import Ranges
 from fxmend.lowering.quantization.sensitivity import without_rounding
+from fxmend.lowering.scenarios.samples import (
+    Answers,
+    GraphSession,
+    Samples,
+    answers,
+    has_state,
+    scenarios,
+    simulated,
+    work_of,
+)
 from fxmend.lowering.verification.comparison import Comparison
-from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers, has_state
-from fxmend.lowering.verification.verdict import Limits, Verdict
+from fxmend.lowering.verification.policy import Limits
+from fxmend.lowering.verification.verdict import Verdict
 from fxmend.lowering.worker import wire
 from fxmend.lowering.worker.client import retried, submit
 from fxmend.lowering.worker.operators import FindMissing, custom_operators
@@ -32,19 +42,23 @@ from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute
 from fxmend.passes.graph.functional import as_given, open_draft
 from fxmend.passes.graph.tensors import bytes_of
-from fxmend.runtime.by_name import NamedSession
-from fxmend.runtime.codes import FloatSession
+from fxmend.runtime.by_name import NamedSession, to_model_order, to_program_order
+from fxmend.runtime.codes import FloatSession, from_codes, to_codes
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Executor, Session
 
 # Weights of 4 bits may lose nearly all, and are then given more.
 _UNRELATED_4_BIT_DB = -3.0
+_EMULATED_WORK, _NATIVE_WORK, _WORK_FOR_A_NODE = 6 * 10**8, 6 * 10**10, 5000
+# Each call of a runner is a file for each input and output.
+_FEWEST_CALLS, _MOST_RUNNER_CALLS = 4, 256
 
 
 @dataclass(frozen=True)
 class Result:
     """A method that lowered. `answers` is empty where it was not executed."""
 
+    draft: Draft
     packed: wire.Packed
     compiled: Compiled
     survey: Survey
@@ -88,14 +102,44 @@ class Attempt:
             limits = Limits.of(draft, self.target, self.tolerance)
             good = max(limits.least, min(limits.good, self.graph_db))
             fine = limits.fine and not self.options.stock
-            limits = dataclasses.replace(limits, good=good, fine=fine)
+            limits = dataclasses.replace(limits, good=good, fine=fine, bounds_excuses=fine)
             verdict = Comparison(draft, samples, limits, rounding=self.target).judge(given)
         if verdict.failure and not (takes_loss and verdict.failure.kind == "precision"):
             raise verdict.failure
-        return Result(packed, compiled, compiled.surveys[self.method], given, verdict, self.options)
+        survey = compiled.surveys[self.method]
+        return Result(draft, packed, compiled, survey, given, verdict, self.options)
 
     def execute(self, buffer: bytes, draft: Draft, samples: Samples) -> Answers:
         return retried(lambda: answers(self.open(buffer, draft), samples, self.method))
+
+    def execute_long_runs(self, buffer: bytes, draft: Draft, samples: Samples) -> Answers:
+        """As `execute`, for samples with a lead. A runner gets all calls of a scenario at once."""
+        methods, found = {each.name: each for each in read_pte(buffer).methods}, []
+
+        def coded(call: tuple[str, Sequence[Any]]) -> tuple[str, list[Any]]:
+            name, inputs = call
+            ordered = to_program_order(inputs, self.names.get(name, Names()), methods[name])
+            return name, to_codes(ordered, methods[name])
+
+        def decoded(results: list[Any]) -> list[Any]:
+            method, names = methods[self.method], self.names.get(self.method, Names())
+            return to_model_order(from_codes(results, method), names, method)
+
+        for scenario in scenarios(samples, has_state(draft)):
+            calls, compared = [], []
+            for sample in scenario:
+                calls += [*sample.lead, (self.method, sample.inputs)]
+                compared.append(len(calls) - 1)
+            results = self.executor.run(buffer, list(map(coded, calls)), self.seconds(draft))
+            found += [decoded(results[place]) for place in compared]
+        return found
+
+    def executable_calls(self, draft: Draft) -> int:
+        """How many calls of a long run the executor makes in about half a minute."""
+        is_slow = self.target.capabilities.is_emulated
+        work = work_of(draft) + _WORK_FOR_A_NODE * len(draft.operations)
+        calls = (_EMULATED_WORK if is_slow else _NATIVE_WORK) // max(1, work)
+        return max(_FEWEST_CALLS, min(calls, _MOST_RUNNER_CALLS) if self.device else calls)
 
     def open(self, buffer: bytes, draft: Draft) -> Session:
         session = self.executor.open(buffer, self.seconds(draft), has_state(draft))
@@ -113,18 +157,18 @@ class Attempt:
 
         With `other_ranges`, outliers are left out if the backend's way keeps them, and else kept.
         """
-        backend, samples, stock = backend_of(self.target), draft.model.samples, self.options.stock
+        backend, runs, stock = backend_of(self.target), draft.model.runs, self.options.stock
         if self.target.numbers.block:
             torchao_operators()
         if self.quantizer is not None:
             program = wire.unpack(self._pack(draft, "quantize"))
             # The user's quantizer may not pickle, and its imports are already made here.
             with _as_failure():
-                program, ranges = quantize(program, self.quantizer, samples, self.ranges)
+                program, ranges = quantize(program, self.quantizer, runs, self.ranges)
         elif stock or backend.needs_pt2e(draft, self.target):
             packed, clips = self._pack(draft, "quantize"), backend.clips != other_ranges
-            job = Quantize(packed, self.target, samples, stock, clips, self.ranges)
-            packed, ranges = submit(job, self.seconds(draft) * len(samples))
+            job = Quantize(packed, self.target, runs, stock, clips, self.ranges)
+            packed, ranges = submit(job, self.seconds(draft) * len(draft.model.samples))
             program = wire.unpack(packed)
         else:
             program, ranges = draft.finish(), {}
@@ -142,13 +186,13 @@ class Attempt:
         Without `rounds` the activations are left exact, so what fails is no matter of their bits.
         """
         quantized = self.quantize(draft)
-        limits = Limits.of(draft, self.target)
+        limits = dataclasses.replace(Limits.of(draft, self.target), bounds_excuses=False)
         if self.target.numbers.weight_bits == 4:
-            limits = Limits(limits.good, _UNRELATED_4_BIT_DB)
+            limits = dataclasses.replace(limits, least=_UNRELATED_4_BIT_DB)
         comparison = Comparison(draft, samples, limits)
         with _as_failure():
             step = compute if rounds else without_rounding
-            given = answers(GraphSession(quantized, step=step), samples)
+            given = list(simulated(GraphSession(quantized, step=step), samples))
         if failure := comparison.judge(given, "quantize").failure:
             raise failure
         return quantized

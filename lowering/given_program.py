@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from fxmend.diagnostics import Effect, InputError, Report, Status, Target
-from fxmend.diagnostics.report import Placement, Verification, joined
+from fxmend.diagnostics import Effect, Finding, InputError, Report, Status, Target
+from fxmend.diagnostics.report import Assumption, Layer, Placement, Verification, joined
 from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.layers.trace import Tracer
+from fxmend.lowering.methods.buckets import Buckets, BucketSession, peers_of
+from fxmend.lowering.methods.matching import inputs_of, matched
+from fxmend.lowering.methods.state import State
 from fxmend.lowering.recovery import findings
+from fxmend.lowering.report.shipping import with_needs
+from fxmend.lowering.report.verification import combined, excuse_notes, verification_of
+from fxmend.lowering.scenarios.samples import Origin, Samples, answers, executed, scenarios
 from fxmend.lowering.settings import Settings
-from fxmend.lowering.shipping import with_needs
-from fxmend.lowering.state import State
-from fxmend.lowering.verification.samples import Samples, each_answer, scenarios
-from fxmend.lowering.verification.summary import combined, verification_of
-from fxmend.lowering.verification.unseen import integer_probes, padded_inputs
-from fxmend.lowering.verification.verdict import Limits, Readings, Verdict
+from fxmend.lowering.stages.prepare import declaration_of
+from fxmend.lowering.verification.policy import Limits
+from fxmend.lowering.verification.verdict import Readings, Verdict
 from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.checking.findings import outline
 from fxmend.passes.graph.capture import Model
@@ -27,7 +30,7 @@ from fxmend.passes.graph.qdq import is_quantized
 from fxmend.runtime.by_name import to_program_order
 from fxmend.runtime.codes import to_codes
 from fxmend.runtime.pte.contents import Method, ProgramFile
-from fxmend.runtime.session import check_fit
+from fxmend.runtime.session import Session, check_fit
 
 _WAY_OUT = (
     "`fxmend lower` makes a program that is checked, and mended where it fails. If this one is"
@@ -48,108 +51,128 @@ def target_of(file: ProgramFile) -> Target:
 
 
 def verify_program(
-    models: Mapping[str, Model], buffer: bytes, file: ProgramFile, settings: Settings
+    given: Mapping[str, Model],
+    buffer: bytes,
+    file: ProgramFile,
+    settings: Settings,
+    has_dynamic_shapes: bool,
 ) -> Report:
+    models, buckets = matched(given, file, has_dynamic_shapes)
     attempt = Attempt(
         settings.target,
         device=settings.device,
         tolerance=settings.tolerance,
         timeout=settings.timeout,
+        names={name: model.names for name, model in models.items()},
     )
-    in_file = {method.name: method for method in file.methods}
-    if list(models) == ["forward"] and len(in_file) == 1:
-        models = dict.fromkeys(in_file, models["forward"])
-    if missing := [name for name in models if name not in in_file]:
-        raise InputError(f"The program has no method {missing[0]!r}. It has {', '.join(in_file)}.")
-    attempt = dataclasses.replace(attempt, names={name: m.names for name, m in models.items()})
-    state = State(models)
-    reports = {
-        name: _verify(
-            state, buffer, in_file[name], dataclasses.replace(attempt, method=name), settings
-        )
-        for name in models
-    }
-    if name := state.unshared_in(file):
+    if why_not := attempt.executor.why_not:
+        raise InputError(f"The program cannot be executed: {why_not}.")
+    state, in_file = State(models, peers_of(buckets)), {each.name: each for each in file.methods}
+    smallest = {each.names[each.sizes[0]]: each for each in buckets}
+    reports = {}
+    for name in models:
+        check = _Check(state, buffer, in_file[name], replace(attempt, method=name), settings)
+        reports[name] = check.report(smallest.get(name))
+    if buffer_name := state.unshared_in(file):
         failure = Failure(
-            "lower", "mismatch", f"the methods share {name}, and the program's do not"
+            "lower", "mismatch", f"the methods share {buffer_name}, and the program's do not"
         )
         found = (findings.met(None, failure, status=Status.FOUND, help=_SHARE_IT),)
         first, report = next(iter(reports.items()))
         reports[first] = report.model_copy(update={"findings": (*report.findings, *found)})
     parts = {name: report.verification for name, report in reports.items() if report.verification}
-    update = {"verification": combined(parts), "placement": Placement(**file.calls)}
+    update = {"verification": combined(parts, buckets), "placement": Placement(**file.calls)}
     return with_needs(joined(reports).model_copy(update=update), file, settings.app_qnn)
 
 
-def _verify(
-    state: State, buffer: bytes, method: Method, attempt: Attempt, settings: Settings
-) -> Report:
-    draft, target = state.drafts[method.name], attempt.target
-    executor = attempt.executor
-    if executor.why_not:
-        raise InputError(f"The program cannot be executed: {executor.why_not}.")
-    if any(map(is_random, draft.operations)):
-        raise InputError(
-            "The model draws random numbers. Call model.eval(), or pass them as inputs."
+class _Check:
+    """One method of the program against its model, over the same domain as in `lower`."""
+
+    def __init__(
+        self, state: State, buffer: bytes, method: Method, attempt: Attempt, settings: Settings
+    ) -> None:
+        self.state, self.buffer, self.attempt, self.settings = state, buffer, attempt, settings
+        self.name, self.draft = method.name, (draft := state.drafts[method.name])
+        if any(map(is_random, draft.operations)):
+            raise InputError(
+                "The model draws random numbers. Call model.eval(), or pass them as inputs."
+            )
+        for inputs in draft.model.validation:
+            check_fit(to_codes(to_program_order(inputs, draft.model.names, method), method), method)
+        if attempt.target.quantized and not draft.analysis(is_quantized):
+            limits = Limits.of_quantizing(attempt.target, attempt.tolerance)
+        else:
+            limits = Limits.of(draft, attempt.target, attempt.tolerance)
+        largest = [value.shape for value in inputs_of(method, draft.model)]
+        declaration = replace(declaration_of(state, attempt, calibrates=False), largest=largest)
+        limits = replace(limits, metric=settings.metric)
+        self.verifier = Verifier(draft, declaration.model, declaration.scenarios(), limits)
+        # A runner takes each input at one size.
+        skipped = (Origin.STREAM, Origin.SIZES) if attempt.device else (Origin.STREAM,)
+        self.samples = [s for s in self.verifier.samples if s.origin not in skipped]
+
+    def report(self, buckets: Buckets | None) -> Report:
+        verifier, settings = self.verifier, self.settings
+        assumptions, notes = list(verifier.declared.coverage.assumptions), list(verifier.notes)
+        readings: Readings = {}
+        try:
+            readings = verifier.read(self.samples, executed(self._open(), self.samples, self.name))
+            verdict = self._with_later_calls(readings, buckets)
+        except Failure as crash:
+            verdict = Verdict(failure=crash)
+        else:
+            assumptions += self._probed()
+        layers = []
+        if settings.layers and readings:
+            before, samples = self.state.before[self.name], _up_to_the_fault(verifier, readings)
+            tracer = Tracer(self.draft, self.attempt, settings.pipeline, before, samples)
+            trace = tracer.trace(self.buffer, bool(verdict.failure))
+            layers, notes = trace.layers, [*notes, trace.note]
+        found = [self._finding(verdict.failure, layers)] if verdict.failure else []
+        executor = self.attempt.executor
+        where = executor.description, {self.name: executor.milliseconds(self.buffer, self.name)}
+        checked = verification_of(verifier, verdict, verdict.outputs, self.samples, *where)
+        if found and found[0].effect is Effect.CRASH:
+            checked = Verification(executed=False, how=f"not executed: {verdict.failure}")
+        return Report(
+            command="verify",
+            target=self.attempt.target,
+            findings=tuple(found),
+            notes=(*notes, *excuse_notes(verdict)),
+            layers=tuple(layers),
+            verification=checked,
+            assumptions=tuple(assumptions),
+            graph=outline(self.draft),
         )
-    for inputs in draft.model.validation:
-        check_fit(to_codes(to_program_order(inputs, draft.model.names, method), method), method)
-    draft.model = dataclasses.replace(draft.model, padded=padded_inputs(draft))
-    is_lossy = target.quantized and not draft.analysis(is_quantized)
-    limits = (
-        Limits.of_quantizing(target, attempt.tolerance)
-        if is_lossy
-        else Limits.of(draft, target, attempt.tolerance)
-    )
-    verifier = Verifier(
-        draft, dataclasses.replace(limits, metric=settings.metric), calibrates=False
-    )
-    samples = [sample for sample in verifier.samples if not sample.probes]
-    assumptions = []
-    readings: Readings = {}
-    try:
-        session = state.primed(method.name, attempt.open(buffer, draft))
-        readings = verifier.read(samples, each_answer(session, samples, method.name))
-        verdict = verifier.verdict(readings)
-    except Failure as crash:
-        verdict = Verdict(failure=crash)
-    else:
-        padded = [dataclasses.replace(s, fresh=True) for s in verifier.samples if s.probes]
-        probes = [*padded, *integer_probes(draft, large=not target.quantized)]
-        probes *= not state.before[method.name]
-        assumptions = list(
-            verifier.failed(probes, functools.partial(attempt.execute, buffer, draft))
-        )
-    found, layers, notes = [], [], list(verifier.notes)
-    if settings.layers and readings:
-        tracer = Tracer(
-            draft,
-            attempt,
-            settings.pipeline,
-            state.before[method.name],
-            _up_to_the_fault(verifier, readings),
-        )
-        trace = tracer.trace(buffer, bool(verdict.failure))
-        layers, notes = trace.layers, [*notes, trace.note]
-    if failure := verdict.failure:
+
+    def _open(self) -> Session:
+        return self.state.primed(self.name, self.attempt.open(self.buffer, self.draft))
+
+    def _with_later_calls(self, readings: Readings, buckets: Buckets | None) -> Verdict:
+        verifier = self.verifier
+        if (verdict := verifier.verdict(readings)).failure:
+            return verdict
+        late = self.state.from_the_start(self.name, verifier.long_runs)
+        given = self.attempt.execute_long_runs(self.buffer, self.draft, late)
+        readings = {**readings, **verifier.read(verifier.long_runs, given)}
+        if buckets and (padded := buckets.padded_verifier(verifier)):
+            session = BucketSession(self._open(), {buckets.method: buckets})
+            given = answers(session, padded.samples, buckets.method)
+            readings = {**readings, **padded.read(padded.samples, given)}
+        return verifier.verdict(readings)
+
+    def _probed(self) -> list[Assumption]:
+        if self.state.before[self.name]:
+            return []
+        execute = functools.partial(self.attempt.execute, self.buffer, self.draft)
+        return [p.assumption for p in self.verifier.failed_probes(execute) if p.assumption]
+
+    def _finding(self, failure: Failure, layers: Sequence[Layer]) -> Finding:
         first = next((layer.node for layer in layers if layer.departs), None)
-        node = next((node for node in draft.operations if node.name == first), None)
-        way_out = _WAY_OUT + _ASK_WHERE * (failure.is_wrong_result and not settings.layers)
-        found.append(findings.met(node, failure, status=Status.FOUND, help=way_out))
-    where = executor.description, {method.name: executor.milliseconds(buffer, method.name)}
-    checked = verification_of(verifier, verdict, verdict.outputs, samples, *where)
-    if failure and found[0].effect is Effect.CRASH:
-        checked = Verification(executed=False, how=f"not executed: {failure}")
-    return Report(
-        command="verify",
-        target=target,
-        findings=tuple(found),
-        notes=(*notes, *verdict.notes),
-        layers=tuple(layers),
-        verification=checked,
-        assumptions=tuple(assumptions),
-        graph=outline(draft),
-    )
+        node = next((node for node in self.draft.operations if node.name == first), None)
+        may_ask = failure.is_wrong_result and not self.settings.layers
+        way_out = _WAY_OUT + _ASK_WHERE if may_ask else _WAY_OUT
+        return findings.met(node, failure, status=Status.FOUND, help=way_out)
 
 
 def _up_to_the_fault(verifier: Verifier, readings: Readings) -> Samples:

@@ -34,6 +34,7 @@ from fxmend.lowering.worker.client import Job
 from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.survey import Survey, survey
 from fxmend.passes.graph.contiguous import make_contiguous
+from fxmend.passes.graph.domain import Run
 from fxmend.runtime.pte.overlap import with_equal_weights_once
 from fxmend.runtime.session import native_runtime
 
@@ -49,16 +50,14 @@ class Quantize:
     stage: ClassVar[Stage] = "quantize"
     program: wire.Packed
     target: Target
-    samples: Sequence[Sequence[Any]]
+    runs: Sequence[Run]
     stock: bool = False
     clips: bool = False
     ranges: Ranges = field(default_factory=dict)
 
     def run(self) -> tuple[wire.Packed, Ranges]:
         quantizer = backend_of(self.target).quantizer(self.target, self.stock, self.clips)
-        program, ranges = quantize(
-            wire.received(self.program), quantizer, self.samples, self.ranges
-        )
+        program, ranges = quantize(wire.received(self.program), quantizer, self.runs, self.ranges)
         return wire.dump(program, self.program.shelf), ranges
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -50,35 +49,3 @@ def distance(one: Tensor, other: Tensor) -> Tensor:
     apart = one - other if one.is_complex() else one.double() - other.double()
     same = (one == other) | (one.isnan() & other.isnan())
     return torch.where(same, 0.0, apart.abs().double().nan_to_num(math.inf, math.inf))
-
-
-def fills_of(tensor: Tensor) -> Tensor:
-    """Where a tensor holds values such as a mask's -1e4, which are far off from all others."""
-    size = tensor.detach().abs().float().nan_to_num(0, math.inf)
-    if size.numel() and size.max() >= 64:
-        octaves = size.log2().floor().clamp(-20, 20).long()
-        present = (torch.bincount(octaves.flatten() + 20).nonzero().flatten() - 20).tolist()
-        for below, above in itertools.pairwise(present):
-            if above >= 6 and above - below > 4:
-                far = size[octaves == above]
-                repeats = len(far) > 1 and far.min() >= 0.98 * far.max()
-                if repeats or (above >= 13 and above - below > 8 and below > -20):
-                    return octaves >= above
-    return torch.zeros(tensor.shape, dtype=torch.bool)
-
-
-def spread_of(tensor: Tensor) -> float:
-    """About the standard deviation of a float tensor, which fills and outliers do not set."""
-    values = tensor[tensor.isfinite() & ~fills_of(tensor)].double()
-    centre = values.median() if len(values) >= 8 else 0
-    return 1.25 * (values - centre).abs().mean().item() if len(values) else 0.0
-
-
-def ratio_of_fills(want: Tensor, got: Tensor, fills: Tensor) -> float:
-    """The ratio at `fills` alone."""
-    if not fills.any():
-        return EQUAL_DB
-    # A fill that no narrow format holds stands for minus infinity, and any that masks will do.
-    least = 8 * want.masked_fill(fills, 0).min().item()
-    masks = (want <= -_FP16_MAX) & (got <= min(-200, least))
-    return sqnr(want[fills & ~masks], got[fills & ~masks])

@@ -61,7 +61,7 @@ Ignore = Annotated[
 ]
 FailOn = Annotated[
     list[str] | None,
-    Option(metavar="EFFECTS", help="Exit 1 on these too, such as cpu-fallback or device-risk."),
+    Option(metavar="EFFECTS", help="Exit 1 on these too, such as cpu-fallback or unverified."),
 ]
 ReportFormat = Annotated[
     Format | None,

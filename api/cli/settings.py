@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import tomli
 import typer
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic_core import PydanticCustomError
 
 from fxmend.cli.options import split
 from fxmend.diagnostics import Effect, FxmendError, InputError, Report, Status
@@ -15,10 +16,19 @@ from fxmend.diagnostics import Effect, FxmendError, InputError, Report, Status
 _LEFT_BY = {Status.MOVED_TO_CPU: Effect.CPU_FALLBACK, Status.KEPT_IN_FLOAT: Effect.STAYS_FLOAT}
 
 
+def _known(name: object) -> object:
+    known = [*(effect.value for effect in Effect), "unverified"]
+    if name not in known:
+        raise PydanticCustomError("unknown", "Choose from {known}", {"known": ", ".join(known)})
+    return name
+
+
 class Settings(BaseModel, frozen=True, extra="forbid"):
     select: list[str] | None = None
     ignore: list[str] = []
-    fail_on: list[Effect] = Field([], alias="fail-on")
+    fail_on: list[Annotated[Effect | Literal["unverified"], BeforeValidator(_known)]] = Field(
+        [], alias="fail-on"
+    )
 
     @classmethod
     def gather(
@@ -48,7 +58,8 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
         met = {effect for report in reports for effect in _effects_left(report)}
         if any(effect and effect.is_alarm for effect in met):
             raise typer.Exit(1)
-        if refused := [effect.value for effect in self.fail_on if effect in met]:
+        shown = {*met, *("unverified" for report in reports if not report.verified)}
+        if refused := [str(each) for each in self.fail_on if each in shown]:
             raise FxmendError(f"fail-on refuses what the report shows: {', '.join(refused)}.")
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import jinja2
 
-from fxmend.diagnostics import wording
+from fxmend.diagnostics import headline, wording
 from fxmend.diagnostics.render import tables
 from fxmend.diagnostics.render.outline import outline
 from fxmend.diagnostics.report import Report
@@ -42,6 +42,7 @@ def _template() -> jinja2.Template:
     )
     environment.globals.update(
         wording=wording,
+        headline=headline,
         tables=tables,
         asset=_asset,
         drawing=_drawing,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from fxmend.diagnostics import wording
+from fxmend.diagnostics import headline, wording
 from fxmend.diagnostics.finding import Finding
 from fxmend.diagnostics.render import tables
 from fxmend.diagnostics.report import Placement, Report
@@ -32,7 +32,7 @@ def styled(reports: Sequence[Report]) -> Text:
 
 
 def _blocks(report: Report) -> Iterator[list[Text]]:
-    word, (evidence, *size) = wording.headline(report)
+    word, (evidence, *size) = headline.headline(report)
     colour = "bold green" if report.ok else "bold red"
     yield [_headed(word, evidence, colour), *(Text(f"  {line}") for line in size)]
     for finding in report.findings:
@@ -45,7 +45,7 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
         yield list(_placement(report.placement))
     if (verification := report.verification) is not None:
         rows = tables.output_rows(report, verification)
-        against = (Text(f"  {inert(line)}") for line in wording.evidence(verification))
+        against = (Text(f"  {inert(line)}") for line in headline.evidence(verification))
         yield [_headed("verification", verification.how), *against, *_table(rows)]
     if report.layers:
         yield [

@@ -37,7 +37,7 @@ class Xnnpack(Backend):
     def quantizer(self, target: Target, stock: bool, clips: bool = True) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
-        from fxmend.lowering.quantization.observers import RangeWithHeadroom
+        from fxmend.lowering.quantization.observers import RangeWithHeadroom, RangeWithoutOutliers
 
         numbers, made = target.numbers, xnnpack.XNNPACKQuantizer()
         most = 7 if stock and numbers.weight_bits == 4 else 127
@@ -46,10 +46,13 @@ class Xnnpack(Backend):
         )
         if numbers.dynamic and not stock:
             made.set_filter_function(lambda node: family_of(node.target) is not aten.linear)
-        elif not (stock or clips):
-            observer = RangeWithHeadroom.with_args(eps=2**-16)
+        elif not stock:
+            observer = (RangeWithoutOutliers if clips else RangeWithHeadroom).with_args(eps=2**-16)
             spec = dataclasses.replace(config.input_activation, observer_or_fake_quant_ctr=observer)
             config = dataclasses.replace(config, input_activation=spec, output_activation=spec)
+        if not stock:
+            # PT2E folds batch norms away first, and these patterns cost twelve exports each time.
+            made.SUPPORTED_PATTERNS = [p for p in made.SUPPORTED_PATTERNS if "_bn" not in p.name]
         return made.set_global(config)
 
 

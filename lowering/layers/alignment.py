@@ -20,6 +20,7 @@ from fxmend.diagnostics.capabilities import Precision
 from fxmend.diagnostics.report import Layer
 from fxmend.lowering.layers.dump import Inside
 from fxmend.lowering.layers.pool import Candidate, Pool
+from fxmend.lowering.verification.policy import floors_of
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute, constants
 from fxmend.passes.graph.ops import aten, op_name
@@ -52,7 +53,7 @@ class _Alignment:
         self, draft: Draft, model: dict[Node, Any], inside: Inside, numbers: Precision
     ) -> None:
         self.model, self.values, self.pool = model, dict(model), Pool(inside.tensors)
-        self.good, self.least = numbers.good_db, numbers.least_db
+        self.good, self.least, _ = floors_of(numbers)
         self.nodes = [node for node in draft.operations if node not in draft.analysis(constants)]
         outputs: Any = draft.output.args[0]
         self.outputs = dict(zip(outputs[::-1], inside.results[::-1], strict=False))

@@ -18,8 +18,8 @@ from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.layers.alignment import aligned, values_of_call
 from fxmend.lowering.layers.dump import Dump, Inside
-from fxmend.lowering.repairing import repaired
-from fxmend.lowering.verification.samples import Samples
+from fxmend.lowering.scenarios.samples import Samples
+from fxmend.lowering.stages.repair import repaired
 from fxmend.lowering.worker.client import submit
 from fxmend.passes.checking.pipeline import Pipeline
 from fxmend.passes.graph.draft import Draft

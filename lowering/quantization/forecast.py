@@ -15,9 +15,9 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.finding import grouped
 from fxmend.diagnostics.report import Unchecked
 from fxmend.lowering.quantization.sensitivity import costs_of, shown_at
+from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.verification.comparison import Comparison
-from fxmend.lowering.verification.samples import Sample
-from fxmend.lowering.verification.verdict import Limits
+from fxmend.lowering.verification.policy import Limits
 from fxmend.passes.checking.findings import finding_at
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.draft import Draft

@@ -24,7 +24,7 @@ from fxmend.lowering.quantization.sensitivity import (
     shown_at,
 )
 from fxmend.lowering.recovery.clock import Clock
-from fxmend.lowering.verification.samples import scenarios
+from fxmend.lowering.scenarios.samples import scenarios
 from fxmend.lowering.verification.verdict import Readings, Verdict
 from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.graph.draft import Draft
@@ -40,7 +40,7 @@ _ROUNDS, _RANKED_SAMPLES = 10, 3
 # Above the floor, in dB: the goal, and what a tensor must not hold a result under by itself.
 _GOAL_DB, _AIM_DB = 5.0, 15.0
 # The bytes that lifts may add for the floor, the goal and the aim: so many, or such a share.
-_FOR_FLOOR, _FOR_GOAL, _FOR_AIM = (2**18, 0.5), (2**17, 0.1), (2**14, 0.02)
+_FOR_FLOOR, _FOR_GOAL, _FOR_AIM = (2**18, 1.0), (2**17, 0.1), (2**14, 0.02)
 _WEIGHTED = CONVOLUTIONS | ops("linear embedding")
 _WHY = "its rounding costs too much at the outputs"
 
@@ -69,6 +69,8 @@ class Mix:
     verdict: Verdict
     lifts: tuple[Lift, ...] = ()
     why_not_better: str = ""
+    held_out: Readings = field(default_factory=dict)
+    """These are in neither `readings` nor `verdict`, so that they steer nothing."""
 
     @property
     def level(self) -> float:
@@ -106,8 +108,10 @@ class Lifter:
             mark_precisions(draft, precisions_of(lifts, self.target))
             quantized = self.quantize(draft, self.other_ranges)
         readings = self.verifier.simulate(quantized)
-        verdict = self.verifier.verdict(readings, "quantize", probes=True)
-        return Mix(quantized, readings, verdict, lifts)
+        fitted = {sample: reading for sample, reading in readings.items() if not sample.held_out}
+        held_out = {sample: reading for sample, reading in readings.items() if sample.held_out}
+        verdict = self.verifier.verdict(fitted, "quantize")
+        return Mix(quantized, fitted, verdict, lifts, held_out=held_out)
 
     def with_best_ranges(self, mix: Mix) -> Mix:
         """Outliers are the signal in some models, and in others they only waste the codes."""
@@ -207,7 +211,7 @@ class Lifter:
     def _costs(self, mix: Mix) -> Costs:
         """On the worst samples, scaled up where they lose more than the first order foresees."""
         verifier, total = self.verifier, Costs()
-        typical = (sample for sample in verifier.samples if sample.typical)
+        typical = (sample for sample in mix.readings if sample.typical)
         worst = sorted(typical, key=lambda sample: mix.readings[sample].db)[:_RANKED_SAMPLES]
         for scenario in scenarios(verifier.samples, verifier.with_state):
             for sample in filter(scenario.__contains__, worst):

@@ -2,31 +2,66 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch import Tensor
-from torchao.quantization.pt2e import MinMaxObserver, UniformQuantizationObserverBase
+from torchao.quantization.pt2e import (
+    HistogramObserver,
+    MinMaxObserver,
+    UniformQuantizationObserverBase,
+)
 
 _WIDE_HEADROOM, _HEADROOM, _ENOUGH_VALUES = 2.0, 1.25, 2048
+# The extremes of fewer values than this say less of later ones than their spread does.
+_FEW_VALUES, _VALUES_FOR_A_SIGN, _MOST_HEADROOM = 256, 32, 8.0
+# One normal value in 2,000 lies so many standard deviations above the mean.
+_DEVIATIONS = 3.3
 
 
 class Headroom(UniformQuantizationObserverBase):
     """Adds some room to an observer's extremes, where that is free or few values were seen."""
 
-    seen, is_whole = 0, True
+    seen, total, squares, is_whole = 0, 0.0, 0.0, True
 
     def forward(self, value: Tensor) -> Tensor:
         self.seen += value.numel()
         # Masks and pixels have no larger values, and would no longer fall on codes.
         self.is_whole = self.is_whole and bool((value == value.round()).all())
+        if self.seen < _FEW_VALUES:
+            self.total += value.double().sum().item()
+            self.squares += value.double().square().sum().item()
         return super().forward(value)
 
     def calculate_qparams(self) -> Any:
         is_wide = self.quant_max - self.quant_min > 255
         factor = _WIDE_HEADROOM if is_wide else _HEADROOM if self.seen < _ENOUGH_VALUES else 1.0
         factor = 1.0 if self.is_whole else factor
-        return self._calculate_qparams(self.min_val * factor, self.max_val * factor)
+        low, high = self.min_val * factor, self.max_val * factor
+        if 1 < self.seen < _FEW_VALUES and not self.is_whole and math.isfinite(self.squares):
+            least, most = self._prediction_interval(_WIDE_HEADROOM if is_wide else 1.0)
+            low, high = low.clamp(max=least), high.clamp(min=most)
+        return self._calculate_qparams(low, high)
+
+    def _prediction_interval(self, factor: float) -> tuple[float, float]:
+        """Where a further value will lie, by Student's t. A ReLU's values keep their sign."""
+        count, freedom, z = self.seen, self.seen - 1, _DEVIATIONS
+        t = z * (1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2))
+        mean, low, high = self.total / count, float(self.min_val), float(self.max_val)
+        variance = max(0.0, self.squares - count * mean**2) / freedom
+        reach = factor * t * math.sqrt(variance * (1 + 1 / count))
+        reach = min(reach, _MOST_HEADROOM * max(-low, high))
+        keeps_sign = low == 0 or (low > 0 and count >= _VALUES_FOR_A_SIGN)
+        return 0.0 if keeps_sign else mean - reach, mean + reach
 
 
 class RangeWithHeadroom(Headroom, MinMaxObserver):
     """The backends' default is a moving average, which forgets all but the first sample's range."""
+
+
+class RangeWithoutOutliers(Headroom, HistogramObserver):
+    """A histogram tells outliers only among many values. Few get headroom instead."""
+
+    def calculate_qparams(self) -> Any:
+        chooser = Headroom if self.seen < _ENOUGH_VALUES else HistogramObserver
+        return chooser.calculate_qparams(self)

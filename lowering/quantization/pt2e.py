@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_map_only
 
 from fxmend.lowering.quantization.ranges import Ranges, settle_ranges
 from fxmend.lowering.worker.wire import dynamic_shapes_of, inherit_marks, input_values
+from fxmend.passes.graph.domain import Run
 from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.tensors import dense_like, example_shape, is_static
+from fxmend.passes.graph.tensors import dense_like, example_shape, is_static, tensors_in
 
 
 def quantize(
-    program: ExportedProgram, quantizer: Any, samples: Sequence[Sequence[Any]], given: Ranges
+    program: ExportedProgram, quantizer: Any, runs: Sequence[Run], given: Ranges
 ) -> tuple[ExportedProgram, Ranges]:
     """Nodes with `Mark.FLOAT` are kept out of annotation. `given` ranges are taken as they are."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -38,19 +39,31 @@ def quantize(
 
     quantizer.transform_for_annotation = transform_and_exclude
     prepared = prepare_pt2e(program.module(check_guards=False), quantizer)
-    state = {name: prepared.get_buffer(name).clone() for name in _own_buffers(program, prepared)}
-    with torch.no_grad():
-        for sample in samples:
-            prepared(*tree_map_only(Tensor, torch.clone, sample))
-        for name, value in state.items():
-            prepared.get_buffer(name).copy_(value)
+    _calibrate(prepared, _own_buffers(program, prepared), runs)
     ranges = settle_ranges(prepared, given)
     converted = convert_pt2e(prepared)
     # Tracing takes a dynamic dimension of size 1 for a fixed one.
-    example = tuple(map(_at_example_size, samples[0], input_values(program)))
+    example = tuple(map(_at_example_size, runs[0].calls[0], input_values(program)))
     return torch.export.export(
         converted, example, dynamic_shapes=dynamic_shapes_of(program)
     ), ranges
+
+
+def _calibrate(prepared: GraphModule, buffers: set[str], runs: Sequence[Run]) -> None:
+    first = {name: prepared.get_buffer(name).clone() for name in buffers}
+    if not all(
+        t.isfinite().all() for run in runs for t in tensors_in([run.calls, dict(run.state)])
+    ):
+        # A NaN that nothing reads later may still pass a quantized tensor, and is no range.
+        for node in prepared.graph.find_nodes(op="call_module"):
+            observer = prepared.get_submodule(str(node.target))
+            observer.register_forward_pre_hook(lambda _, given: given[0].nan_to_num(0, 0, 0))
+    with torch.no_grad():
+        for run in (*runs, Run(())):
+            for name, value in first.items():
+                prepared.get_buffer(name).copy_(run.state.get(name, value))
+            for inputs in run.calls:
+                prepared(*tree_map_only(Tensor, torch.clone, inputs))
 
 
 def _at_example_size(value: Any, fake: Any) -> Any:

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from fxmend.lowering.scenarios.samples import Samples
+from fxmend.lowering.verification.fills import spread_of
 from fxmend.lowering.verification.gauge import Gauge
-from fxmend.lowering.verification.samples import Samples
 from fxmend.lowering.verification.ties import decisions_of
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft
 from fxmend.passes.graph.evaluate import Runner, compute, constant_value, constants
@@ -29,7 +30,6 @@ from fxmend.passes.graph.qdq import (
     readers_of,
 )
 from fxmend.passes.graph.tensors import is_float, is_float_tensor
-from fxmend.runtime.compare import spread_of
 
 _PROJECTIONS = 3
 
@@ -51,6 +51,7 @@ def without_rounding(node: Node, values: Mapping[Node, Any]) -> Any:
 def costs_of(floats: Draft, quantized: Draft, scenario: Samples, gauges: list[Gauge]) -> Costs:
     """On the last sample of `scenario`. `gauges` measure the results."""
     runner = Runner(quantized)
+    runner.start_from(scenario[0].state)
     for sample in scenario[:-1]:
         runner(sample.inputs)
     tape = runner.step = _Tape(floats, quantized)

@@ -23,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_structure
 
-from fxmend.lowering.verification.samples import GraphSession, Samples, answers
+from fxmend.lowering.scenarios.samples import GraphSession, Samples, simulated
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, written_placeholders
 from fxmend.passes.graph.evaluate import compute, constants, data_operands
@@ -58,7 +58,7 @@ class Cutter:
             return value
 
         first = next(node for node in draft.graph.nodes if node.op != "get_attr")
-        answers(GraphSession(draft, record), samples)
+        list(simulated(GraphSession(draft, record), samples))
 
     def cut(self, units: Collection[Node]) -> tuple[Draft, Samples] | None:
         """The piece and its samples; None where it has no result to compare."""

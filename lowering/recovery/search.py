@@ -19,7 +19,7 @@ from fxmend.lowering.recovery.fixes import FINER, Fix, forms, is_coarse, last_re
 from fxmend.lowering.recovery.locate import around, near_suspect, shrink
 from fxmend.lowering.recovery.minimize import minimize
 from fxmend.lowering.replay import misfit, require_known
-from fxmend.lowering.verification.samples import Sample, Samples
+from fxmend.lowering.scenarios.samples import Sample, Samples
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.engine import Engine
 from fxmend.passes.checking.rule import Rule

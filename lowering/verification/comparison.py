@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,37 +16,29 @@ from torch.utils._pytree import tree_map_only, tree_unflatten
 from fxmend.diagnostics import InputError, Target
 from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.failure import Stage
-from fxmend.lowering.verification.gauge import Gauge, Ratio
-from fxmend.lowering.verification.noise import noisy_runs
-from fxmend.lowering.verification.samples import (
+from fxmend.lowering.scenarios.samples import (
     Answers,
     GraphSession,
+    Origin,
     Sample,
     Samples,
+    Simulation,
     has_state,
     scenarios,
+    simulated,
 )
-from fxmend.lowering.verification.ties import (
-    behind_decisions,
-    nudged_runs,
-    within_reach,
-    without_ties,
-)
-from fxmend.lowering.verification.verdict import (
-    Limits,
-    Reading,
-    Readings,
-    Result,
-    Verdict,
-    verdict_of,
-)
+from fxmend.lowering.verification import policy
+from fxmend.lowering.verification.excuses import Answer
+from fxmend.lowering.verification.gauge import Gauge, Ratio
+from fxmend.lowering.verification.noise import noisy_runs, within_reach
+from fxmend.lowering.verification.policy import Excuse, Limits
+from fxmend.lowering.verification.ties import behind_decisions, decisions_made, nudged_runs
+from fxmend.lowering.verification.verdict import Reading, Readings, Result, Verdict, verdict_of
 from fxmend.passes.graph.draft import Draft, written_placeholders
-from fxmend.passes.graph.qdq import Encoding, is_dq, is_q, operand_of
 from fxmend.passes.graph.tensors import bytes_of, describe
 from fxmend.runtime.compare import UNRELATED_DB, is_discrete, sqnr
-from fxmend.runtime.session import Session
 
-_KEPT_BYTES, _USUAL_SAMPLES, _RUNS_FOR_EACH = 2**28, 32, 16
+_KEPT_BYTES, _USUAL_SAMPLES = 2**28, 32
 
 
 class Comparison:
@@ -60,7 +53,7 @@ class Comparison:
         draft: Draft,
         samples: Samples,
         limits: Limits,
-        reference: Session | None = None,
+        reference: Simulation | None = None,
         rounding: Target | None = None,
     ) -> None:
         self.draft, self.samples, self.limits, self.rounding = draft, samples, limits, rounding
@@ -69,26 +62,31 @@ class Comparison:
         outputs: Any = draft.output.args[0]
         self.results = {f"input {node.name}": node for node in written}
         self.results |= {f"output {place}": node for place, node in enumerate(outputs)}
-        self._scenarios = {s: each for each in scenarios(samples, has_state(draft)) for s in each}
+        self._places = {
+            sample: (scenario, place)
+            for scenario in scenarios(samples, has_state(draft))
+            for place, sample in enumerate(scenario)
+        }
         # Answers that do not fit the memory set aside for them are computed again.
         size = sum(bytes_of(node) for node in self.results.values() if isinstance(node, Node))
         kept = max(2, _KEPT_BYTES // max(1, size))
         self._expected = functools.lru_cache(kept)(self._answers)
-        few = functools.lru_cache(max(2, kept // _RUNS_FOR_EACH))
+        few = functools.lru_cache(max(2, kept // policy.TIE_RUNS))
         self._nudged = few(functools.partial(nudged_runs, draft))
-        self._noisy = few(self._noisy_runs)
+        self._noisy = few(functools.partial(noisy_runs, draft))
         self._usual = min(kept, _USUAL_SAMPLES)
 
     def expected(self, sample: Sample) -> list[Any]:
-        scenario = self._scenario(sample)
-        return self._expected(scenario)[scenario.index(sample)]
+        scenario, place = self._place_of(sample)
+        return self._expected(scenario)[place]
 
     @functools.cached_property
     def gauges(self) -> list[Gauge]:
         typical = [sample for sample in self.samples if sample.typical] or self.samples
+        typical = [sample for sample in typical if sample.origin is Origin.USER] or typical
         usual = [self.expected(s) for s in typical[:: math.ceil(len(typical) / self._usual)]]
         return [
-            Gauge(node, [wants[place] for wants in usual], self.limits.fine)
+            Gauge(node, [wants[place] for wants in usual], self.limits)
             for place, node in enumerate(self.results.values())
         ]
 
@@ -100,17 +98,13 @@ class Comparison:
         """`given` may be an iterator, so that no more than one answer is held at a time."""
         return {s: self._reading(s, got) for s, got in zip(samples, given, strict=True)}
 
-    def _scenario(self, sample: Sample) -> tuple[Sample, ...]:
-        return self._scenarios.get(sample, (sample,))
+    def _place_of(self, sample: Sample) -> tuple[tuple[Sample, ...], int]:
+        return self._places.get(sample, ((sample,), 0))
 
     def _answers(self, scenario: tuple[Sample, ...]) -> Answers:
-        if has_state(self.draft):
+        if not scenario[0].state:
             self.reference.reset()
-        return [self.reference.call("", sample.inputs) for sample in scenario]
-
-    def _noisy_runs(self, scenario: tuple[Sample, ...]) -> list[Answers]:
-        assert self.rounding
-        return noisy_runs(self.draft, scenario, self.rounding.capabilities.floats.float_bits == 16)
+        return list(simulated(self.reference, scenario))
 
     def _reading(self, sample: Sample, given: list[Any]) -> Reading:
         wants = self.expected(sample)
@@ -132,38 +126,61 @@ class Comparison:
                 yield Result(name, Ratio(sqnr(want, got)))
 
     def _result(self, sample: Sample, place: int, name: str, want: Tensor, got: Tensor) -> Result:
+        """Each excuse is tried only while the answer falls short without it."""
         limits, gauge, node = self.limits, self.gauges[place], self.results[name]
-        scenario = self._scenario(sample)
+        scenario, call = self._place_of(sample)
 
-        def picked(runs: list[Answers]) -> list[Tensor]:
-            return [run[scenario.index(sample)][place] for run in runs]
-
-        def tied(level: float) -> list[Tensor]:
+        def nudged(level: float) -> list[Tensor]:
             may_tie = node in self.draft.analysis(behind_decisions)
-            return picked(self._nudged(scenario, level)) if may_tie else []
+            return [run[call][place] for run in self._nudged(scenario, level)] if may_tie else []
 
-        if want.is_floating_point():
-            # Where the model itself has no number, any will do; the CPU does not saturate.
-            got = torch.where(want.isnan(), want, _saturated(got, node))
-        agreement, steady, ratio = gauge.agreement(want, got), got, gauge.worst(want, got)
+        def noisy(half: bool) -> list[Tensor]:
+            return [run[call][place] for run in self._noisy(scenario, half)]
+
         enough = limits.good if self.rounding else limits.least
-        falls_short = ratio.score < limits.least
-        for level in dict.fromkeys((limits.good, limits.least)):
-            if ratio.score >= enough:
-                return Result(name, ratio, agreement=agreement, is_tipped=falls_short)
-            ratio = gauge.worst(want, steady := without_ties(want, got, tied(level)))
-        if self.rounding:
-            is_half = self.rounding.numbers.float_bits == 16
-            rounded = within_reach(want, got, picked(self._noisy(scenario)), tail=is_half)
-            rounded |= without_ties(want, got, tied(limits.good)) == want
-            if gauge.worst(want, torch.where(rounded, want, got)).score < min(limits.good, 60):
-                if ratio.score >= enough:  # only by ties that rounding does not reach
-                    ratio, steady = gauge.worst(want, got), got
-                within = f" in {ratio.where}" if ratio.where else ""
-                what = f"is wrong ({_figure(want, got, steady, ratio)}){within}"
-                return Result(name, ratio, what, True, agreement)
-        is_tipped = falls_short and ratio.score >= limits.least
-        return Result(name, ratio, _figure(want, got, steady, ratio), False, agreement, is_tipped)
+        answer = plain = Answer(gauge, want, got).with_format_limits(node, enough)
+        if answer.ratio.score < enough:
+            answer = plain = answer.without_residue(lambda: noisy(False))
+        may_tie = is_discrete(want) or not limits.is_given
+        for level in dict.fromkeys((limits.good, limits.least)) if may_tie else ():
+            if answer.ratio.score < enough:
+                answer = plain.without_ties(nudged(level), Excuse.NEAR_TIE)
+        if answer.excused.get(Excuse.NEAR_TIE, 0) > limits.changed_share * want.numel():
+            answer = answer.with_exact_ties(plain, nudged(policy.EXACT_TIE_DB))
+        is_wrong = False
+        if self.rounding and plain.ratio.score < enough:
+            is_wrong = self._is_beyond_rounding(plain, noisy, nudged(limits.good))
+        if is_wrong and answer.ratio.score >= enough:
+            # It passes only by ties that rounding does not reach.
+            answer = plain
+        elif plain.ratio.score >= limits.least and not is_wrong:
+            answer = plain
+        figure = answer.figure
+        if is_wrong:
+            figure = f"is wrong ({figure})" + (answer.ratio.where and f" in {answer.ratio.where}")
+        return Result(
+            name,
+            answer.ratio,
+            figure,
+            is_wrong,
+            choices=gauge.choices(want, got),
+            is_classifier=gauge.is_classifier,
+            excused=answer.excused,
+            elements=want.numel(),
+            decisions=min(want.numel(), self.draft.analysis(decisions_made) or want.numel()),
+        )
+
+    def _is_beyond_rounding(self, answer: Answer, noisy: Any, nudged: list[Tensor]) -> bool:
+        """Whether an error stays when all that rounding and its near-ties explain is taken away."""
+        assert self.rounding
+        answer, good = answer.without_ties(nudged, Excuse.NEAR_TIE), self.limits.good
+        if answer.ratio.score >= good:
+            return False
+        runs = noisy(self.rounding.capabilities.floats.float_bits == 16)
+        has_tail = self.rounding.numbers.float_bits == 16
+        explained = within_reach(answer.want, answer.got, runs, has_tail)
+        rest = replace(answer, got=torch.where(explained, answer.want, answer.got))
+        return rest.ratio.score < min(good, policy.EXPLAINED_DB)
 
     def _score(self, wants: list[Any], given: list[Any]) -> float:
         assert self.limits.metric
@@ -177,18 +194,3 @@ class Comparison:
                 f"The metric raised {summarize(error)}\nIt gets the model's outputs and then the"
                 " program's, each as the model returns them, and gives one number."
             ) from error
-
-
-def _figure(want: Tensor, got: Tensor, steady: Tensor, ratio: Ratio) -> str:
-    differ = f"{int((want != steady).sum())} of {want.numel()} differ"
-    has_nan = bool((want.isfinite() & ~got.isfinite()).any())
-    figure = differ if is_discrete(want) else f"{ratio.db:.1f} dB"
-    return figure + (", with NaN or infinity" if has_nan else "")
-
-
-def _saturated(got: Tensor, result: Any) -> Tensor:
-    if isinstance(result, Node) and is_dq(result) and is_q(operand_of(result)):
-        encoding = Encoding.of(result)
-        if encoding.is_plain:
-            return got.clamp(*encoding.range)
-    return got

@@ -4,30 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxmend.lowering.verification.regions import class_axis_of, parts_of, saturates
+from fxmend.lowering.verification import policy, regions
+from fxmend.lowering.verification.choices import Tally, equal_integers, top_classes
+from fxmend.lowering.verification.fills import fills_of, worst_fill_error
+from fxmend.lowering.verification.policy import Limits
 from fxmend.passes.graph.marks import origin_of
-from fxmend.runtime.compare import (
-    EQUAL_DB,
-    UNRELATED_DB,
-    fills_of,
-    is_discrete,
-    ratio_of_fills,
-    sqnr,
-)
+from fxmend.runtime.compare import EQUAL_DB, UNRELATED_DB, is_discrete
 
-# So few values may all lie near zero by chance, and are then measured by their usual size.
-_FEW, _RAREST = 16, 64
-# Beyond so many classes a result is logits, whose common offset changes no probability.
-_VOCABULARY = 8192
-_QUIETEST_SAMPLE_DB, _QUIETEST_BAND_DB, _ROUNDING_DB = 50, 80, 100
-_FIRST_BAND_DB, _BAND_DB, _CLEAR_GAP_DB = 15, 10, 30
+_LEAST_POWER = 1e-200
 
 
 @dataclass(frozen=True)
@@ -37,6 +28,12 @@ class Ratio:
     """The region, or nothing for the whole."""
     slack: float = 0.0
     """How far the region may lie below the limit of the whole."""
+
+    @classmethod
+    def of_noise(cls, share: float, where: str = "", slack: float = 0.0) -> Ratio:
+        """From the noise's share of the signal's power."""
+        db = -10 * math.log10(share) if share else EQUAL_DB
+        return cls(round(min(EQUAL_DB, max(UNRELATED_DB, db)), 1), where, slack)
 
     @property
     def score(self) -> float:
@@ -71,57 +68,83 @@ class _View:
 
 
 class Gauge:
-    """For one result, of which `wants` are some usual values. Without `fine` it has no regions."""
+    """Measures one result, of which `wants` are some usual values."""
 
-    def __init__(self, result: Any, wants: Sequence[Any], fine: bool) -> None:
-        self.views = [_View(torch.tensor(1), [""])]
+    def __init__(self, result: Any, wants: Sequence[Any], limits: Limits) -> None:
+        self.limits, self.views = limits, [_View(torch.tensor(1), [""])]
         self.class_axis: int | None = None
+        self.is_classifier, self.by_ratio = False, torch.tensor(False)
         usual = [_split(w) for w in wants if isinstance(w, Tensor) and w.is_floating_point()]
-        if fine and usual and isinstance(result, Node) and usual[0][0].numel() > 1:
-            self.class_axis = class_axis_of(result)
-            self.views += self._regions(result, usual)
-            if self.class_axis is not None and usual[0][0].shape[self.class_axis] > _VOCABULARY:
-                self.views[0] = _View(torch.tensor(1), [""], slack=10)
+        if limits.fine and usual and isinstance(result, Node):
+            labels, sources = regions.parts_of(result)
+            if any(values.numel() > 1 for values, _ in usual):
+                self.class_axis = regions.class_axis_of(result)
+                self.views += self._regions(labels, sources, usual)
+            has_bands = any(view.slack == policy.BAND_SLACK_DB for view in self.views)
+            for number, source in enumerate(sources):
+                part = torch.cat([values[kept & (labels == number)] for values, kept in usual])
+                if _spans_decades(source, part, has_bands):
+                    self.by_ratio = self.by_ratio | (labels == number)
+            classes = 0 if self.class_axis is None else usual[0][0].shape[self.class_axis]
+            self.is_classifier = 0 < classes <= policy.VOCABULARY and regions.is_head(result)
+            if classes > policy.VOCABULARY and not limits.is_given:
+                self.views[0] = replace(self.views[0], slack=policy.VOCABULARY_SLACK_DB)
         self.usual = [_usual_power(view, usual) for view in self.views]
 
-    def worst(self, want: Tensor, got: Tensor) -> Ratio:
+    def worst(self, want: Tensor, got: Tensor, resolution: float = 0.0) -> Ratio:
+        """The ratio that lies nearest to its limit. No value counts as below `resolution`."""
         if is_discrete(want):
             return Ratio(EQUAL_DB if torch.equal(want, got) else UNRELATED_DB)
         if want.is_complex():
-            return Ratio(sqnr(want, got))
+            want, got = torch.view_as_real(want.resolve_conj()), torch.view_as_real(got)
         values, kept = _split(want)
         error = torch.where(kept, got.double() - values, 0.0)
-        if not error.isfinite().all():
+        if not error.isfinite().all() or not torch.equal(want.isnan(), got.isnan()):
             return Ratio(UNRELATED_DB)
-        ratios = [Ratio(ratio_of_fills(want, got, ~kept), "its fill values")]
-        for view, signal in self._signals(values, kept):
+        fill_error = worst_fill_error(want, got, ~kept & ~want.isnan())
+        ratios = [Ratio.of_noise(min(fill_error, 1e50) ** 2, "its fill values")]
+        for view, signal in self._signals(values, kept, resolution):
             # Along classes, an error that all share changes no choice.
             own = view.centred(error, kept) if view.centre == (self.class_axis,) else error
             share, place = (view.sums(own.square()) / signal).max(0)
-            db = -10 * math.log10(share) if share else EQUAL_DB
-            db = round(min(EQUAL_DB, max(UNRELATED_DB, db)), 1)
-            ratios.append(Ratio(db, view.names[int(place)], view.slack))
+            ratios.append(Ratio.of_noise(float(share), view.names[int(place)], view.slack))
+        if self.by_ratio.any() and (relative := kept & self.by_ratio).any():
+            errors = (error / _sizes(values))[relative].abs()
+            share = errors.kthvalue(math.ceil(policy.RATIO_SHARE * len(errors))).values.square()
+            ratios.append(Ratio.of_noise(float(share), "its values by ratio", self._ratio_slack))
+        if self.limits.is_given:
+            # A region that has slack shows only where it fails, so no figure is below a tolerance.
+            ratios = [r for r in ratios if not r.slack or r.score < self.limits.least]
         return min(ratios, key=lambda ratio: (ratio.score, ratio.where))
 
-    def agreement(self, want: Tensor, got: Tensor) -> float | None:
-        """The share of equal integers, or of rows with the same top class."""
-        if self.class_axis is not None:
-            want, got = want.argmax(self.class_axis), got.argmax(self.class_axis)
-        return (want == got).double().mean().item() if is_discrete(want) and want.numel() else None
+    def choices(self, want: Tensor, got: Tensor) -> Tally | None:
+        """The equal integers, or the rows with the same top class."""
+        if self.class_axis is not None and want.numel():
+            return top_classes(want, got, self.class_axis, _split(want)[1], self.is_classifier)
+        return equal_integers(want, got) if is_discrete(want) and want.numel() else None
 
     def projection(self, want: Tensor, generator: torch.Generator) -> Tensor:
         """Random weights. An error times these, summed and squared, is about its share of noise."""
         values, kept = _split(want)
         total = torch.zeros_like(values)
-        for view, signal in self._signals(values, kept):
+        for view, signal in self._signals(values, kept, 0.0 if values.any() else policy.TINY):
             weight = (signal * len(signal) * 10 ** (view.slack / 10)).rsqrt()
             weights = torch.cat([weight.new_zeros(1), weight])[view.labels]
             total += view.centred(
                 torch.randn(want.shape, generator=generator) * kept * weights, kept
             )
+        if self.by_ratio.any():
+            weights = 10 ** (-self._ratio_slack / 20) / _sizes(values) / want.numel() ** 0.5
+            total += torch.randn(want.shape, generator=generator) * (kept & self.by_ratio) * weights
         return (total / math.sqrt(2) ** (len(self.views) > 1)).to(want.dtype)
 
-    def _signals(self, values: Tensor, kept: Tensor) -> Iterator[tuple[_View, Tensor]]:
+    @property
+    def _ratio_slack(self) -> float:
+        return 0.0 if self.limits.is_given else min(0.0, self.limits.least - policy.RATIO_DB)
+
+    def _signals(
+        self, values: Tensor, kept: Tensor, resolution: float
+    ) -> Iterator[tuple[_View, Tensor]]:
         """The energy that each region's noise is held against; infinite where it holds nothing."""
         whole = values.square().sum() / kept.sum().clamp_min(1)
         for view, usual in zip(self.views, self.usual, strict=True):
@@ -129,23 +152,26 @@ class Gauge:
                 continue
             count = view.sums(kept)
             power = view.sums(view.centred(values, kept).square()) / count.clamp_min(1)
-            least = torch.where(count < _FEW, usual, _below(usual, _QUIETEST_SAMPLE_DB))
-            power = power.maximum(least)
-            is_rounding = (power <= _below(whole, _ROUNDING_DB)) & (power <= 1e-12)
-            power = power.maximum(_below(whole, view.depth)).clamp_min(1e-12)
-            is_empty = (is_rounding & (view is not self.views[0])) | (count == 0)
+            quietest = _below(usual, policy.QUIETEST_SAMPLE_DB)
+            power = power.maximum(torch.where(count < policy.FEW_VALUES, usual, quietest))
+            is_blank = (power <= _below(whole, policy.RESIDUE_DB)) & (power <= resolution**2)
+            power = power.maximum(_below(whole, view.depth)).clamp_min(resolution**2 + _LEAST_POWER)
+            is_empty = (is_blank & (view is not self.views[0])) | (count == 0)
             yield view, torch.where(is_empty, math.inf, power * count)
 
-    def _regions(self, result: Node, usual: list[tuple[Tensor, Tensor]]) -> Iterator[_View]:
-        labels, sources = parts_of(result)
+    def _regions(
+        self, labels: Tensor, sources: list[Node], usual: list[tuple[Tensor, Tensor]]
+    ) -> Iterator[_View]:
         if len(sources) > 1:
             yield _View(labels + 1, [f"the part from {origin_of(node)}" for node in sources])
-        shape, one = usual[0][0].shape, torch.tensor(1)
+        shape, one = max((values.shape for values, _ in usual), key=math.prod), torch.tensor(1)
         if self.class_axis is not None:
-            yield _View(one, ["the differences between classes"], 0, (self.class_axis,), 25)
-        elif shape.numel() >= _FEW:
-            yield _View(one, ["the differences from its mean"], 10, tuple(range(len(shape))), 30)
-        is_graded = ~torch.tensor(list(map(saturates, sources)))[labels]
+            name = "the differences between classes"
+            yield _View(one, [name], 0, (self.class_axis,), policy.DEEPEST_CLASSES_DB)
+        elif shape.numel() >= policy.FEW_VALUES:
+            name, axes = "the differences from its mean", tuple(range(len(shape)))
+            yield _View(one, [name], policy.MEAN_SLACK_DB, axes, policy.DEEPEST_MEAN_DB)
+        is_graded = ~torch.tensor(list(map(regions.saturates, sources)))[labels]
         for axis in (axis for axis, size in enumerate(shape) if size > 1):
             alike = [(v, kept & is_graded) for v, kept in usual if v.shape[axis] == shape[axis]]
             if (bands := _bands(alike, axis)).any():
@@ -153,7 +179,8 @@ class Gauge:
                     f"{_listed(bands == band)} of axis {axis}" for band in range(1, bands.max() + 1)
                 ]
                 along = bands.view([-1 if a == axis else 1 for a in range(len(shape))])
-                yield _View(along * is_graded, names, 5, depth=_QUIETEST_BAND_DB)
+                slack, depth = policy.BAND_SLACK_DB, policy.DEEPEST_BAND_DB
+                yield _View(along * is_graded, names, slack, depth=depth)
 
 
 def _split(want: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,6 +191,24 @@ def _split(want: Tensor) -> tuple[Tensor, Tensor]:
 
 def _below(power: Tensor, db: float) -> Tensor:
     return power * 10 ** (-db / 10)
+
+
+def _sizes(values: Tensor) -> Tensor:
+    return values.abs().clamp_min(policy.SMALLEST_RATIO * float(values.abs().max()) + 1e-100)
+
+
+def _spans_decades(source: Node, values: Tensor, has_bands: bool) -> bool:
+    """Whether the values are a positive quantity, such as a depth, whose small ones count too."""
+    # An exponential or a quotient that stays within 1 is a probability, spelt out.
+    if len(values) < 2 or values.min() <= 0 or 0.01 < values.max() <= 1:
+        return False
+    tenth = len(values) // 10
+    span = values.kthvalue(len(values) - tenth).values / values.kthvalue(tenth + 1).values
+    if regions.is_power(source):
+        return bool(span >= policy.DECADES_OF_POWERS)
+    # Columns of different sizes are measured as bands.
+    is_plain = not (has_bands or regions.is_switched(source))
+    return is_plain and len(values) >= policy.VALUES_FOR_DECADES and bool(span >= policy.DECADES)
 
 
 def _usual_power(view: _View, usual: list[tuple[Tensor, Tensor]]) -> Tensor:
@@ -188,16 +233,14 @@ def _bands(usual: list[tuple[Tensor, Tensor]], axis: int) -> Tensor:
     count = torch.stack([along(kept) for _, kept in usual]).sum(0)
     energy = torch.stack([along(values.square() * kept) for values, kept in usual]).sum(0)
     depth = 10 * (energy.sum() / count.sum() / (energy / count)).log10().nan_to_num(0, 99)
-    is_small = (depth > _FIRST_BAND_DB) & (depth < _ROUNDING_DB)
-    if count.max() < _FEW // 2 and is_small.any():
-        # Of a few values some are small by chance, but not many, and not so far from the rest.
-        ordered = depth[depth < _ROUNDING_DB].sort().values
+    is_small = (depth > policy.QUIET_BAND_DB) & (depth < policy.RESIDUE_DB)
+    if count.max() < policy.FEW_VALUES // 2 and is_small.any():
+        ordered = depth[depth < policy.RESIDUE_DB].sort().values
         gap, place = ordered.diff(prepend=ordered[:1]).max(0)
         is_small &= depth >= ordered[place]
-        is_small &= (gap >= _CLEAR_GAP_DB) & (4 * is_small.sum() >= len(depth))
-    # An embedding has a few quiet channels, which are no output of their own.
-    is_small &= _RAREST * is_small.sum() >= len(depth)
-    return torch.where(is_small, (depth - _FIRST_BAND_DB) // _BAND_DB + 1, 0).long()
+        is_small &= (gap >= policy.CLEAR_GAP_DB) & (4 * is_small.sum() >= len(depth))
+    is_small &= policy.RAREST_BAND * is_small.sum() >= len(depth)
+    return torch.where(is_small, (depth - policy.QUIET_BAND_DB) // policy.BAND_DB + 1, 0).long()
 
 
 def _listed(chosen: Tensor) -> str:

@@ -12,16 +12,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
+from fxmend.lowering.scenarios.samples import Answers, GraphSession, Samples, simulated
+from fxmend.lowering.verification import policy
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import MOVES, family_of, op_name, ops
 from fxmend.passes.graph.qdq import Encoding, behind_qdq, is_dq, is_q
+from fxmend.runtime.compare import distance, is_discrete
 
-_RUNS = 6
-# The NPU's softmax, norms and activations lose about two bits more than a rounded exact result.
-_FP16_ERROR = 4 * torch.finfo(torch.float16).eps
-_FP32_ERROR = 1e-6
 # Fused into a product, these are so coarse that a small result is off by as much as one near 1.
 _APPROXIMATED = ops("sigmoid tanh gelu silu gru gru_cell lstm lstm_cell rnn_tanh rnn_tanh_cell")
 
@@ -29,11 +27,26 @@ _APPROXIMATED = ops("sigmoid tanh gelu silu gru gru_cell lstm lstm_cell rnn_tanh
 def noisy_runs(draft: Draft, samples: Samples, half: bool) -> list[Answers]:
     """The first run only rounds."""
     generator, runs = torch.Generator().manual_seed(0), []
-    for number in range(_RUNS):
+    for number in range(policy.NOISY_RUNS):
         noise = _Noise(draft, half, generator, strength=min(number, 1))
         with contextlib.suppress(IndexError, RuntimeError):  # the noise moved an index out of range
-            runs.append(answers(GraphSession(draft, noise), samples))
+            runs.append(list(simulated(GraphSession(draft, noise), samples)))
     return runs
+
+
+def within_reach(want: Tensor, got: Tensor, others: list[Tensor], tail: bool = False) -> Tensor:
+    """Which elements are off by no more than some other run moves them.
+
+    With `tail`, a few may lie further out.
+    """
+    reach = torch.zeros(want.shape, dtype=torch.float64)
+    for other in others:
+        reach = reach.maximum(distance(want, other)) if other.shape == want.shape else reach
+    if is_discrete(want):
+        return reach > 0  # between two indices there is no near and far
+    off = distance(want, got)
+    near, far = off <= policy.REACH * reach, off <= policy.TAIL_REACH * reach
+    return far if tail and (far & ~near).sum() <= policy.TAIL_SHARE * near.sum() else near
 
 
 def rounding_to_fp16(draft: Draft) -> Callable[[Node, Any], Any]:
@@ -63,7 +76,7 @@ class _Noise:
         if not value.is_floating_point():
             return value
         if not self.half and value.element_size() > 2:
-            return value * (1 + self._like(value) * _FP32_ERROR)
+            return value * (1 + self._like(value) * policy.FP32_ERROR)
         if any(map(is_dq, node.users)):
             return value  # the scales of a weight
         rounded = value.half().to(value.dtype)
@@ -71,12 +84,13 @@ class _Noise:
             return rounded
         maker = node.all_input_nodes[0] if node.target is operator.getitem else node
         size = rounded.abs().clamp_min(float(family_of(maker.target) in _APPROXIMATED))
-        noisy = (rounded + size.nan_to_num(0, 0) * self._like(value) * _FP16_ERROR).to(value.dtype)
+        error = size.nan_to_num(0, 0) * self._like(value) * policy.FP16_ERROR
+        noisy = (rounded + error).to(value.dtype)
         # Counts and masks are exact in any format.
         return torch.where((rounded == value) & (value == value.round()), rounded, noisy)
 
     def _codes(self, codes: Tensor, encoding: Encoding) -> Tensor:
-        steps = 1 if encoding.quant_max - encoding.quant_min < 256 else 16
+        steps = policy.CODES_IN_16_BITS if encoding.is_wide else 1
         moved = codes.float() + (self._like(codes) * steps).round()
         return moved.clamp(encoding.quant_min, encoding.quant_max).to(codes.dtype)
 

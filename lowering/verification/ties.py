@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxmend.lowering.verification.samples import Answers, GraphSession, Samples, answers
+from fxmend.lowering.scenarios.samples import Answers, GraphSession, Samples, simulated
+from fxmend.lowering.verification import policy
+from fxmend.lowering.verification.fills import spread_of
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.evaluate import (
     compute,
@@ -22,10 +25,11 @@ from fxmend.passes.graph.evaluate import (
 )
 from fxmend.passes.graph.ops import family_of, op_name, ops
 from fxmend.passes.graph.qdq import is_blockwise, is_qdq
-from fxmend.passes.graph.tensors import is_float, tensors_of
-from fxmend.runtime.compare import distance, is_discrete, spread_of
+from fxmend.passes.graph.tensors import example_shape, is_float, tensors_of
+from fxmend.runtime.compare import is_discrete
 
-_RUNS = 16
+# The runs of a long stream are fewer, so that they make about so many calls in all.
+_CALLS = 4096
 _STEPS = ops("floor ceil round trunc frac sign sgn floor_divide remainder fmod")
 _THRESHOLDS = ops("threshold hardshrink heaviside")
 _ORDERINGS = ops("argmax argmin max min topk sort argsort max_pool2d_with_indices")
@@ -64,14 +68,21 @@ def nudged_runs(draft: Draft, samples: Samples, db: float) -> list[Answers]:
         return compute(node, values)
 
     runs: list[Answers] = []
-    for _ in range(_RUNS if decisions else 0):
+    calls = sum(1 + len(sample.lead) for sample in samples if not sample.state) or 1
+    for _ in range(min(policy.TIE_RUNS, max(4, _CALLS // calls)) if decisions else 0):
         with contextlib.suppress(IndexError, RuntimeError):  # an index moved out of range
-            runs.append(answers(GraphSession(draft, step=step), samples))
+            runs.append(list(simulated(GraphSession(draft, step=step), samples)))
     return runs
 
 
 def decisions_of(draft: Draft) -> set[Node]:
     return set(filter(_decides, draft.operations)) - draft.analysis(constants)
+
+
+def decisions_made(draft: Draft) -> int:
+    """How many elements the largest decision has. One that tips may change many later values."""
+    tensors = (tensor for node in draft.analysis(decisions_of) for tensor in tensors_of(node))
+    return max((math.prod(example_shape(tensor)) for tensor in tensors), default=0)
 
 
 def behind_decisions(draft: Draft) -> set[Node]:
@@ -100,33 +111,3 @@ def _decides(node: Node) -> bool:
 def _is_dynamic_quantization(node: Node) -> bool:
     source = node.all_input_nodes[0] if node.target is operator.getitem else node
     return is_blockwise(source) or op_name(source).startswith("choose_qparams")
-
-
-def within_reach(want: Tensor, got: Tensor, others: list[Tensor], tail: bool = False) -> Tensor:
-    """Which elements are off by no more than some other run moves them.
-
-    So few runs understate some elements' spread. With `tail`, a twentieth may lie further out.
-    """
-    reach = torch.zeros(want.shape, dtype=torch.float64)
-    for other in others:
-        reach = reach.maximum(distance(want, other)) if other.shape == want.shape else reach
-    if is_discrete(want):
-        return reach > 0  # between two indices there is no near and far
-    off = distance(want, got)
-    near, far = off <= 2 * reach, off <= 6 * reach
-    return far if tail and 20 * (far & ~near).sum() <= near.sum() else near
-
-
-def without_ties(want: Tensor, got: Tensor, nudged: list[Tensor]) -> Tensor:
-    """`got` with the model's values where it differs at a near-tie."""
-    nudged = [other for other in nudged if other.shape == want.shape]
-    if not nudged:
-        return got
-    tied = within_reach(want, got, nudged)
-    if is_discrete(want):
-        differs, usual = got != want, max(int((other != want).sum()) for other in nudged)
-        if differs.sum() > usual + 1:
-            return got
-        # So few runs miss some of the ties.
-        tied |= (differs & ~tied).sum() <= 0.05 * tied.sum()
-    return torch.where(tied, want, got)

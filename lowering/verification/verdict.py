@@ -4,59 +4,16 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from fxmend.diagnostics import Target
-from fxmend.diagnostics.capabilities import INT8
-from fxmend.diagnostics.report import MetricScore, OutputError
+from fxmend.diagnostics.report import Choices, Excused, MetricScore, OutputError
 from fxmend.lowering.failure import Failure, Stage
+from fxmend.lowering.scenarios.samples import Origin, Sample
+from fxmend.lowering.verification.choices import Tally
 from fxmend.lowering.verification.gauge import Ratio
-from fxmend.lowering.verification.samples import Sample
-from fxmend.passes.graph.draft import Draft
-from fxmend.passes.graph.qdq import is_quantized
-
-Metric = tuple[Callable[[Any, Any], Any], float]
-"""A score of the model's outputs and the program's, and the least mean that passes."""
-_SHALLOW, _DEEP_FLOAT16_DB, _LEEWAY_DB = 64, 20.0, 3.0
-_FEW_SAMPLES = 8
-
-
-@dataclass(frozen=True)
-class Limits:
-    """In dB: what needs no explanation, and the least that passes where rounding explains it."""
-
-    good: float
-    least: float
-    fine: bool = False
-    """Whether each region of a result is held to them, or only the whole."""
-    leeway: float = 0.0
-    """How far one of several samples may lie below `least`, which then holds for their mean."""
-    metric: Metric | None = None
-    """It decides in place of `least`."""
-
-    @classmethod
-    def of(cls, draft: Draft, target: Target, tolerance: float | None = None) -> Limits:
-        """For a program against the draft that it was made of."""
-        quantized = draft.analysis(is_quantized)
-        numbers = INT8 if quantized and not target.quantized else target.numbers
-        limits = cls(numbers.good_db, numbers.least_db, fine=not numbers.quantized)
-        if tolerance is not None:
-            return replace(limits, good=tolerance, least=tolerance)
-        if numbers.float_bits != 16:
-            return limits
-        # Rounding errors add up in power, so a deep model is allowed more of them.
-        allowance = 10 * math.log10(max(1, len(draft.operations) / _SHALLOW))
-        return replace(limits, least=round(max(_DEEP_FLOAT16_DB, limits.least - allowance), 1))
-
-    @classmethod
-    def of_quantizing(cls, target: Target, tolerance: float | None = None) -> Limits:
-        """For a quantized program against the float model."""
-        if tolerance is not None:
-            return cls(tolerance, tolerance, fine=True)
-        numbers = target.numbers
-        return cls(numbers.good_db, numbers.floor_db or numbers.least_db, True, _LEEWAY_DB)
+from fxmend.lowering.verification.policy import Excuse, Limits, Metric, is_too_many
 
 
 @dataclass(frozen=True)
@@ -69,9 +26,12 @@ class Result:
     """How it differs, for a message."""
     is_wrong: bool = False
     """No rounding explains the error."""
-    agreement: float | None = None
-    is_tipped: bool = False
-    """It would fall short if its near-ties counted."""
+    choices: Tally | None = None
+    is_classifier: bool = False
+    excused: Mapping[Excuse, int] = field(default_factory=dict)
+    elements: int = 1
+    decisions: int = 1
+    """How many of its elements can tip independently."""
 
 
 @dataclass(frozen=True)
@@ -88,18 +48,20 @@ class Reading:
 
 
 Readings = Mapping[Sample, Reading]
+Results = Mapping[Sample, Result]
+"""One output on several samples."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Each result at its worst, and the gravest failure among them."""
+    """Each result where it came nearest to its limit, and the gravest failure among them."""
 
     outputs: list[OutputError] = field(default_factory=list)
     failure: Failure | None = None
     margin: float = math.inf
     """By how many dB the worst result is above its limit."""
     metric: MetricScore | None = None
-    notes: Sequence[str] = ()
+    excused: Sequence[Excused] = ()
 
 
 def verdict_of(readings: Readings, limits: Limits, stage: Stage = "execute") -> Verdict:
@@ -110,58 +72,128 @@ def verdict_of(readings: Readings, limits: Limits, stage: Stage = "execute") -> 
         if r.is_wrong
     ]
     typical = {sample: reading for sample, reading in readings.items() if sample.typical}
-    by_name: dict[str, dict[Sample, Result]] = {}
-    for sample, reading in (typical or readings).items():
-        for result in reading.results:
-            by_name.setdefault(result.name, {})[sample] = result
-    outputs = []
-    for results in by_name.values():
-        output, what = _at_its_worst(results, limits)
-        outputs.append(output)
-        if typical and output.db < output.required_db and not limits.metric:
-            failures.append(Failure(stage, "precision", what, db=output.db))
-    metric = _scored(typical, limits.metric) if limits.metric and typical else None
+    outputs, excused, margins = [], list[Excused](), [math.inf]
+    for results in by_output(typical or readings).values():
+        groups = _by_origin(results)
+        output, what = min((_nearest_limit(g, limits) for g in groups), key=lambda o: o[0].margin)
+        outputs.append(output := _with_choices(output, groups[0]))
+        excused += _excused(results)
+        margins.append(output.margin)
+        if typical and not limits.metric:
+            changed = (each for group in groups for each in _too_many_changes(group, limits))
+            for margin, message in ((output.margin, what), *changed):
+                margins.append(margin)
+                if margin < 0:
+                    failures.append(Failure(stage, "precision", message, db=output.db))
+    metric = score_of(typical, limits.metric) if limits.metric and typical else None
     if metric and not metric.score >= metric.floor:
         what = f"{metric.name} is {metric.score:.4g}, below its floor of {metric.floor:g}"
         failures.append(Failure(stage, "precision", what, db=0))
     gravest = min(failures, key=lambda f: (f.kind != "mismatch", f.db), default=None)
-    margin = min((output.db - output.required_db for output in outputs), default=math.inf)
-    notes = [
-        f"{name} differs from the model's on {tipped[0].name}, where a decision nearly ties."
-        " Its figure leaves those places out."
-        for name, results in by_name.items()
-        if (tipped := [sample for sample, result in results.items() if result.is_tipped])
-    ]
-    return Verdict(outputs, gravest, margin, metric, notes)
+    return Verdict(outputs, gravest, min(margins), metric, excused)
 
 
-def _at_its_worst(results: Mapping[Sample, Result], limits: Limits) -> tuple[OutputError, str]:
+def by_output(readings: Readings) -> dict[str, dict[Sample, Result]]:
+    found: dict[str, dict[Sample, Result]] = {}
+    for sample, reading in readings.items():
+        for result in reading.results:
+            found.setdefault(result.name, {})[sample] = result
+    return found
+
+
+def mean_db(results: Results) -> float:
+    """The ratio of the mean noise, as it is held against the floor."""
+    noise = statistics.fmean(10 ** (-result.ratio.score / 10) for result in results.values())
+    return -10 * math.log10(noise)
+
+
+def choices_of(results: Results) -> Choices | None:
+    first = next(iter(results.values()))
+    if not (tallies := [result.choices for result in results.values() if result.choices]):
+        return None
+    total = Tally.sum(tallies)
+    is_index = first.choices is not None and first.choices.total == first.elements
+    kind = "value" if is_index else "top class" if first.is_classifier else "largest element"
+    return Choices(kind=kind, same=total.same, total=total.total)
+
+
+def score_of(readings: Readings, metric: Metric) -> MetricScore:
+    """The mean over the samples of one origin, of that which scores lowest."""
+    function, floor = metric
+    scores: dict[Origin, list[float]] = {}
+    for sample, reading in readings.items():
+        scores.setdefault(sample.origin, []).append(
+            math.nan if reading.score is None else reading.score
+        )
+    means = (sum(each) / len(each) for each in scores.values())
+    name = getattr(function, "__name__", "<")
+    name = "the metric" if name.startswith("<") else name
+    score = min(means, key=lambda mean: -math.inf if math.isnan(mean) else mean)
+    return MetricScore(name=name, score=score, floor=floor)
+
+
+def _by_origin(results: Results) -> list[Results]:
+    """The user's own samples first."""
+    groups = ({s: r for s, r in results.items() if s.origin is origin} for origin in Origin)
+    return list(filter(None, groups))
+
+
+def _nearest_limit(results: Results, limits: Limits) -> tuple[OutputError, str]:
+    """The worst sample or the mean, whichever lies nearer to its own limit."""
     sample, worst = min(results.items(), key=lambda item: item[1].ratio.score)
-    leeway = limits.leeway if len(results) > 1 else 0
-    # The worst of many lies lower by chance, as one token does among a text's.
-    leeway = round(leeway * (1 + 2 * math.log10(max(1, len(results) / _FEW_SAMPLES))), 1)
+    leeway = limits.leeway_among(len(results))
     db, required = worst.ratio.db, round(limits.least - leeway - worst.ratio.slack, 1)
-    figure, on = worst.figure or f"{db:.1f} dB", sample.name
-    mean = -10 * math.log10(statistics.fmean(10 ** (-r.ratio.score / 10) for r in results.values()))
-    if leeway and mean - limits.least < db - required:
+    figure, on, mean = worst.figure or f"{db:.1f} dB", sample.name, mean_db(results)
+    is_mean = bool(leeway) and mean - limits.least < db - required
+    if is_mean:
         db, required = round(mean - worst.ratio.slack, 1), round(required + leeway, 1)
         figure, on = f"{db:.1f} dB", f"the mean of {len(results)} samples"
-    shares = [result.agreement for result in results.values() if result.agreement is not None]
+        on += "" if sample.origin is Origin.USER else f" of {sample.origin.value}"
     output = OutputError(
         name=worst.name,
         db=db,
         required_db=required,
         where=worst.ratio.where,
         sample=on,
-        agreement=round(statistics.fmean(shares), 4) if shares else None,
+        is_mean=is_mean,
     )
     within = f" in {worst.ratio.where}" if worst.ratio.where else ""
     return output, f"{worst.name} has lost its precision ({figure}){within} on {on}"
 
 
-def _scored(readings: Readings, metric: Metric) -> MetricScore:
-    function, floor = metric
-    scores = [math.nan if r.score is None else r.score for r in readings.values()]
-    name = getattr(function, "__name__", "<")
-    name = "the metric" if name.startswith("<") else name
-    return MetricScore(name=name, score=sum(scores) / len(scores), floor=floor)
+def _with_choices(output: OutputError, results: Results) -> OutputError:
+    if not (choices := choices_of(results)):
+        return output
+    share = round(choices.same / choices.total, 4)
+    return output.model_copy(update={"choices": choices, "agreement": share})
+
+
+def _too_many_changes(results: Results, limits: Limits) -> Iterator[tuple[float, str]]:
+    """Where too many choices changed, by how many dB the noise is too large, and a message."""
+    sample, first = next(iter(results.items()))
+    allowed, on = limits.changed_share, sample.origin.value
+
+    def too_large(share: float) -> float:
+        return 20 * math.log10(allowed / share)  # the share of changes grows as the noise does
+
+    tally = Tally.sum([Tally(), *(r.choices for r in results.values() if r.choices)])
+    if not limits.is_given and is_too_many(tally.changed, tally.total, allowed):
+        what = f"{first.name} has another top class in {tally.changed:,} of {tally.total:,} rows"
+        yield too_large(tally.changed / tally.total), f"{what}, on {on}"
+    elements = sum(result.elements for result in results.values())
+    decisions = sum(result.decisions for result in results.values())
+    for excuse, count in _counts(results).items():
+        is_bounded = excuse.is_bounded and limits.bounds_excuses
+        if is_bounded and is_too_many(count / elements * decisions, decisions, allowed):
+            what = f"{first.name} differs in {count:,} of {elements:,} places, on {on}"
+            yield too_large(count / elements), f"{what}. That is too many, though {excuse.value}"
+
+
+def _counts(results: Results) -> Counter[Excuse]:
+    return sum((Counter(result.excused) for result in results.values()), Counter[Excuse]())
+
+
+def _excused(results: Results) -> Iterator[Excused]:
+    name, total = next(iter(results.values())).name, sum(r.elements for r in results.values())
+    for excuse, count in _counts(results).items():
+        yield Excused(output=name, reason=excuse.value, count=count, total=total)

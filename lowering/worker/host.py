@@ -13,6 +13,7 @@ from fxmend.lowering.worker.operators import Kernels, kernels_for
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Calls, RuntimeSession
 
+_BATCH = 64
 _loaded: list[RuntimeSession] = []
 """In a worker, the session that it serves."""
 
@@ -35,7 +36,7 @@ class Host:
     def run(self, buffer: bytes, calls: Calls, seconds: float) -> list[list[Any]]:
         def once() -> list[list[Any]]:
             with contextlib.closing(self.open(buffer, seconds)) as session:
-                return [session.call(*call) for call in calls]
+                return session.call_each(calls)
 
         return retried(once)
 
@@ -53,6 +54,12 @@ class HostSession:
 
     def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         return self.worker.run(_Ask("call", (method, inputs)), self.seconds)
+
+    def call_each(self, calls: Calls) -> list[list[Any]]:
+        """One message for many calls, since a small call takes less time than its message."""
+        batches = (calls[at : at + _BATCH] for at in range(0, len(calls), _BATCH))
+        jobs = ((_CallEach(batch), self.seconds * len(batch)) for batch in batches)
+        return [results for job in jobs for results in self.worker.run(*job)]
 
     def reset(self) -> None:
         self.worker.run(_Ask("reset"), self.seconds)
@@ -75,6 +82,15 @@ class _Load:
         while _loaded:
             _loaded.pop().close()
         _loaded.extend([RuntimeSession(self.buffer)] if self.buffer else [])
+
+
+@dataclass(frozen=True)
+class _CallEach:
+    stage: ClassVar[Stage] = "execute"
+    calls: Calls
+
+    def run(self) -> list[list[Any]]:
+        return [_loaded[0].call(*call) for call in self.calls]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,9 @@ from torch.utils._pytree import MappingKey, SequenceKey, tree_leaves, tree_map_o
 from fxmend.diagnostics.errors import InputError, summarize
 from fxmend.diagnostics.names import Names
 from fxmend.passes.graph.containers import register_output_dataclasses
+from fxmend.passes.graph.domain import Domain, Run
 from fxmend.passes.graph.frozen import Frozen
+from fxmend.passes.graph.guards import guards_of
 from fxmend.passes.graph.parameters import Parameters, names_of
 from fxmend.passes.graph.source import TORCH_FOLDER
 from fxmend.passes.graph.suppression import batched_nms_as_operator
@@ -48,8 +50,7 @@ class Model:
     module: nn.Module | None = None
     """What was exported, unless the user did that."""
     validation: tuple[tuple[Any, ...], ...] = ()
-    padded: tuple[tuple[Any, ...], ...] = ()
-    """Samples whose masks mask something, where the user's do not."""
+    domain: Domain = dataclasses.field(default_factory=Domain)
     ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     """Those of the activations, where fxmend did the quantizing."""
     shared: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
@@ -60,9 +61,15 @@ class Model:
     """What export froze of `module`."""
 
     @property
+    def runs(self) -> tuple[Run, ...]:
+        """The calls that value ranges are taken from. The first run is the user's own."""
+        own = self.calibration or (() if self.inputs is None else (self.inputs,))
+        return Run(own), *self.domain.runs
+
+    @property
     def samples(self) -> tuple[tuple[Any, ...], ...]:
-        """The inputs that value ranges are taken from."""
-        return (self.calibration or (() if self.inputs is None else (self.inputs,))) + self.padded
+        """The inputs of all those calls."""
+        return tuple(inputs for run in self.runs for inputs in run.calls)
 
     @property
     def given(self) -> tuple[tuple[Any, ...], ...]:
@@ -172,6 +179,9 @@ def flat_inputs(
         for node, value in zip(expected, values, strict=True):
             if isinstance(value, Tensor) and value.dtype != node.meta["val"].dtype:
                 raise ValueError(f"{node.name} is {value.dtype}, not {node.meta['val'].dtype}")
+        for guard in guards_of(program):
+            if not guard.holds([value for value in values if not isinstance(value, str)]):
+                raise ValueError(f"export kept only the side of a branch on which {guard}")
     return tuple(
         dense_like(value, node.meta["val"]) if isinstance(value, Tensor) else value
         for node, value in zip(expected, values, strict=True)

@@ -13,7 +13,8 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics.errors import summarize
-from fxmend.passes.graph.draft import Draft, written_placeholders
+from fxmend.passes.graph.domain import Run
+from fxmend.passes.graph.draft import Draft, state_of, written_placeholders
 from fxmend.passes.graph.ops import FILLS_LIKE, arguments_of, aten, family_of, ops, overload_of
 from fxmend.passes.graph.qdq import is_blockwise, is_dq
 from fxmend.passes.graph.tensors import is_static, tensors_in
@@ -99,7 +100,21 @@ class Runner:
         self.reset()
 
     def reset(self) -> None:
+        self.start_from({})
+
+    def start_from(self, buffers: Mapping[str, Tensor]) -> None:
+        """Start anew, with copies of these buffers in place of the first values."""
         self.state = {n: self._own(n, value) for n, value in self.draft.stored.items()}
+        for name, node in state_of(self.draft).items() if buffers else ():
+            if name in buffers:
+                self.state[node] = buffers[name].clone()
+
+    def play(self, runs: Iterable[Run]) -> None:
+        """Make all the calls, for `observe` to see."""
+        for each in runs:
+            self.start_from(each.state)
+            for inputs in each.calls:
+                self(inputs)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         nodes = self.draft.inputs
@@ -213,21 +228,23 @@ def sample_values(draft: Draft, nodes: Iterable[Node]) -> dict[Node, Tensor]:
 
     runner = Runner(draft, record)
     try:
-        for sample in samples:
-            runner(sample)
+        runner.play(draft.model.runs)
     except Exception as error:
         raise NoValues(f"the model does not run on its inputs ({summarize(error)})") from error
     return seen
 
 
 def thinned(tensor: Tensor, count: int = 2048) -> Tensor:
-    """About `count` of a tensor's values as a flat float tensor, with its finite extremes."""
+    """About `count` of a tensor's values as a flat float tensor, with its extremes and a NaN."""
     if tensor.is_complex():
         tensor = tensor.abs()
     flat = tensor.detach().flatten().float()
     if len(flat) <= count:
         return flat.clone()
-    return torch.cat([flat[:: len(flat) // count | 1], torch.tensor(finite_range(flat))])
+    extremes = torch.stack(flat.aminmax())
+    if not extremes.isfinite().all():
+        extremes = torch.cat([extremes, torch.tensor(finite_range(flat))])
+    return torch.cat([flat[:: len(flat) // count | 1], extremes])
 
 
 def finite_range(tensor: Tensor) -> tuple[float, float]:

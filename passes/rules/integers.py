@@ -29,11 +29,11 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import RESHAPES, Ops, aten, family_of, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rules.float32.rules import float32_nodes
 from fxmend.passes.rules.wide_integers import (
     IN_FLOAT32,
     cpu_integers,
     indices_of,
-    is_outer_product,
     long_division,
 )
 
@@ -45,16 +45,17 @@ def goes_to_cpu(call: Call) -> bool:
     """Whether `lower` keeps the node on the CPU, so that no form for the NPU is wanted."""
     if not call.own_passes or call.target.backend != "qnn":
         return False
-    return bool(Mark.CPU.of(call.node)) or call.node in call.analysis(cpu_integers)
+    kept = call.node in call.analysis(cpu_integers) or call.node in call.analysis(float32_nodes)
+    return kept or bool(Mark.CPU.of(call.node))
 
 
 class ExactOnCpu(Rule):
     """`fxmend lower` runs on the CPU, in its own type, the integer work that HTP would get wrong.
 
     That is a product or sum of unbounded integers that reaches an output, state or a division; a
-    division that has no long form; integers that are rounded in floats; the sines of positions; and
-    whatever would overflow if the inputs were 16 times their samples. This makes no finding: the
-    report gives the reason with each operator on the CPU.
+    division that has no long form; integers that are rounded in floats; and whatever would overflow
+    if the inputs were 16 times their samples. This makes no finding: the report gives the reason
+    with each operator on the CPU.
     """
 
     code: str = "INT001"
@@ -63,9 +64,10 @@ class ExactOnCpu(Rule):
     remedy: str = "keeps it on the CPU"
 
     def check(self, call: Call) -> Violation | None:
-        if Mark.CPU.of(call.node) or not goes_to_cpu(call):
+        if Mark.CPU.of(call.node) or not call.own_passes:
             return None
-        return Violation(call.analysis(cpu_integers)[call.node], quiet=True)
+        why = call.analysis(cpu_integers).get(call.node)
+        return Violation(why, quiet=True) if why else None
 
     def rewrite(self, call: Call) -> Rewrite:
         if not (why := call.analysis(cpu_integers).get(call.node)):
@@ -76,8 +78,6 @@ class ExactOnCpu(Rule):
             Mark.FLOAT.set(call.node, why)
         if call.op in DIVISIONS and (kind := _kind_of(call)):
             return Rewrite(_on_cpu, kind, *call.node.args[:2])
-        if is_float(call.node) and is_outer_product(call.node):
-            return Rewrite(torch.mul, *call.node.args[:2])
         return call.again()
 
 

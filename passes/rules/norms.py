@@ -204,9 +204,7 @@ def _drifts(draft: Draft) -> dict[Node, float]:
                 drifts[norm] = max(drift, drifts.get(norm, 0))
         return value
 
-    runner = Runner(draft, observe)
-    for sample in draft.model.samples:
-        runner(sample)
+    Runner(draft, observe).play(draft.model.runs)
     return drifts
 
 

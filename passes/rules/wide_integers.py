@@ -57,7 +57,6 @@ def cpu_integers(draft: Draft) -> dict[Node, str]:
     exact = _read_exactly(draft, integral)
     found = {n: why for n in integral if (why := _why_not_on_npu(draft, n, n in exact))}
     found |= _rounded_floats(draft, work) | _large_floats(draft, work, integral)
-    found |= _phases(draft, work)
     _spread(draft, found, integral, exact)
     items = (u for node in found for u in node.users if u.target is operator.getitem)
     return found | {item: found[item.all_input_nodes[0]] for item in items}
@@ -163,29 +162,6 @@ def _rounded_floats(draft: Draft, work: list[Node]) -> dict[Node, str]:
         casts = op in CASTS and is_integer(node) and node.args[0] in of_integers
         if rounds or casts or (node in of_integers and any(user in found for user in node.users)):
             found[node] = "it computes integers in floats, and fp16 holds them only up to 2048"
-    return found
-
-
-def is_outer_product(node: Node) -> bool:
-    if family_of(node.target) not in ops("matmul bmm mm"):
-        return False
-    left, right = (operand.meta["val"] for operand in node.args[:2])  # type: ignore[union-attr]
-    return min(left.dim(), right.dim()) > 1 and str(left.shape[-1]) == "1"
-
-
-def _phases(draft: Draft, work: list[Node]) -> dict[Node, str]:
-    """The sines of positions, as in a rotary embedding. Later positions pass any sample's."""
-    constant, counted = draft.analysis(constants), set[Node]()
-    light = MOVES | CASTS | ops("cat stack outer")
-    for node in work:
-        operands = [operand for operand in data_operands(node) if operand not in constant]
-        plain = is_elementwise(node) or family_of(node.target) in light or is_outer_product(node)
-        if plain and operands and all(is_integer(a) or a in counted for a in operands):
-            counted.add(node)
-    found: dict[Node, str] = {}
-    for node in filter(counted.__contains__, reversed(work)):
-        if family_of(node.target) in ops("sin cos") or any(user in found for user in node.users):
-            found[node] = "it turns a position into an angle, which needs more digits than HTP has"
     return found
 
 

@@ -218,18 +218,6 @@ def test_dynamic_shapes_stay(target, least):
         lowered.run(image(9))
 
 
-def test_dynamic_shapes_are_verified_at_a_second_size():
-    from fxmend.lowering.verification.made_up import resized_inputs
-    from fxmend.passes.graph.capture import capture
-    from fxmend.passes.graph.functional import open_draft
-
-    n = Dim("n", max=8)
-    model = module(lambda x, ids: x.repeat(2, 1)[:, 0] + ids)
-    inputs = (torch.randn(4, 3), torch.arange(8))
-    draft = open_draft(capture(model, inputs, dynamic_shapes={"inputs": ({0: n}, {0: 2 * n})}))
-    assert [tuple(value.shape) for value in resized_inputs(draft)] == [(3, 3), (6,)]
-
-
 def test_qnn_refuses_dynamic_shapes():
     with pytest.raises(FxmendError, match="dynamic shape") as refusal:
         fxmend.lower(convolving(), image(3), FP16, dynamic_shapes=BATCH)

@@ -170,7 +170,8 @@ def test_the_two_losses_of_a_quantized_model_are_apart(chain):
 
 def test_the_report_shows_the_node_at_which_quantization_loses_precision():
     model = module(lambda x: (x.relu() + 100).sin())
-    graph = fxmend.lower(model, torch.randn(8, 64), W8, mixed_precision=False).report.graph
+    options = {"mixed_precision": False, "ignore": "RNG003"}
+    graph = fxmend.lower(model, torch.randn(8, 64), W8, **options).report.graph
     ratios = {node.op: node.db for node in graph}
     assert ratios["input"] is None
     assert ratios["add"] > 45 and ratios["relu"] > 35 and 10 < ratios["sin"] < 28

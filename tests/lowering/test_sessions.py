@@ -7,7 +7,7 @@ from torch import nn
 import fxmend
 from fxmend import Target
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.verification.samples import Sample, answers
+from fxmend.lowering.scenarios.samples import Sample, answers
 from support import FP16, module
 
 

@@ -13,11 +13,10 @@ from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQ
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
-from torchao.quantization.pt2e import HistogramObserver
 
 import fxmend.lowering.backends.qnn.pipeline  # noqa: F401  (sets QNN up)
 from fxmend.diagnostics import Target
-from fxmend.lowering.quantization.observers import Headroom, RangeWithHeadroom
+from fxmend.lowering.quantization.observers import Headroom, RangeWithHeadroom, RangeWithoutOutliers
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of, ops
 
@@ -71,7 +70,7 @@ def quantizer(target: Target, stock: bool, clips: bool = False) -> Any:
     def config(name: str) -> Any:
         return ModuleQConfig(QuantDtype[f"use_{name}"], act_observer=RangeWithHeadroom, **options)
 
-    observer = HistogramObserver if clips else RangeWithHeadroom
+    observer = RangeWithoutOutliers if clips else RangeWithHeadroom
     usual = QuantDtype[f"use_{numbers.activation_bits}a8w"]
     made.set_default_quant_config(usual, act_observer=observer, **options)
     htp = target.chip.htp if target.chip else 0

@@ -13,9 +13,9 @@ import fxmend
 from cases import founding, model_parts, numerics, patches, pooling, quantized, structure, weights
 from fxmend import FxmendError, Target
 from fxmend.lowering.recovery.fixes import patches_by_matmul
+from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.verification.comparison import Comparison
-from fxmend.lowering.verification.samples import Sample
-from fxmend.lowering.verification.verdict import Limits
+from fxmend.lowering.verification.policy import Limits
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from support import FP16, W8, build, db, module, operators, run

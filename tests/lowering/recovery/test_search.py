@@ -7,7 +7,7 @@ from fxmend import Target
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.search import Search
-from fxmend.lowering.verification.samples import Sample
+from fxmend.lowering.scenarios.samples import Sample
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.marks import Mark

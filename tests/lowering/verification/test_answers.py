@@ -100,7 +100,7 @@ def test_a_later_sample_shows_what_the_example_does_not():
 
 def test_validation_checks_and_does_not_calibrate():
     model, samples = nn.Linear(16, 8), features()
-    alone = lowered_on(model, samples, W8)
+    alone = lowered_on(model, samples, W8, validation=features(1, scale=0.5))
     alike = lowered_on(model, samples, W8, validation=features(3))
     assert alike.report.ok and alike.report.verification.samples == 11
     assert torch.equal(alike.run(*samples[0]), alone.run(*samples[0]))
@@ -166,21 +166,21 @@ def test_state_behind_a_closure_is_left_as_it_was():
     assert report.verification.reference == "the exported graph"
 
 
-def test_what_the_samples_do_not_show_is_stated_at_the_users_line():
+def test_an_index_that_no_sample_has_negative_is_mended_without_a_rule():
     def place(m, x, at, rows):
         return torch.index_put(m.fc(x), (at,), rows)
 
-    inputs = torch.randn(6, 8), torch.tensor([0, 1]), torch.randn(2, 8)
-    report = fxmend.lower(module(place, fc=nn.Linear(8, 8)), inputs, FP16, select=[]).report
-    (assumption,) = report.assumptions
-    assert report.ok and assumption.text == "right for `inputs_1` >= 0"
-    assert "index_put" in assumption.source.text and f"assumes: {assumption.text}" in str(report)
+    model, (x, rows) = module(place, fc=nn.Linear(8, 8)), (torch.randn(6, 8), torch.randn(2, 8))
+    lowered = fxmend.lower(model, (x, torch.tensor([0, 1]), rows), FP16, select=[])
+    later = x, torch.tensor([-1, -4]), rows
+    assert lowered.report.ok and not lowered.report.assumptions
+    assert db(run(model, later), lowered.run(*later)) > 40
 
 
 def test_large_integers_and_squares_are_stated():
     model, inputs = module(lambda n: n.sum(1)), torch.randint(100, (2, 8))
     (assumption,) = fxmend.lower(model, inputs, FP16, select=[]).report.assumptions
-    assert "right for `inputs_0` up to" in assumption.text
+    assert "right for `inputs_0` up to" in assumption.text and "n.sum" in assumption.source.text
     model, inputs = module(lambda x: (x * x).sqrt()), torch.linspace(-150, 150, 32)
     (assumption,) = fxmend.lower(model, inputs, FP16, select=[]).report.assumptions
     assert "65,504" in assumption.text and "22,500" in assumption.text

@@ -4,17 +4,21 @@ import pytest
 import torch
 from torch import nn
 
+from fxmend import Target
 from fxmend.lowering.verification.gauge import Gauge
+from fxmend.lowering.verification.policy import Limits
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.runtime.compare import sqnr
 from support import module, run
 
+LIMITS = Limits.of_quantizing(Target.parse("xnnpack:int8"))
+
 
 def gauged(model, *samples):
     result = open_draft(capture(model, samples[0])).output.args[0][0]
     wants = [run(model, (sample,)) for sample in samples]
-    return Gauge(result, wants, fine=True), wants[0]
+    return Gauge(result, wants, LIMITS), wants[0]
 
 
 def noisy(want, size):
@@ -65,7 +69,7 @@ def test_an_offset_that_all_classes_share_is_no_signal():
     gauge, want = gauged(model, torch.randn(64, 8))
     got = noisy(want, 0.5)
     assert sqnr(want, got) > 25 and gauge.worst(want, got).db < 5
-    assert gauge.agreement(want, got) < 0.6 and gauge.agreement(want, want + 1) == 1
+    assert gauge.choices(want, got).same < 0.6 * 64 and gauge.choices(want, want + 1).same == 64
 
 
 def test_a_single_value_near_zero_is_measured_by_its_usual_size():
@@ -80,5 +84,5 @@ def test_one_quiet_channel_is_a_region_only_among_few(width, is_region):
     x = torch.randn(32, width)
     x[:, 3] /= 100
     result = open_draft(capture(module(torch.neg), x)).output.args[0][0]
-    ratio = Gauge(result, [x], fine=True).worst(x, x + torch.randn(x.shape) / 100)
+    ratio = Gauge(result, [x], LIMITS).worst(x, x + torch.randn(x.shape) / 100)
     assert (ratio.where == "index 3 of axis 1") == is_region

@@ -10,10 +10,10 @@ import fxmend
 from fxmend import Effect, Rule, Target, Violation
 from fxmend.diagnostics import Status
 from fxmend.lowering.recovery.clock import Clock, GaveUp
+from fxmend.lowering.scenarios.samples import Sample
+from fxmend.lowering.scenarios.values import made_up_samples
 from fxmend.lowering.verification.comparison import Comparison
-from fxmend.lowering.verification.made_up import made_up_samples
-from fxmend.lowering.verification.samples import Sample
-from fxmend.lowering.verification.verdict import Limits
+from fxmend.lowering.verification.policy import Limits
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.runtime.compare import sqnr

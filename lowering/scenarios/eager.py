@@ -51,10 +51,15 @@ class ModelSession:
         return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), [*written, *outputs])
 
     def reset(self) -> None:
-        self.start_from({name: value.clone() for name, value in self.model.shared.items()})
+        if self.state:
+            self.start_from({})
 
     def start_from(self, buffers: Mapping[str, Tensor]) -> None:
-        """A new copy of the model, which holds these very tensors in place of its own."""
+        """Start anew, with copies of these buffers in place of the first values."""
+        self.hold({name: value.clone() for name, value in {**self.model.shared, **buffers}.items()})
+
+    def hold(self, buffers: Mapping[str, Tensor]) -> None:
+        """Make a new copy of the model, which holds these very tensors in place of its own."""
         assert self.source is not None
         own = set(map(id, self.state))
         memo: dict[int, Any] = {id(p): p for p in self.source.parameters() if id(p) not in own}
@@ -68,14 +73,11 @@ class ModelSession:
                 memo[id(tensor)] = given[place_of(tensor)]
         self.twin: nn.Module = copy.deepcopy(self.source, memo)
 
-    def close(self) -> None:
-        pass
-
     def _start(self) -> None:
         """Copy the model. One that has state is tried, since a closure would defeat the copy."""
         if self.source is None:
             self.source = self.model.program.module(check_guards=False)
-        self.reset()
+        self.start_from({})
         if self.state and self.model.inputs is not None:
             with _guarded(self.state):
                 self.call("", self.model.inputs)

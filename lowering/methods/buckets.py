@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,21 @@ from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
 from fxmend.diagnostics import InputError
-from fxmend.lowering.verification.made_up import at_sizes, resized, symbols_of
+from fxmend.diagnostics.wording import counted
+from fxmend.lowering.backends.labels import Padding
+from fxmend.lowering.scenarios.declared import Scenarios
+from fxmend.lowering.scenarios.eager import ModelSession
+from fxmend.lowering.scenarios.samples import Coverage, Origin, Sample
+from fxmend.lowering.scenarios.sizes import at_sizes, resized, symbols_of
+from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.graph.capture import Model, capture
+from fxmend.passes.graph.domain import Domain, Inputs
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.tensors import is_static, values_of
 from fxmend.runtime.session import Session
 
-Inputs = tuple[Any, ...]
+_PADDED_SAMPLES = 4
 
 
 class Buckets:
@@ -43,6 +50,36 @@ class Buckets:
         starts = (before + 1 for before in (min(1, self.sizes[0] - 1), *self.sizes[:-1]))
         sizes = [size for size in starts if self.fills and size not in self.sizes]
         return [self._at(self.draft.model.inputs or (), size) for size in sizes]
+
+    def padded_verifier(self, of_a_bucket: Verifier) -> Verifier | None:
+        """Holds calls between the buckets against the model on their inputs as they were.
+
+        Those are some of the user's own, and the least that each bucket takes.
+        """
+        between = [x for x in self.draft.model.given if self.pick(x) not in (None, self.size_of(x))]
+        if not (calls := (*between[:_PADDED_SAMPLES], *self.least_filled)):
+            return None
+        shared = of_a_bucket.original.model.shared
+        draft = open_draft(dataclasses.replace(self.draft.model, shared=shared))
+        samples = [
+            Sample(x, f"a padded call of size {self.size_of(x)}", Origin.SIZES, fresh=True)
+            for x in calls
+        ]
+        scenarios = Scenarios(samples, Coverage(), Domain())
+        return Verifier(draft, ModelSession(draft), scenarios, of_a_bucket.limits)
+
+    @property
+    def padding(self) -> dict[str, Padding]:
+        """What the file is to say of each bucket."""
+        outputs = values_of(self.draft.output.args[0])
+        return dict.fromkeys(self.names.values(), Padding.of(self.fakes, outputs, self.fills or {}))
+
+    @property
+    def description(self) -> str:
+        """The sizes that the program takes, for the report."""
+        if self.fills:
+            return f"sizes 1 to {self.sizes[-1]:,} in {counted(len(self.sizes), 'bucket')}"
+        return f"the sizes {', '.join(map(str, self.sizes))}"
 
     def models(self) -> dict[str, Model]:
         """Each is calibrated and checked on all samples: padded, cut or repeated to its size."""
@@ -151,6 +188,11 @@ def in_buckets(
     if len(dict(methods)) < len(methods):
         raise InputError("A bucket would get the name of another method. Rename that method.")
     return dict(methods), buckets
+
+
+def peers_of(buckets: Iterable[Buckets]) -> dict[str, str]:
+    """For each method that is one size of another, that other."""
+    return {name: each.method for each in buckets for name in each.names.values()}
 
 
 def _one_symbol(draft: Draft) -> Any:

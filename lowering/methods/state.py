@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from fxmend.lowering.verification.eager import ModelSession
+from fxmend.diagnostics import InputError
+from fxmend.lowering.scenarios.eager import ModelSession
+from fxmend.lowering.scenarios.samples import Sample, Samples
+from fxmend.lowering.scenarios.streams import Later, later_calls, read_after
 from fxmend.passes.graph.capture import Model
+from fxmend.passes.graph.domain import Inputs
 from fxmend.passes.graph.draft import Draft, state_of
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.tensors import place_of
@@ -44,6 +49,9 @@ class State:
     def __init__(self, models: Mapping[str, Model], peers: Mapping[str, str] | None = None) -> None:
         self.drafts = {name: _opened(model) for name, model in models.items()}
         self.buffers = _buffers(self.drafts)
+        _refuse_views(self.drafts, self.buffers)
+        self.writers: list[str] = []
+        """The methods that write shared state, in the order in which they are called."""
         self.before: dict[str, Calls] = dict.fromkeys(models, ())
         self.shared = [buffer for buffer in self.buffers if len(buffer.names) > 1]
         if self.shared:
@@ -57,6 +65,30 @@ class State:
     def primed(self, method: str, session: Session) -> Session:
         """`session`, at the state that the method's samples start from."""
         return _Primed(session, self.before[method])
+
+    def from_the_start(self, method: str, samples: Samples) -> list[Sample]:
+        """Long runs for the whole program: those of the method alone get the calls before it."""
+        return [
+            dataclasses.replace(sample, lead=[*self.before[method], *sample.lead])
+            if sample.fresh and not sample.state
+            else sample
+            for sample in samples
+        ]
+
+    def after_writers(
+        self, reader: str, executable: Callable[[Draft], int], calls: Sequence[Inputs]
+    ) -> Later:
+        """A method's `calls` at the states that a long run of the last method to write leaves."""
+        held = [buffer for buffer in self.shared if reader in buffer.names]
+        writers = [w for w in self.writers if any(w in buffer.names for buffer in held)]
+        if reader in self.writers or not writers:
+            return Later()
+        draft = self.drafts[writer := writers[-1]]
+        names = {b.names[writer]: b.names[reader] for b in held if writer in b.names}
+        later = later_calls(draft, writer, draft.model.runs[0].calls, executable(draft))
+        # Buffers that it does not hold would be at other values in the program.
+        limit = executable(draft) if len(names) == len(held) else 0
+        return read_after(later, writer, names, calls, self.before[writer], limit)
 
     def unshared_in(self, file: ProgramFile) -> str | None:
         """A buffer that the memory plan does not share. Python's runtime could hide that."""
@@ -74,6 +106,7 @@ class State:
             written = state_of(self.drafts[method])
             return not any(buffer.names.get(method) in written for buffer in self.shared)
 
+        self.writers = [method for method in models if not only_reads(method)]
         groups: dict[str, list[str]] = {}
         for method in sorted(models, key=only_reads):
             groups.setdefault(peers.get(method, method), []).append(method)
@@ -85,15 +118,15 @@ class State:
                 self.before[method] = tuple(calls) if start else ()
             if group is not list(groups.values())[-1] and (after := self._after_samples(method)):
                 values |= {b.name: after[b.names[method]] for b in self.shared if method in b.names}
-                calls += [(method, inputs) for inputs in self.drafts[method].model.samples]
+                calls += [(method, inputs) for inputs in self.drafts[method].model.runs[0].calls]
 
     def _after_samples(self, method: str) -> dict[str, Tensor]:
         """Nothing where the model refuses one of them; the method's own check then says so."""
         model = self.drafts[method].model
         buffers = {name: value.clone() for name, value in model.shared.items()}
         try:
-            (session := ModelSession(self.drafts[method])).start_from(buffers)
-            for inputs in model.samples if buffers else ():
+            (session := ModelSession(self.drafts[method])).hold(buffers)
+            for inputs in model.runs[0].calls if buffers else ():
                 session.call(method, inputs)
         except Exception:
             return {}
@@ -104,6 +137,37 @@ def _opened(model: Model) -> Draft:
     draft = open_draft(model)
     draft.drop_string_inputs()
     return draft
+
+
+def _refuse_views(drafts: Mapping[str, Draft], buffers: Sequence[Buffer]) -> None:
+    """A program has a tensor of its own for each name, so a write would not show in a view."""
+    by_storage: dict[Any, list[Buffer]] = {}
+    for buffer in buffers:
+        by_storage.setdefault(place_of(buffer.first)[0], []).append(buffer)
+    for method, draft in drafts.items() if buffers else ():
+        for node, value in draft.stored.items():
+            is_read = node.users and type(value) in (Tensor, nn.Parameter) and not value.is_meta
+            for buffer in by_storage.get(place_of(value)[0], ()) if is_read else ():
+                if _is_view_of(value, buffer.first):
+                    of_method = f" of the method {method}" if len(drafts) > 1 else ""
+                    raise InputError(
+                        f"`{draft.specs[node].target}`{of_method} is a view of the buffer"
+                        f" `{buffer.name}`, which the model writes to. Hold the buffer itself, and"
+                        " take the view in forward."
+                    )
+
+
+def _is_view_of(value: Tensor, buffer: Tensor) -> bool:
+    """Whether two tensors of one storage have elements in common, and are not the same."""
+    if (place_of(value), value.stride()) == (place_of(buffer), buffer.stride()):
+        return False
+    if value.element_size() != buffer.element_size():
+        return True
+    marks = torch.zeros(
+        buffer.untyped_storage().nbytes() // buffer.element_size(), dtype=torch.bool
+    )
+    marks.as_strided(buffer.shape, buffer.stride(), buffer.storage_offset()).fill_(True)
+    return bool(marks.as_strided(value.shape, value.stride(), value.storage_offset()).any())
 
 
 def _buffers(drafts: Mapping[str, Draft]) -> list[Buffer]:

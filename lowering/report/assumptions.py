@@ -8,7 +8,9 @@ import torch
 
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import Assumption
-from fxmend.lowering.verification.unseen import assumed
+from fxmend.lowering.scenarios.probes import assumed
+from fxmend.lowering.scenarios.sizes import symbols_of
+from fxmend.lowering.verification.fills import fills_of
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import NoValues, constants, finite_range, sampled_values
 from fxmend.passes.graph.marks import Mark, origin_of
@@ -16,7 +18,7 @@ from fxmend.passes.graph.ops import op_name
 from fxmend.passes.graph.precisions import precision_of
 from fxmend.passes.graph.qdq import Encoding, is_q, is_qdq
 from fxmend.passes.graph.tensors import is_float
-from fxmend.runtime.compare import fills_of
+from fxmend.runtime.pte.contents import Method
 
 _FP16_MAX, _HEADROOM = torch.finfo(torch.float16).max, 16
 
@@ -30,6 +32,15 @@ def range_assumptions(original: Draft, draft: Draft, target: Target) -> Iterator
             yield assumed(given, f"right for `{given.name}` from {low:.3g} to {high:.3g}")
     if target.numbers.float_bits == 16:
         yield from _near_overflow(draft, target)
+
+
+def size_assumptions(draft: Draft, in_file: Method) -> Iterator[Assumption]:
+    """ExecuTorch plans the memory of a dimension without a maximum for the example's size."""
+    for node, value in zip(draft.inputs, in_file.inputs, strict=False):
+        symbols = symbols_of(node.meta.get("val")).items()
+        if value.shape and not all(env.var_to_range[s].upper.is_Integer for s, env in symbols):
+            text = f"takes `{node.name}` up to {list(value.shape)}, since its Dim has no max"
+            yield assumed(node, text).model_copy(update={"method": in_file.name})
 
 
 def _near_overflow(draft: Draft, target: Target) -> Iterator[Assumption]:

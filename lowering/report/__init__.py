@@ -1,0 +1,1 @@
+"""From the chosen candidates to a report."""

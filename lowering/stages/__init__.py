@@ -1,0 +1,1 @@
+"""The steps of lowering one method. Each takes a candidate and gives a new one."""

@@ -1,0 +1,164 @@
+"""From a repaired or quantized draft to a program, recovering from what the backend does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+
+from fxmend.lowering.attempt import Attempt, Result
+from fxmend.lowering.backends.backend import backend_of
+from fxmend.lowering.failure import Failure
+from fxmend.lowering.recovery import findings
+from fxmend.lowering.recovery.clock import GaveUp
+from fxmend.lowering.recovery.search import Search
+from fxmend.lowering.scenarios.samples import Origin, Sample, Samples
+from fxmend.lowering.scenarios.values import made_up_samples
+from fxmend.lowering.stages.candidate import Build, Candidate
+from fxmend.lowering.toolchain.unfit import explained
+from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.functional import open_draft
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.qdq import is_quantized
+
+
+def compile_candidate(candidate: Candidate, takes_loss: bool, also: Samples = ()) -> Candidate:
+    """Lower the draft, and hold the program against it on the chosen samples and on `also`.
+
+    With `takes_loss`, only a miscompile is searched for, and no loss of precision.
+    """
+    method, draft, report = candidate.method, candidate.draft, candidate.report
+    if method.quantizes:
+        report = method.settings.pipeline.run_again(draft, candidate.context, report)
+    backend_of(method.settings.target).prepare(draft)
+    samples, notes = _samples_to_execute(candidate)
+    method.clock.say("lowering and executing" if samples else "lowering")
+    attempt = method.attempt
+    if method.quantizes and candidate.simulated:
+        attempt = replace(attempt, graph_db=min(r.db for r in candidate.simulated.values()))
+    build = _build(candidate, _Compiler(attempt, takes_loss), [*samples, *also])
+    build = replace(build, notes=(*notes, *build.notes))
+    return replace(candidate, report=report, build=build, failed_probes=())
+
+
+def check_toolchain(attempt: Attempt, executes: bool, failure: Failure) -> None:
+    """Raise if even one addition fails, since no node of the model is then to blame."""
+    if failure.is_wrong_result:
+        return
+    inputs = (torch.linspace(-1, 1, 8),)
+    attempt = replace(attempt, tolerance=None, timeout=None)
+    try:
+        attempt.lower(
+            open_draft(capture(_Addition(), inputs)), [Sample(inputs)] if executes else []
+        )
+    except Failure as problem:
+        what = f"Even one addition fails for {attempt.target.name}: {problem}"
+        raise explained(what, problem.log) from None
+
+
+def _samples_to_execute(candidate: Candidate) -> tuple[list[Sample], list[str]]:
+    method, verifier, draft = candidate.method, candidate.verifier, candidate.draft
+    if not verifier or candidate.not_executed:
+        return [], []
+    half = method.settings.target.numbers.float_bits == 16
+    chosen = verifier.chosen(draft, candidate.simulated, half)
+    if method.settings.device:
+        # A runner takes each input at one size.
+        chosen = [sample for sample in chosen if sample.origin is not Origin.SIZES]
+    made_up, notes = made_up_samples(method.original, draft.analysis(is_quantized))
+    return [*chosen, *made_up], notes
+
+
+@dataclass(frozen=True)
+class _Compiler:
+    attempt: Attempt
+    takes_loss: bool
+
+    def lower(self, draft: Draft, samples: Samples) -> Result:
+        return self.attempt.lower(draft, samples, self.takes_loss)
+
+    def with_state_inside(self, draft: Draft, samples: Samples) -> Result | None:
+        """A program whose delegate keeps its caches, if one can be made and verified."""
+        if not (self.attempt.is_alone and samples):
+            return None
+        draft, names = backend_of(self.attempt.target).with_state_inside(draft)
+        inside = replace(self.attempt, options=replace(self.attempt.options, state_inside=names))
+        with contextlib.suppress(Failure):
+            if names:
+                result = inside.lower(draft, samples, self.takes_loss)
+                return result if result.survey.crossing.keys().isdisjoint(names) else None
+        return None
+
+    def operators_left(self, result: Result) -> int:
+        return len(result.survey.cpu_operators) if self.attempt.target.capabilities.delegates else 0
+
+
+def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build:
+    """Faults are searched for with the state on the CPU. A fixed draft may then keep it inside."""
+    method, target = candidate.method, compiler.attempt.target
+    search = Search(
+        candidate.draft,
+        samples,
+        compiler.lower,
+        compiler.operators_left,
+        Mark.CPU,
+        target,
+        candidate.rules,
+        method.clock,
+    )
+    search.adopt(method.recipe_fixes(of_quantizer=False))
+    first, adopted = search.whole(), dict(search.recoveries)
+    try:
+        if result := compiler.with_state_inside(first, samples):
+            draft = first
+        else:
+            toolchain = functools.partial(check_toolchain, compiler.attempt, bool(samples))
+            draft, result = search.run(toolchain)
+    except GaveUp as ending:
+        return _given_up(search, ending, compiler.attempt)
+    draft, result = search.widen(draft, result, lambda made: made.verdict.margin)
+    pinned = {node.name for node in search.draft.operations if Mark.CPU.of(node)}
+    refused = {op.node: op.reason for op in result.survey.cpu_operators if op.node not in pinned}
+    if refused and target.capabilities.explains_refusals:
+        draft, result = search.win_back(draft, result, refused)
+    notes, is_changed = [], search.recoveries != adopted
+    if smaller := _without_small_partitions(draft, result, method.settings.min_partition_operators):
+        try:
+            draft, result, is_changed = smaller, compiler.lower(smaller, samples), True
+        except Failure as failure:
+            notes.append(f"Small partitions stay delegated, since the CPU fails: {failure}")
+    if is_changed:
+        result = compiler.with_state_inside(draft, samples) or result
+    met = tuple(findings.fixed(search.recoveries))
+    return Build(samples, result, met, notes=tuple(notes), cures=tuple(search.cures))
+
+
+def _given_up(search: Search[Result], ending: GaveUp, attempt: Attempt) -> Build:
+    """A program that only loses precision is still made, for the model's check to judge."""
+    met, finding = tuple(findings.fixed(search.recoveries)), findings.unfixed(ending, search.units)
+    build = Build(search.samples, met=(*met, finding), cures=tuple(search.cures))
+    if ending.failure.kind == "precision":
+        with contextlib.suppress(Failure):
+            result = attempt.lower(search.whole(), search.samples, takes_loss=True)
+            return replace(build, result=result, met=met, loss=finding)
+    return build
+
+
+def _without_small_partitions(draft: Draft, result: Result, least: int) -> Draft | None:
+    """The draft with those partitions pinned to the CPU that do not pay for their boundaries."""
+    small = {i for i, part in enumerate(result.survey.partitions) if part.operators < least}
+    if not small:
+        return None
+    draft = draft.fork()
+    for node in draft.operations:
+        if result.survey.partition_of.get(Mark.NODE.of(node)) in small:
+            Mark.CPU.set(node, f"its partition had fewer than {least} operators")
+    return draft
+
+
+class _Addition(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + x

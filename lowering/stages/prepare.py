@@ -1,0 +1,73 @@
+"""Check what the user gave, and make of each draft a method to lower."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from fxmend.diagnostics import InputError
+from fxmend.lowering.attempt import Attempt
+from fxmend.lowering.backends.backend import LoweringOptions
+from fxmend.lowering.methods.state import State
+from fxmend.lowering.recovery.clock import Clock
+from fxmend.lowering.replay import check_fit
+from fxmend.lowering.scenarios.declared import Declaration
+from fxmend.lowering.scenarios.eager import ModelSession
+from fxmend.lowering.settings import Settings
+from fxmend.lowering.stages.candidate import Method
+from fxmend.partition.pins import mark_modules
+from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.evaluate import is_random
+from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.qdq import is_quantized
+from fxmend.passes.graph.tensors import tensors_in
+
+BY_REQUEST = "kept there on request"
+
+
+def prepare(state: State, settings: Settings) -> list[Method]:
+    drafts = state.drafts
+    if taken := sorted(drafts.keys() & settings.constant_methods.keys()):
+        raise InputError(f"{taken[0]} is both a method and a constant method. Rename one.")
+    for draft in drafts.values():
+        _check_input(draft, settings)
+    if settings.recipe:
+        check_fit(settings.recipe, drafts, settings.target)
+    mark_modules(drafts.values(), settings.keep_float, Mark.FLOAT, BY_REQUEST)
+    mark_modules(drafts.values(), settings.keep_on_cpu, Mark.CPU, BY_REQUEST)
+    options = LoweringOptions(False, settings.xnnpack_fallback, settings.compiler_specs)
+    shared = Attempt(
+        settings.target, options, settings.tolerance, settings.quantizer, settings.timeout
+    )
+    shared = replace(shared, is_alone=len(drafts) == 1, device=settings.device)
+    clock = Clock(settings.budget, settings.progress, replays=bool(settings.recipe))
+    methods = []
+    for name, draft in drafts.items():
+        ranges = settings.recipe.methods[name].ranges if settings.recipe else {}
+        attempt = replace(shared, method=name, ranges=ranges)
+        method = Method(draft, settings, attempt, clock, None)
+        can_compare = draft.model.inputs is not None and not any(map(is_random, draft.operations))
+        if can_compare and (settings.verify or method.quantizes):
+            method = replace(method, declaration=declaration_of(state, attempt, method.quantizes))
+        methods.append(method)
+    return methods
+
+
+def declaration_of(state: State, attempt: Attempt, calibrates: bool) -> Declaration:
+    draft = state.drafts[attempt.method]
+    others = functools.partial(state.after_writers, attempt.method, attempt.executable_calls)
+    has_ranges = attempt.target.quantized or draft.analysis(is_quantized)
+    calls, model = attempt.executable_calls(draft), ModelSession(draft)
+    return Declaration(draft, attempt.method, model, calibrates, has_ranges, calls, None, others)
+
+
+def _check_input(draft: Draft, settings: Settings) -> None:
+    model, quantized = draft.model, draft.analysis(is_quantized)
+    if any(tensor.is_meta for tensor in tensors_in([list(draft.stored.values()), model.inputs])):
+        raise InputError("The model is on the meta device. Load its weights before lowering it.")
+    if settings.target.quantized and not quantized and not model.samples:
+        raise InputError("Quantizing needs example inputs or calibration data, and there are none.")
+    if model.validation and not settings.verify:
+        raise InputError("Validation samples only check, and verify=False checks nothing.")
+    if quantized and (settings.keep_float or settings.quantizer):
+        raise InputError("The model is already quantized. Give the float one, to quantize it anew.")

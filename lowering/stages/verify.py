@@ -1,0 +1,74 @@
+"""Hold a compiled program against the model, and find what a failed check asks of the next try."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+
+from fxmend.lowering.failure import Failure
+from fxmend.lowering.scenarios.declared import Scenarios
+from fxmend.lowering.scenarios.samples import Origin, Sample, Samples
+from fxmend.lowering.stages.candidate import Candidate
+from fxmend.passes.rules.float32.accumulators import accumulators
+
+_LATE_SAMPLES = 8
+
+
+def verify(candidate: Candidate) -> Candidate:
+    """Judge the answers that the build gave, and then execute the long runs and the probes."""
+    verifier, result, method = candidate.verifier, candidate.build.result, candidate.method
+    if not verifier:
+        return candidate
+    executed = verifier.read(candidate.build.samples, result.answers if result else [])
+    candidate = replace(candidate, readings=candidate.simulated).judged(executed)
+    if not (result and candidate.build.samples):
+        return candidate
+    attempt, buffer = method.attempt, result.compiled.buffer
+    own = [s for s in verifier.long_runs if all(name == method.name for name, _ in s.lead)]
+    if own and not candidate.verdict.failure:
+        method.clock.say("executing later calls")
+        candidate = with_long_runs(candidate, buffer, own)
+    failed = verifier.failed_probes(functools.partial(attempt.execute, buffer, result.draft))
+    return replace(candidate, failed_probes=tuple(failed))
+
+
+def with_long_runs(candidate: Candidate, buffer: bytes, samples: Samples) -> Candidate:
+    assert candidate.verifier
+    try:
+        given = candidate.method.attempt.execute_long_runs(buffer, candidate.lowered, samples)
+    except Failure as crash:
+        why = "the program fails only late in a stream"
+        return replace(candidate, verdict=replace(candidate.verdict, failure=crash), why_lost=why)
+    return candidate.judged(candidate.verifier.read(samples, given))
+
+
+def failed_checks(verified: Candidate) -> list[Sample]:
+    """The calls that the program fails on, and that the search for faults has not yet seen."""
+    found = [probe for probe in verified.failed_probes if probe.typical]
+    if verified.verifier and _fails_only_late(verified):
+        late = verified.verifier.long_runs
+        chosen = late[:: -math.ceil(len(late) / _LATE_SAMPLES)][::-1]
+        found += [
+            Sample(sample.inputs, sample.name, Origin.STREAM, typical=False, fresh=not place)
+            for place, sample in enumerate(chosen)
+        ]
+    return found
+
+
+def with_exact_state(verified: Candidate) -> Scenarios | None:
+    """Scenarios by which all state that adds up is kept in float32, if a stream asks for that."""
+    if not (verified.verifier and _fails_only_late(verified)):
+        return None
+    declared = verified.verifier.declared
+    memory = dict.fromkeys(verified.method.original.analysis(accumulators), math.inf)
+    if memory.items() <= declared.domain.memory.items():
+        return None
+    return replace(declared, domain=replace(declared.domain, memory=memory))
+
+
+def _fails_only_late(verified: Candidate) -> bool:
+    assert verified.verifier
+    early = {s: r for s, r in verified.readings.items() if s not in verified.verifier.long_runs}
+    has_failed = verified.build.result and verified.verdict.failure and verified.verifier.long_runs
+    return bool(has_failed) and not verified.verifier.verdict(early).failure
