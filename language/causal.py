@@ -135,7 +135,10 @@ class Forward(Contract):
             length = torch.export.Dim("length", max=longest)
             shapes = {1: length}, {0: length}
         method = capture(self.decoder, calls[0], None, shapes, calls)
-        products = method.program.graph.find_nodes(op="call_function", target=aten.linear.default)
+        nodes_of = functools.partial(method.program.graph.find_nodes, op="call_function")
+        for node in nodes_of(target=aten.scaled_dot_product_attention.default):
+            Mark.LLM_KERNELS.set(node, "the runner links them")
+        products = nodes_of(target=aten.linear.default)
         if products and target.numbers.weight_bits == 4:
             # No later layer averages the head's rounding away, so it changes the chosen token.
             Mark.WIDE.set(max(products), "it gives the logits")

@@ -194,10 +194,11 @@ class LayerNormInParts(Rule):
         return Violation("xnnpack does not take layer_norm") if is_fit else None
 
     def rewrite(self, call: Call) -> Rewrite:
-        return Rewrite(_normalized, call["input"], call["weight"], call["bias"], call.eps)
+        return Rewrite(normalized, call["input"], call["weight"], call["bias"], call.eps)
 
 
-def _normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+def normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """Compute a layer norm over the last axis, with linear layers for its means."""
     shares = torch.full((1, x.shape[-1]), 1 / x.shape[-1])
     centred = x - F.linear(x, shares)
     y = centred * (F.linear(centred * centred, shares) + eps).rsqrt()

@@ -21,6 +21,8 @@ class Mark(Enum):
     """Why the node gets 16 bits for its activations, and at least 8 for its weights."""
     IN_PLACE = "fxmend_in_place"
     """The node updates a buffer in a way that the CPU can do in place."""
+    LLM_KERNELS = "fxmend_llm_kernels"
+    """The node runs in ExecuTorch's LLM runner, which links kernels for attention."""
 
     def of(self, node: Node) -> Any:
         return node.meta.get("custom", {}).get(self.value)

@@ -14,8 +14,11 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.attention import over_filled_rows
 from fxmend.passes.forms.pieces import raised, with_size
-from fxmend.passes.graph.draft import written_placeholders
+from fxmend.passes.graph.draft import Draft, written_placeholders
+from fxmend.passes.graph.evaluate import compute, value_of
+from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import RESHAPES, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_static
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
@@ -126,6 +129,72 @@ def by_products(query: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: f
     return result if mask is None else result * shown.amax(-1, True)
 
 
+class AttentionReadsEmptyRows(Rule):
+    """Causal attention multiplies with every row of its cache, though few may be filled.
+
+    For a `LanguageModel`, `fxmend lower` calls the kernel `llama::custom_sdpa`, which stops at the
+    last filled row. ExecuTorch's LLM runner links that kernel; for an app that does not, ignore
+    this rule. Stock's result is right, so the rule makes no finding.
+    """
+
+    code: str = "KVC003"
+    ops: Ops = ops("scaled_dot_product_attention")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "reads only the filled rows, with the kernel of ExecuTorch's LLM runner"
+    exact: bool = False
+
+    def check(self, call: Call) -> Violation | None:
+        if not (call.own_passes and Mark.LLM_KERNELS.of(call.node)) or call.is_quantized:
+            return None
+        if call.is_causal or call.dropout_p or call["attn_mask"] is None:
+            return None
+        keys, values = (_cache_behind(call.producer(name)) for name in ("key", "value"))
+        if not (keys and values and keys.target is values.target is aten.index_copy.default):
+            return None
+        if keys.args[1:3] != values.args[1:3] or keys.args[1] != 2:
+            return None
+        shape = keys.meta["val"].shape
+        if shape != values.meta["val"].shape or shape[0] != 1 or call.query.dtype != torch.float32:
+            return None
+        if not _is_causal(call.draft, call["attn_mask"], keys.all_input_nodes[1], shape[2]):
+            return None
+        return Violation("attention reads the empty rows of its cache", quiet=True)
+
+    def rewrite(self, call: Call) -> Rewrite:
+        keys, values = (_cache_behind(call.producer(name)) for name in ("key", "value"))
+        assert keys is not None
+        scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
+        return Rewrite(over_filled_rows, call["query"], keys, values, keys.args[2], float(scale))
+
+
+def _is_causal(draft: Draft, mask: Node, rows: Node, room: int) -> bool:
+    """Whether on every sample, up to the cache's end, the mask shows each row its whole past."""
+    last = -1
+    for known in draft.analysis(_values_by_sample):
+        try:
+            shown, written = (
+                value_of(node, known, compute, lambda each: each.all_input_nodes)
+                for node in (mask, rows)
+            )
+        except Exception:
+            return False  # one of them depends on the state
+        consecutive = written[0] + torch.arange(len(written))
+        causal = (torch.arange(room) <= consecutive[:, None])[None, None]
+        is_same = shown.dtype is torch.bool and torch.equal(shown, causal)
+        if not (is_same and torch.equal(written, consecutive)):
+            return False
+        last = max(last, int(written[-1]))
+    return last == room - 1
+
+
+def _values_by_sample(draft: Draft) -> list[dict[Node, Any]]:
+    """The inputs and constants of each sample, to which what is computed from them is added."""
+    written = written_placeholders(draft)
+    fixed = {node: value for node, value in draft.stored.items() if node not in written}
+    return [fixed | dict(zip(draft.inputs, s, strict=True)) for s in draft.model.samples]
+
+
 class UpdateCopiesCache(Rule):
     """ExecuTorch copies a whole buffer to write some rows of it, and then copies it back.
 
@@ -154,4 +223,8 @@ class UpdateCopiesCache(Rule):
 
 
 class Caches(Pass):
-    preconditions: tuple[Rule, ...] = (AttentionCopiesCache(), UpdateCopiesCache())
+    preconditions: tuple[Rule, ...] = (
+        AttentionReadsEmptyRows(),
+        AttentionCopiesCache(),
+        UpdateCopiesCache(),
+    )

@@ -21,6 +21,7 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of, ops
 
 _BLOCKS_SINCE, _WIDE_PRODUCTS_SINCE = 69, 73
+_LARGE_TABLE = 2**20
 
 
 class _Quantizer(QnnQuantizer):
@@ -67,8 +68,9 @@ def quantizer(target: Target, stock: bool, clips: bool = False) -> Any:
     made.has_headroom = not clips
     options = {"is_conv_per_channel": True, "is_linear_per_channel": True}
 
-    def config(name: str) -> Any:
-        return ModuleQConfig(QuantDtype[f"use_{name}"], act_observer=RangeWithHeadroom, **options)
+    def config(name: str, **more: bool) -> Any:
+        dtype = QuantDtype[f"use_{name}"]
+        return ModuleQConfig(dtype, act_observer=RangeWithHeadroom, **options, **more)
 
     observer = RangeWithoutOutliers if clips else RangeWithHeadroom
     usual = QuantDtype[f"use_{numbers.activation_bits}a8w"]
@@ -76,6 +78,8 @@ def quantizer(target: Target, stock: bool, clips: bool = False) -> Any:
     htp = target.chip.htp if target.chip else 0
     exceptions = [(_is_wide_product, config("16a16w"))] if htp >= _WIDE_PRODUCTS_SINCE else []
     exceptions.append((Mark.WIDE.of, config("16a8w")))
+    if numbers.activation_bits == 16:
+        exceptions.append((_reads_large_table, config("16a8w", is_embedding_per_channel=True)))
     if numbers.weight_bits == 4:
         exceptions.append((_has_narrow_weight, config("16a4w_block")))
         made.block = numbers.block if htp >= _BLOCKS_SINCE else None
@@ -86,6 +90,14 @@ def quantizer(target: Target, stock: bool, clips: bool = False) -> Any:
 def _is_wide_product(node: Node) -> bool:
     """With 8-bit weights, the second operand of a matmul has 8 bits too."""
     return bool(Mark.WIDE.of(node)) and family_of(node.target) in ops("matmul bmm")
+
+
+def _reads_large_table(node: Node) -> bool:
+    """By default a table has the 16 bits of an activation. A large one gets 8, row by row."""
+    if node.target is not aten.embedding.default:
+        return False
+    table = node.all_input_nodes[0]
+    return table.op == "get_attr" and table.meta["val"].numel() >= _LARGE_TABLE
 
 
 def _has_narrow_weight(node: Node) -> bool:

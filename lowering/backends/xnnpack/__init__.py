@@ -3,11 +3,15 @@
 import dataclasses
 from typing import Any
 
+from torch.export import ExportedProgram
+
 from fxmend.diagnostics import Target
-from fxmend.lowering.backends.backend import Backend
+from fxmend.lowering.backends.backend import Backend, LoweringOptions, Trace
+from fxmend.lowering.backends.xnnpack.attention import use_attention_kernel
+from fxmend.lowering.backends.xnnpack.partitions import join_partitions, with_inferred_sizes
 from fxmend.lowering.quantization import blocks
-from fxmend.passes.graph.draft import Draft
-from fxmend.passes.graph.ops import CONVOLUTIONS, aten, family_of
+from fxmend.passes.graph.draft import Draft, state_of
+from fxmend.passes.graph.ops import CONVOLUTIONS, aten, family_of, op_name
 
 
 class Xnnpack(Backend):
@@ -17,6 +21,24 @@ class Xnnpack(Backend):
     def prepare(self, draft: Draft) -> None:
         blocks.gather_before_scaling(draft)
         super().prepare(draft)
+        if state_of(draft) and not _has_fixed_ranges(draft):
+            join_partitions(draft)
+
+    def _lower(
+        self, name: str, program: ExportedProgram, target: Target, options: LoweringOptions
+    ) -> tuple[Any, Trace]:
+        from executorch.exir import EdgeCompileConfig
+        from executorch.exir import to_edge_transform_and_lower as to_edge
+
+        use_attention_kernel(program)
+        if options.stock or not program.range_constraints:
+            return super()._lower(name, program, target, options)
+        config, partitioners = (
+            EdgeCompileConfig(_check_ir_validity=False),
+            self.own_partitioners(target),
+        )
+        edge = to_edge({name: program}, [with_inferred_sizes], partitioners, compile_config=config)
+        return edge, Trace()
 
     def widens(self, target: Target) -> bool:
         return target.numbers.weight_bits == 4
@@ -54,6 +76,10 @@ class Xnnpack(Backend):
             # PT2E folds batch norms away first, and these patterns cost twelve exports each time.
             made.SUPPORTED_PATTERNS = [p for p in made.SUPPORTED_PATTERNS if "_bn" not in p.name]
         return made.set_global(config)
+
+
+def _has_fixed_ranges(draft: Draft) -> bool:
+    return any(op_name(node) == "quantize_per_tensor" for node in draft.operations)
 
 
 def _is_convolution(node: Any) -> bool:

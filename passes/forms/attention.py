@@ -1,0 +1,46 @@
+"""An operator of fxmend's own for causal attention that reads only the filled rows of a cache.
+
+It stands in the draft, where any process can compute it. XNNPACK's backend replaces it with
+ExecuTorch's kernel, which only the worker may load.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@torch.library.custom_op("fxmend::attend_to_cache", mutates_args=())
+def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float) -> Tensor:
+    """`query` is [KV heads, length, group, size], and the caches are [1, KV heads, room, size]."""
+    rows = positions[0] + torch.arange(len(positions))
+    filled = int(rows[-1]) + 1
+    keys, values = (cache[0, :, None, :filled] for cache in (keys, values))
+    mask = torch.arange(filled) <= rows[:, None]
+    result = F.scaled_dot_product_attention(
+        query.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
+    )
+    return result.transpose(1, 2).contiguous()
+
+
+@_attend.register_fake
+def _shape(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+ATTEND_TO_CACHE = torch.ops.fxmend.attend_to_cache.default
+
+
+def over_filled_rows(
+    query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float
+) -> Tensor:
+    """Attend causally from consecutive `positions`. `query` is [1, heads, length, size].
+
+    The kernel wants the length before the heads. Each KV head is a batch of its own to it, so
+    that the caches are read as they lie.
+    """
+    (_, heads, _, size), groups = query.shape, keys.shape[1]
+    grouped = query.reshape(groups, heads // groups, -1, size).permute(0, 2, 1, 3)
+    result = ATTEND_TO_CACHE(grouped, keys, values, positions, scale)
+    return result.permute(0, 2, 1, 3).reshape(1, heads, -1, size)
