@@ -1,93 +1,99 @@
-"""SmolLM2's tokens a second and file size on XNNPACK: one export, lowered by fxmend and by stock.
+"""SmolLM2's tokens a second on XNNPACK, as fxmend lowers it and as optimum-executorch does.
 
-python benchmarks/tokens.py [LAYERS] [--optimum-cli PATH]
+python benchmarks/tokens.py [LAYERS] [--optimum-cli PATH] [--target TARGET] [--keep FOLDER]
 """
 
 import argparse
-import copy
 import subprocess
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
-from common import best_of
-from transformers import AutoModelForCausalLM, GenerationConfig
-from transformers.integrations.executorch import convert_and_export_with_cache
+from transformers import AutoModelForCausalLM
 
 import fxmend
+from fxmend.runtime import read_pte
 
-NAME, ROOM, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024, 32
-STEPS = [(torch.tensor([[100 + 7 * at]]), torch.tensor([at])) for at in range(TOKENS)]
-
-
-def exported(layers):
-    model = AutoModelForCausalLM.from_pretrained(
-        NAME, dtype=torch.float32, num_hidden_layers=layers
-    )
-    cache = {"batch_size": 1, "max_cache_len": ROOM}
-    model.generation_config = GenerationConfig(
-        use_cache=True, cache_implementation="static", cache_config=cache
-    )
-    return convert_and_export_with_cache(model.eval())
+NAME, ROOM, PROMPT, STEPS, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024, 128, 16, 5
+TEXT = torch.randint(100, 20_000, (1, ROOM), generator=torch.Generator().manual_seed(0))
 
 
-def by_stock(program):
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
-
-    edge = to_edge_transform_and_lower(copy.copy(program), partitioner=[XnnpackPartitioner()])
-    return bytes(edge.to_executorch().buffer)
-
-
-def by_fxmend(program):
-    samples = [{"input_ids": ids, "cache_position": at} for ids, at in STEPS[:4]]
-    lowered = fxmend.lower(program, samples[0], "xnnpack", calibration=samples)
+def by_fxmend(path, given):
+    model = AutoModelForCausalLM.from_pretrained(NAME, num_hidden_layers=given.layers)
+    lowered = fxmend.lower(fxmend.LanguageModel(model, max_length=ROOM), target=given.target)
     assert lowered.report.ok
-    return lowered.buffer
+    path.write_bytes(lowered.buffer)
 
 
-def by_optimum(command):
-    """Its own export of the whole model, with ExecuTorch's operators for attention and cache."""
-    recipe = "--task text-generation --recipe xnnpack --use_custom_sdpa --use_custom_kv_cache"
-    with tempfile.TemporaryDirectory() as folder:
-        options = ["--model", NAME, "--max_seq_len", str(ROOM), "--output_dir", folder]
-        subprocess.run(
-            [command, "export", "executorch", *recipe.split(), *options],
-            check=True,
-            capture_output=True,
-        )
-        return Path(folder, "model.pte").read_bytes()
+def by_optimum(path, given):
+    """Export the whole model, with ExecuTorch's operators for attention and the cache."""
+    options = "--task text-generation --recipe xnnpack --use_custom_sdpa --use_custom_kv_cache"
+    if given.target.endswith("8da4w"):
+        options += " --qlinear 8da4w --qembedding 8w"
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        command = [given.optimum_cli, "export", "executorch", *options.split()]
+        command += ["--model", NAME, "--max_seq_len", str(ROOM), "--output_dir", folder]
+        subprocess.run(command, check=True, capture_output=True)
+        Path(folder, "model.pte").rename(path)
 
 
-def decode(method):
-    return [method.execute(list(step))[0] for step in STEPS]
+def feed(method, start, count):
+    """Give the seconds of one call, and the logits after its last token."""
+    inputs = [TEXT[:, start : start + count].clone(), torch.arange(start, start + count)]
+    started = time.perf_counter()
+    (logits,) = method.execute(inputs)
+    return time.perf_counter() - started, logits[:, -1].clone()
+
+
+def rates(methods, calls):
+    """Give each method's tokens a second, from the quickest of several tries of each call."""
+    # In turns, so that other load on the machine meets all.
+    tries = [[[feed(m, *call)[0] for m in methods] for call in calls] for _ in range(ROUNDS)]
+    return (sum(count for _, count in calls) / torch.tensor(tries).amin(0).sum(0)).tolist()
+
+
+def measure(paths, is_float, threads):
+    # ExecuTorch's quantized kernels slow XNNPACK down if they are imported first.
+    from executorch.runtime import Runtime  # isort: skip
+    import executorch.kernels.quantized  # noqa: F401
+    from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
+    from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+
+    _unsafe_reset_threadpool(threads)
+    programs = [Runtime.get().load_program(path) for path in paths]
+    methods = [program.load_method("forward") for program in programs]
+    prefill = rates(methods, [(0, PROMPT)])
+    start = rates(methods, [(at, 1) for at in range(STEPS)])
+    logits = [[feed(m, at, PROMPT)[1] for at in range(0, ROOM, PROMPT)] for m in methods]
+    for other in logits[1:] if is_float else ():
+        torch.testing.assert_close(logits[0], other, atol=1e-2, rtol=0)
+    end = rates(methods, [(at, 1) for at in range(ROOM - STEPS, ROOM)])
+    return list(zip(prefill, start, end, strict=True))
 
 
 if __name__ == "__main__":
-    from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
-    from executorch.runtime import Runtime
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layers", nargs="?", type=int, default=30)
     parser.add_argument("--optimum-cli", help="of an environment with optimum-executorch")
+    parser.add_argument("--target", default="xnnpack", choices=["xnnpack", "xnnpack:8da4w"])
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the programs for later runs")
+    parser.add_argument("--threads", type=int, default=1)
     given = parser.parse_args()
-    program, rows = exported(given.layers), []
-    ways = {"fxmend": partial(by_fxmend, program), "stock": partial(by_stock, program)}
-    if given.optimum_cli:
-        ways["optimum-executorch"] = partial(by_optimum, given.optimum_cli)
-    for name, lower in ways.items():
-        started = time.perf_counter()
-        rows.append((name, lower(), time.perf_counter() - started))
-    programs = [Runtime.get().load_program(buffer) for _, buffer, _ in rows]
-    methods = [each.load_method("forward") for each in programs]
-    for method in methods[1:]:
-        torch.testing.assert_close(decode(methods[0]), decode(method), atol=1e-2, rtol=0)
-    # In turns, so that other load on the machine meets all.
-    timings = [[best_of(1, partial(decode, method)) for method in methods] for _ in range(3)]
-    rates = [TOKENS / min(each) for each in zip(*timings, strict=True)]
-    print("| lowered | tokens a second | against stock | file | lowering |\n|---|---|---|---|---|")
-    for (name, buffer, seconds), rate in zip(rows, rates, strict=True):
-        cells = f"{rate:.1f} | {rate / rates[1]:.2f} | {len(buffer) / 1e6:.0f} MB | {seconds:.0f} s"
-        print(f"| {name} | {cells} |")
+    ways = {"fxmend": by_fxmend} | ({"optimum-executorch": by_optimum} if given.optimum_cli else {})
+    with tempfile.TemporaryDirectory() as scratch:
+        suffix = f"{given.layers}-{given.target.replace(':', '-')}.pte"
+        paths = {name: Path(given.keep or scratch, f"{name}-{suffix}") for name in ways}
+        for name, path in paths.items():
+            if not path.exists():
+                started = time.perf_counter()
+                ways[name](path, given)
+                print(f"{name} lowered it in {time.perf_counter() - started:.0f} s", flush=True)
+        rows = measure(paths.values(), given.target == "xnnpack", given.threads)
+        print("| lowered by | prefill | decode, start | decode, end | partitions | file |")
+        print("|---|---|---|---|---|---|")
+        for (name, path), row in zip(paths.items(), rows, strict=True):
+            cells = [f"{a:.1f} ({a / b:.2f})" for a, b in zip(row, rows[-1], strict=True)]
+            partitions = sum(read_pte(path).calls["delegate_calls"].values())
+            size = f"{path.stat().st_size / 1e6:.0f} MB"
+            print(f"| {name} | {' | '.join(cells)} | {partitions} | {size} |")

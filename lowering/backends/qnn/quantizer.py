@@ -21,7 +21,7 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of, ops
 
 _BLOCKS_SINCE, _WIDE_PRODUCTS_SINCE = 69, 73
-_LARGE_TABLE = 2**20
+_LARGE_TABLE, _LARGE_TIED_TABLE = 2**23, 2**20
 
 
 class _Quantizer(QnnQuantizer):
@@ -93,11 +93,16 @@ def _is_wide_product(node: Node) -> bool:
 
 
 def _reads_large_table(node: Node) -> bool:
-    """By default a table has the 16 bits of an activation. A large one gets 8, row by row."""
+    """By default a table has the 16 bits of an activation. A large one gets 8, row by row.
+
+    QNN stores a tied table a second time for the head, so it counts as large much sooner.
+    """
     if node.target is not aten.embedding.default:
         return False
     table = node.all_input_nodes[0]
-    return table.op == "get_attr" and table.meta["val"].numel() >= _LARGE_TABLE
+    is_tied = any(user.target is aten.linear.default for user in table.users)
+    least = _LARGE_TIED_TABLE if is_tied else _LARGE_TABLE
+    return table.op == "get_attr" and table.meta["val"].numel() >= least
 
 
 def _has_narrow_weight(node: Node) -> bool:

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 
 from fxmend.diagnostics import Target
 from fxmend.lowering.backends.backend import Backend, LoweringOptions, Trace
-from fxmend.lowering.backends.xnnpack.attention import use_attention_kernel
+from fxmend.lowering.backends.xnnpack.attention import use_attention_kernel, without_first_values
 from fxmend.lowering.backends.xnnpack.partitions import join_partitions, with_inferred_sizes
 from fxmend.lowering.quantization import blocks
 from fxmend.passes.graph.draft import Draft, state_of
@@ -39,6 +39,9 @@ class Xnnpack(Backend):
         )
         edge = to_edge({name: program}, [with_inferred_sizes], partitioners, compile_config=config)
         return edge, Trace()
+
+    def last_passes(self, options: LoweringOptions) -> list[Any]:
+        return [without_first_values]
 
     def widens(self, target: Target) -> bool:
         return target.numbers.weight_bits == 4

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
 
 from fxmend.lowering.worker.operators import Kernels
 from fxmend.passes.forms.attention import ATTEND_TO_CACHE
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten
 from fxmend.passes.graph.tensors import values_of
+
+_WHY_CPU = "the attention kernel reads the cache where it lies"
 
 
 def use_attention_kernel(program: ExportedProgram) -> None:
@@ -22,6 +25,15 @@ def use_attention_kernel(program: ExportedProgram) -> None:
         for node in nodes:
             _replace(node)
         program.graph_module.recompile()
+
+
+def without_first_values(module: GraphModule) -> PassResult:
+    """Keep out of the file the zeros of each cache whose rows the kernel reads only once filled."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        views = [view for update in node.users for view in update.users if view.op != "output"]
+        if views and all(Mark.CPU.of(view) == _WHY_CPU for view in views):
+            node.meta.pop("et_init_buffer", None)
+    return PassResult(module, False)
 
 
 def _replace(node: Node) -> None:
@@ -34,7 +46,7 @@ def _replace(node: Node) -> None:
         with fake_mode, fake_mode.shape_env.ignore_fresh_unbacked_symbols():
             added.meta = {**node.meta, "val": target(*values_of(args))}
         # In a delegate, the view of a cache would be a copy of it.
-        Mark.CPU.set(added, "the attention kernel reads the cache where it lies")
+        Mark.CPU.set(added, _WHY_CPU)
         return added
 
     _, heads, room, size = keys.meta["val"].shape
