@@ -41,10 +41,10 @@ def one_by_one(text: Text, start: int = 0) -> Calls:
 
 
 def single_token_calls(texts: Sequence[Text], max_length: int) -> Calls:
-    """Feed the start of several texts, and then one text that fills the cache."""
+    """Feed one text that fills the cache, and then the start of several others."""
     others = _spread(texts[1:], _MOST_STEPS // _LEAST_STEPS_OF_TEXT)
     starts = [text[: _MOST_STEPS // len(others)] for text in others]
-    return [call for text in (*starts, joined(texts, max_length)) for call in one_by_one(text)]
+    return [call for text in (joined(texts, max_length), *starts) for call in one_by_one(text)]
 
 
 def prompt_calls(texts: Sequence[Text], max_length: int) -> Calls:
