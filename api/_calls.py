@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,12 +16,13 @@ from fxmend.language import LanguageModel
 from fxmend.passes.checking.pipeline import Pass, Pipeline, Repaired
 from fxmend.passes.checking.rule import Rule
 from fxmend.passes.graph.capture import Model, capture, capture_methods, capture_on_samples
+from fxmend.passes.graph.export import Export
 from fxmend.passes.graph.isolation import undisturbed
 
 if TYPE_CHECKING:
-    from fxmend.language.contract import Export
     from fxmend.lowering import Lowered
     from fxmend.lowering.recovery.reduce import Reproducer
+    from fxmend.lowering.settings import Settings
     from fxmend.lowering.verification.policy import Metric
 
 __all__ = ["LanguageModel", "diagnose", "lower", "reduce", "repair", "verify"]
@@ -122,6 +124,7 @@ def lower(
     padding: Any = None,
     constant_methods: Mapping[str, Any] | None = None,
     share_weights: bool = False,
+    state_as_io: bool = False,
     select: Iterable[str] | None = None,
     ignore: Iterable[str] = (),
     rules: Iterable[Rule] = (),
@@ -158,6 +161,7 @@ def lower(
         padding: What fills an input up to its bucket: a number, or one for each input by name.
         constant_methods: Values that the program gives by name, such as a runner's metadata.
         share_weights: On QNN, store the methods' weights once. A twin without that is verified.
+        state_as_io: Make the state that methods share their last inputs and outputs.
         verify: Execute and compare. Without it, the report says that this was not done.
         strict: Raise where an operator would run on the CPU.
         tolerance: The least signal-to-noise ratio of each output, in dB.
@@ -190,6 +194,7 @@ def lower(
         padding=padding,
         constant_methods=constant_methods,
         share_weights=share_weights,
+        state_as_io=state_as_io,
         verify=verify,
         strict=strict,
         tolerance=tolerance,
@@ -299,20 +304,32 @@ def _diagnose(model: Model, pipeline: Pipeline, target: Target) -> Report:
 
 
 def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
-    from fxmend.lowering.driver import lower_models
+    from fxmend.lowering.methods.state_as_io import with_state_as_io
     from fxmend.lowering.settings import Settings
 
     settings = Settings.checked(**options)
     _prepare(settings.target)
     model, *given = model_arguments
     with undisturbed():
-        if not isinstance(model, LanguageModel):
-            return lower_models(capture_methods(model, *given), settings)
-        export = _exported(settings.target, model, *given)
-        constants = {**export.constants, **settings.constant_methods}
-        settings = settings.model_copy(update={"constant_methods": constants})
-        lowered = lower_models(export.methods, settings)
-        return model.finish(lowered, export, settings)
+        if isinstance(model, LanguageModel):
+            if settings.state_as_io:
+                raise InputError("A LanguageModel's runner passes no state. Leave state_as_io out.")
+            export = _exported(settings.target, model, *given)
+            return model.finish(_lower_export(export, settings), settings)
+        methods = capture_methods(model, *given)
+        export = with_state_as_io(methods) if settings.state_as_io else Export(methods)
+        return _lower_export(export, settings)
+
+
+def _lower_export(export: Export, settings: Settings) -> Lowered:
+    from fxmend.lowering.driver import lower_models
+
+    constants = {**export.constants, **settings.constant_methods}
+    lowered = lower_models(
+        export.methods, settings.model_copy(update={"constant_methods": constants})
+    )
+    report = lowered.report.model_copy(update={"notes": (*lowered.report.notes, *export.notes)})
+    return dataclasses.replace(lowered, report=report)
 
 
 def _captured(target: Target, model: Any, *given: Any) -> dict[str, Model]:

@@ -55,6 +55,13 @@ def evidence(verification: Verification) -> list[str]:
     lines += [
         of_method(f"held out: {_held_out(each)}", each.method) for each in verification.held_out
     ]
+    if (check := verification.runner) and check.why_not:
+        lines.append(f"not run through {check.runner}: {check.why_not}")
+    elif check and check.tokens:
+        lines.append(
+            f"run through {check.runner}: in {counted(check.conversations, 'conversation')},"
+            f" {check.same_tokens:,} of {check.tokens:,} tokens are the model's first choice"
+        )
     return lines
 
 

@@ -59,6 +59,7 @@ class RecipeOptions(_Part):
     min_partition_operators: int = Field(default=0, ge=0)
     quantized_io: bool = False
     share_weights: bool = False
+    state_as_io: bool = False
 
 
 class Recipe(_Part):

@@ -215,6 +215,18 @@ class StateBuffer(BaseModel, frozen=True):
     method: str = "forward"
 
 
+class RunnerCheck(BaseModel, frozen=True):
+    """What the app's runner generated from a language model's program, against the model."""
+
+    runner: str
+    why_not: str | None = None
+    """Why the runner was not tried, if so."""
+    conversations: int = 0
+    tokens: int = 0
+    same_tokens: int = 0
+    """How many of the tokens are the model's first choice after the same text."""
+
+
 class Verification(BaseModel, frozen=True):
     """Whether and where the program was executed, and how it compared."""
 
@@ -235,6 +247,7 @@ class Verification(BaseModel, frozen=True):
     is_fitted: bool = False
     """Whether ranges or precisions were chosen on the samples, so that `held_out` is the grade."""
     held_out: tuple[HeldOut, ...] = ()
+    runner: RunnerCheck | None = None
 
     @property
     def deciding(self) -> OutputError | None:

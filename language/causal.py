@@ -13,10 +13,11 @@ from fxmend.diagnostics import InputError, Target
 from fxmend.diagnostics.errors import summarize
 from fxmend.language import texts
 from fxmend.language.agreement import Conversation, RunnerResult, judged, require_same_logits
-from fxmend.language.contract import Contract, Export, call_at
+from fxmend.language.contract import Contract, call_at
 from fxmend.language.steps import CausalDecoder, with_own_cache
 from fxmend.language.texts import Calls, Text
 from fxmend.passes.graph.capture import Model, capture
+from fxmend.passes.graph.export import Export
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten
 

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fxmend.diagnostics import Target
-from fxmend.passes.graph.capture import Model
+from fxmend.passes.graph.export import Export
 
 if TYPE_CHECKING:
     from fxmend.language.agreement import RunnerResult
     from fxmend.lowering import Lowered
-
-
-@dataclass(frozen=True)
-class Export:
-    """The methods of a program with their samples, and what goes with them."""
-
-    methods: Mapping[str, Model]
-    constants: Mapping[str, Any]
-    notes: Sequence[str] = ()
 
 
 class Contract(ABC):

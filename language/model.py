@@ -16,9 +16,10 @@ from fxmend.diagnostics.errors import only_own_errors, summarize
 from fxmend.language.tokenizer import encode, tokenizer_of
 
 if TYPE_CHECKING:
-    from fxmend.language.contract import Contract, Export
+    from fxmend.language.contract import Contract
     from fxmend.lowering import Lowered
     from fxmend.lowering.settings import Settings
+    from fxmend.passes.graph.export import Export
 
 _LEAST_LENGTH = 4
 
@@ -77,12 +78,10 @@ class LanguageModel:
         """Export the methods that the runner calls, with their samples and the metadata."""
         return self._contract.export(target)
 
-    def finish(self, lowered: Lowered, export: Export, settings: Settings) -> Lowered:
+    def finish(self, lowered: Lowered, settings: Settings) -> Lowered:
         """Have the runner generate from the program, and add the result to the report."""
         from fxmend.language.reporting import with_runner_check
 
-        report = lowered.report.model_copy(update={"notes": (*lowered.report.notes, *export.notes)})
-        lowered = dataclasses.replace(lowered, report=report)
         report = with_runner_check(self._contract, lowered, settings)
         return dataclasses.replace(lowered, report=report)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fxmend.diagnostics import Finding, Report, Status
-from fxmend.diagnostics.wording import counted
+from fxmend.diagnostics.report import RunnerCheck
 from fxmend.language.agreement import RunnerResult
 from fxmend.language.contract import Contract
 from fxmend.lowering import Lowered
@@ -22,22 +22,23 @@ _WAY_OUT = (
 def with_runner_check(contract: Contract, lowered: Lowered, settings: Settings) -> Report:
     """Give the program's report, in which a failure in the runner stands as a finding."""
     report, result = lowered.report, _result(contract, lowered, settings)
-    findings, notes = list(report.findings), list(report.notes)
+    findings, verification = report.findings, report.verification
     if result.failure:
-        findings.insert(0, _finding(contract, result.failure))
-    if result.why_not:
-        notes.append(f"Not run through {contract.runner}: {result.why_not}.")
-    elif result.tokens:
-        notes.append(
-            f"Run through {contract.runner}: in {counted(result.conversations, 'conversation')},"
-            f" {result.same_tokens} of {result.tokens} tokens are the model's first choice."
+        findings = (_finding(contract, result.failure), *findings)
+    if verification:
+        check = RunnerCheck(
+            runner=contract.runner,
+            why_not=result.why_not,
+            conversations=result.conversations,
+            tokens=result.tokens,
+            same_tokens=result.same_tokens,
         )
-    return report.model_copy(update={"findings": tuple(findings), "notes": tuple(notes)})
+        verification = verification.model_copy(update={"runner": check})
+    return report.model_copy(update={"findings": findings, "verification": verification})
 
 
 def _result(contract: Contract, lowered: Lowered, settings: Settings) -> RunnerResult:
-    verification = lowered.report.verification
-    if not (verification and verification.executed):
+    if not lowered.report.verified:
         return RunnerResult(why_not="the program was not executed")
     if settings.progress:
         settings.progress("generating as the app's runner does")

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from fxmend.diagnostics import InputError, Target
 from fxmend.language.agreement import Conversation, RunnerResult, judged, require_same_logits
-from fxmend.language.contract import Contract, Export, call_at
+from fxmend.language.contract import Contract, call_at
 from fxmend.language.steps import Encoder, TextDecoder, padding_mask, with_own_cache
 from fxmend.passes.graph.capture import Model, capture
+from fxmend.passes.graph.export import Export
 from fxmend.passes.graph.ops import aten
 
 if TYPE_CHECKING:

@@ -35,6 +35,7 @@ class Settings(BaseModel, frozen=True):
     padding: Any = None
     constant_methods: Annotated[dict[str, Any], BeforeValidator(lambda v: v or {})] = {}
     share_weights: bool = False
+    state_as_io: bool = False
     keep_float: _Paths = ()
     keep_on_cpu: _Paths = ()
     xnnpack_fallback: bool = False

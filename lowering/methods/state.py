@@ -23,11 +23,6 @@ from fxmend.runtime.pte.contents import ProgramFile
 from fxmend.runtime.session import Session
 
 Calls = Sequence[tuple[str, tuple[Any, ...]]]
-WHAT_THE_APP_DOES = (
-    "The methods share state. The app must give them one set of arenas (in C++, construct Module"
-    " with share_memory_arenas=true; Python's runtime does so by itself), and load them all before"
-    " the first call, since loading a method may give the state its first value again."
-)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from fxmend.diagnostics.report import (
     joined,
 )
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.methods.state import WHAT_THE_APP_DOES
 from fxmend.lowering.quantization.losses import ratios_along
 from fxmend.lowering.report.assumptions import range_assumptions, size_assumptions
 from fxmend.lowering.report.shipping import with_needs
@@ -74,8 +73,6 @@ def with_program(program: Program) -> Report:
     if verification.executed and program.executable is not program.buffer:
         verification = verification.model_copy(update={"how": verification.how + _AS_TWIN})
     notes = [note for each in ends.values() for note in each.notes]
-    if program.state.shared:
-        notes.append(WHAT_THE_APP_DOES)
     can_share = "share_weights" in backend_of(report.target).options and len(methods) > 1
     if can_share and not settings.share_weights:
         notes.append(_WEIGHTS_APART)

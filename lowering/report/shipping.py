@@ -19,6 +19,16 @@ UNFIT_SPECS = (
     Effect.DEVICE_RISK,
     "The given compiler specs disagree with the target, or ask for what the program lacks.",
 )
+SHARED_STATE = (
+    "APP003",
+    Effect.DEVICE_RISK,
+    "Methods share state, and Android's Module and ExecuTorch's runners give each its own copy.",
+)
+_FOR_SHARED_STATE = (
+    "For those, lower with state_as_io=True (--state-as-io), and pass the state from call to call."
+    " In C++, construct Module with share_memory_arenas=true; Python's runtime shares arenas by"
+    " itself. Then load all methods before the first call, since loading one may reset the state."
+)
 
 
 def with_needs(
@@ -32,7 +42,22 @@ def with_needs(
             f"Ship QNN {app.qnn_version} or newer, or lower with QNN_SDK_ROOT at the app's SDK."
         )
         found.append(_finding(OLDER_QNN, message, way_out))
+    if sharing := _methods_that_share_state(file):
+        message = (
+            f"{' and '.join(sharing)} share state, which is lost where each method has its own"
+            " arenas, as in Android's Module and ExecuTorch's runners"
+        )
+        found.append(_finding(SHARED_STATE, message, _FOR_SHARED_STATE))
     return report.model_copy(update={"app": app, "findings": (*report.findings, *found)})
+
+
+def _methods_that_share_state(file: ProgramFile) -> list[str]:
+    """Name the methods for which the memory plan has a buffer at the place of another method's."""
+    holders: dict[tuple[str, int, int], list[str]] = {}
+    for method in file.methods:
+        for held in method.state if method.arenas > 1 else ():
+            holders.setdefault((held.name, held.arena, held.offset), []).append(method.name)
+    return list(dict.fromkeys(n for names in holders.values() if len(names) > 1 for n in names))
 
 
 def _finding(kind: tuple[str, Effect, str], message: str, way_out: str) -> Finding:

@@ -32,11 +32,6 @@ def greedy(model, prompt, count):
     return model.generate(prompt, max_new_tokens=count, do_sample=False)[0].tolist()
 
 
-def runner_note(report):
-    (note,) = (note for note in report.notes if "un through" in note)
-    return note
-
-
 def word_tokenizer():
     words = {f"w{token}": token for token in range(64)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
@@ -58,7 +53,10 @@ def test_executorchs_runner_generates_the_models_tokens(target, kind, config):
     language = LanguageModel(model, texts(2, 8), max_length=16)
     lowered = fxmend.lower(language, target=target)
     assert lowered.report.ok and lowered.report.placement.delegate_calls.get("QnnBackend", 1) == 1
-    assert runner_note(lowered.report).startswith("Run through ExecuTorch's TextLLMRunner")
+    check = lowered.report.verification.runner
+    assert check.same_tokens == check.tokens > 20 and "run through ExecuTorch's" in str(
+        lowered.report
+    )
     expected = greedy(model, torch.tensor([prompt]), 9)[7:]
     assert language.generate(lowered, prompt, 100) == expected
     # One runner holds all three conversations, and must find the cache's end by itself.
@@ -100,8 +98,8 @@ def test_separate_prefill_and_decode_name_the_runners_that_can_use_them():
     model, (prompt,) = causal(), texts(1, 7)
     language = LanguageModel(model, texts(2, 8), 16, prefill_length=4, separate_prefill=True)
     lowered = fxmend.lower(language, target="portable")
-    assert lowered.report.ok and runner_note(lowered.report).startswith("Not run")
-    assert any("LlmModule" in note for note in lowered.report.notes)
+    assert lowered.report.ok and "separate arenas" in lowered.report.verification.runner.why_not
+    assert "APP003" in codes(lowered.report) and "LlmModule" in str(lowered.report)
     expected = greedy(model, torch.tensor([prompt]), 6)
     assert prompt + language.generate(lowered, prompt, 6) == expected
 

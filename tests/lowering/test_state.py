@@ -8,8 +8,9 @@ from torch import nn
 
 import fxmend
 from fxmend import InputError
+from fxmend.lowering import run_program
 from fxmend.runtime import read_pte
-from support import FP16, W8, db, module, run
+from support import FP16, W8, codes, db, module, run
 
 W16, ROOM, WIDTH = "qnn:SM8650:16a8w", 6, 8
 
@@ -94,6 +95,7 @@ def test_a_method_reads_what_another_wrote(target, least):
     models, inputs, samples = writer_and_reader()
     lowered = fxmend.lower(models, inputs, target, calibration=samples)
     assert lowered.report.ok and "share_memory_arenas" in str(lowered.report)
+    assert "APP003" in codes(lowered.report)
     places = {
         (s.name, s.arena, s.offset) for m in read_pte(lowered.buffer).methods for s in m.state
     }
@@ -108,13 +110,29 @@ def test_a_method_reads_what_another_wrote(target, least):
             assert db(run(models[name], call), session.run_method(name, *call)) > least
 
 
+def test_state_as_inputs_and_outputs_needs_no_shared_arena():
+    models, inputs, samples = writer_and_reader()
+    first = models["write"].rows.clone()
+    lowered = fxmend.lower(models, inputs, "xnnpack", calibration=samples, state_as_io=True)
+    assert lowered.report.ok and "APP003" not in codes(lowered.report)
+    assert "write takes rows after its inputs, and gives rows" in lowered.report.notes[-1]
+    (rows,), twins = run_program(lowered.buffer, [], "initial_state"), copy.deepcopy(models)
+    assert torch.equal(rows, first) and torch.equal(models["write"].rows, first)
+    # Each call loads the program anew, so nothing but `rows` is carried over.
+    for call in steps()[:2]:
+        written, rows = run_program(lowered.buffer, [*call, rows], "write")
+        assert db(twins["write"](*call), written) > 100
+    (read,) = run_program(lowered.buffer, [*inputs["read"], rows], "read")
+    assert db(twins["read"](*inputs["read"]), read) > 100
+
+
 def test_two_buffers_of_one_name_stay_apart_and_verify_sees_it():
     models, call = {"a": stateful(recurrent), "b": stateful(recurrent)}, steps()[0]
     lowered = fxmend.lower(models, dict.fromkeys(models, call), "xnnpack")
     as_one = fxmend.verify(
         dict.fromkeys(models, models["a"]), lowered.buffer, {"a": [call], "b": [call]}
     )
-    assert lowered.report.ok and not as_one.ok
+    assert lowered.report.ok and not as_one.ok and "APP003" not in codes(lowered.report)
     with lowered.session() as session:
         for name in "abab":
             assert db(run(models[name], call), session.run_method(name, *call)) > 100
