@@ -125,6 +125,7 @@ def lower(
     constant_methods: Mapping[str, Any] | None = None,
     share_weights: bool = False,
     state_as_io: bool = False,
+    max_context_bytes: int | None = None,
     select: Iterable[str] | None = None,
     ignore: Iterable[str] = (),
     rules: Iterable[Rule] = (),
@@ -162,6 +163,7 @@ def lower(
         constant_methods: Values that the program gives by name, such as a runner's metadata.
         share_weights: On QNN, store the methods' weights once. A twin without that is verified.
         state_as_io: Make the state that methods share their last inputs and outputs.
+        max_context_bytes: On QNN, split a partition that has more weights; 3 GiB by default.
         verify: Execute and compare. Without it, the report says that this was not done.
         strict: Raise where an operator would run on the CPU.
         tolerance: The least signal-to-noise ratio of each output, in dB.
@@ -195,6 +197,7 @@ def lower(
         constant_methods=constant_methods,
         share_weights=share_weights,
         state_as_io=state_as_io,
+        max_context_bytes=max_context_bytes,
         verify=verify,
         strict=strict,
         tolerance=tolerance,

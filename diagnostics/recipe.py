@@ -60,6 +60,7 @@ class RecipeOptions(_Part):
     quantized_io: bool = False
     share_weights: bool = False
     state_as_io: bool = False
+    max_context_bytes: int | None = None
 
 
 class Recipe(_Part):

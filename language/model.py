@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fxmend.diagnostics import FxmendError, InputError, Target
 from fxmend.diagnostics.errors import only_own_errors, summarize
-from fxmend.language.tokenizer import encode, tokenizer_of
+from fxmend.language.tokenizer import encode, files_of, tokenizer_of
 
 if TYPE_CHECKING:
     from fxmend.language.contract import Contract
@@ -79,11 +79,11 @@ class LanguageModel:
         return self._contract.export(target)
 
     def finish(self, lowered: Lowered, settings: Settings) -> Lowered:
-        """Have the runner generate from the program, and add the result to the report."""
+        """Add the result of the runner's check to the report, and the tokenizer's files."""
         from fxmend.language.reporting import with_runner_check
 
         report = with_runner_check(self._contract, lowered, settings)
-        return dataclasses.replace(lowered, report=report)
+        return dataclasses.replace(lowered, report=report, companions=files_of(self.tokenizer))
 
     @only_own_errors()
     def generate(

@@ -53,9 +53,9 @@ def prompt_calls(texts: Sequence[Text], max_length: int) -> Calls:
     long = joined(texts, max_length)
     turn = max(2, min(max_length // 4, 8))
     calls = [call_at(long[:turn], 0), call_at(long[turn : 2 * turn], turn)]
-    calls += [call_at(long[:-1], 0), *one_by_one(long, max_length - 1), *one_by_one(long[:2])]
+    calls += [call_at(long[:-1], 0), *one_by_one(long, max_length - 1)]
     for text in chosen:
-        prompt = max(1, len(text) - _MOST_STEPS // len(chosen))
+        prompt = max(2, len(text) - _MOST_STEPS // len(chosen))
         calls += [call_at(text[:prompt], 0), *one_by_one(text, prompt)]
     return calls
 

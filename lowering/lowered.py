@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +21,7 @@ from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from fxmend.diagnostics import FxmendError, InputError, Report
 from fxmend.diagnostics.errors import only_own_errors
-from fxmend.diagnostics.files import write_whole
+from fxmend.diagnostics.files import check_writable, write_whole
 from fxmend.diagnostics.logs import explain_log
 from fxmend.diagnostics.recipe import Recipe
 from fxmend.lowering.backends.vulkan import BACKEND as VULKAN
@@ -28,6 +29,7 @@ from fxmend.lowering.failure import Failure
 from fxmend.lowering.jobs import Compile, LowerToEdge
 from fxmend.lowering.worker.client import Lost, retried, submit
 from fxmend.lowering.worker.host import Host
+from fxmend.lowering.worker.operators import kernels_for
 from fxmend.passes.graph.capture import flat_inputs
 from fxmend.passes.graph.draft import Draft, without_strings, written_placeholders
 from fxmend.passes.graph.isolation import undisturbed, waiting
@@ -49,6 +51,8 @@ class Lowered:
     _compilation: Compile = field(repr=False)
     _recipe: Recipe = field(repr=False)
     _open: Callable[[float], Session] = field(repr=False)
+    companions: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The text files that the app needs with the program, such as `tokenizer.json`, by name."""
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -61,7 +65,17 @@ class Lowered:
         write_whole(path, re.sub(r"\[\s+([-\d.e+]+),\s+([-\d.e+]+)\s+\]", r"[\1, \2]", text) + "\n")
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program, and the files that `files_beside` names."""
+        beside = self.files_beside(path)
+        for each in beside:
+            check_writable(each)
         write_whole(path, self.buffer)
+        for each, content in beside.items():
+            write_whole(each, content)
+
+    def files_beside(self, path: str | os.PathLike[str]) -> dict[Path, str]:
+        """Give the companions by their paths: for `model.pte`, `model.tokenizer.json` and so on."""
+        return {Path(path).with_suffix(f".{name}"): text for name, text in self.companions.items()}
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Execute the first method, from its initial state. It is called as the model is."""
@@ -88,6 +102,7 @@ class Lowered:
 
         with _explained("The Edge program cannot be made"):
             saved = submit(LowerToEdge(self._compilation), _RUN_SECONDS)
+        kernels_for(read_pte(self.buffer).calls["cpu_kernels"]).load()
         with undisturbed():
             return {name: exir.load(io.BytesIO(data)) for name, data in saved.items()}
 

@@ -36,6 +36,7 @@ class Settings(BaseModel, frozen=True):
     constant_methods: Annotated[dict[str, Any], BeforeValidator(lambda v: v or {})] = {}
     share_weights: bool = False
     state_as_io: bool = False
+    max_context_bytes: int | None = Field(default=None, gt=0)
     keep_float: _Paths = ()
     keep_on_cpu: _Paths = ()
     xnnpack_fallback: bool = False
@@ -76,7 +77,8 @@ class Settings(BaseModel, frozen=True):
                 return f"{option} is for quantized targets, and {name} is a float target."
         if self.quantized_io and (self.target.numbers.dynamic or not self.target.quantized):
             return f"quantized_io needs activations with fixed ranges, and {name} has none."
-        for option in ("compiler_specs", "xnnpack_fallback", "share_weights", "app_qnn"):
+        for_qnn = "compiler_specs", "xnnpack_fallback", "share_weights", "max_context_bytes"
+        for option in (*for_qnn, "app_qnn"):
             if getattr(self, option) and option not in backend_of(self.target).options:
                 return f"{option} is for QNN targets, and the target is {name}."
         if self.share_weights and (self.quantized_io or self.compiler_specs):

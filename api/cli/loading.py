@@ -13,12 +13,12 @@ from torch.export import ExportedProgram
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxmend._language import LanguageModel
 from fxmend.cli.factory import call_factory, function_of, imported
 from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.pt2 import load_pt2
 from fxmend.cli.tensor_files import Inputs, as_inputs, read_inputs, read_tensors
 from fxmend.diagnostics import InputError
+from fxmend.language import LanguageModel
 from fxmend.passes.graph.capture import as_call
 from fxmend.passes.graph.parameters import Parameters
 

@@ -50,6 +50,12 @@ def lower(
     share_weights: Annotated[
         bool, Option("--share-weights", help="On QNN, store the methods' weights once.")
     ] = False,
+    state_as_io: Annotated[
+        bool, Option("--state-as-io", help="Pass the methods' shared state in and out.")
+    ] = False,
+    max_context_bytes: Annotated[
+        int | None, Option(metavar="N", min=1, help="On QNN, the most weights in one context.")
+    ] = None,
     keep_float: Annotated[
         list[str] | None, Option(metavar="MODULES", help="Do not quantize these modules.")
     ] = None,
@@ -98,6 +104,8 @@ def lower(
             **sizes,
             constant_methods=constants,
             share_weights=share_weights,
+            state_as_io=state_as_io,
+            max_context_bytes=max_context_bytes,
             keep_float=options.split(keep_float or []),
             keep_on_cpu=options.split(keep_on_cpu or []),
             xnnpack_fallback=xnnpack_fallback,
@@ -109,10 +117,12 @@ def lower(
             app_qnn=app_qnn,
             progress=progress,
         )
+        beside = lowered.files_beside(output)
+        check_outputs(report, save_recipe, *beside, reads=files.paths)
         lowered.save(output)
         if save_recipe:
             lowered.save_recipe(save_recipe)
     reporter.publish(lowered.report)
-    for path in filter(None, (output, save_recipe)):
+    for path in filter(None, (output, *beside, save_recipe)):
         tell("wrote", str(path))
     settings.enforce(lowered.report)

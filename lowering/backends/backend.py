@@ -35,6 +35,8 @@ class LoweringOptions:
     state_inside: tuple[str, ...] = ()
     """The buffers that the delegate keeps."""
     dumps_tensors: bool = False
+    max_context_bytes: int | None = None
+    """The most bytes of weights in one QNN context, in place of the default."""
     padding: Mapping[str, Padding] = field(default_factory=dict)
     """For each method that is a bucket, what the file is to say of its padding."""
 
@@ -113,6 +115,10 @@ class Backend:
         """`clips` says whether ranges may leave outliers out."""
         raise NotImplementedError
 
+    def edge_passes(self, program: ExportedProgram) -> list[Any]:
+        """Give the passes that run on the program's Edge graph before it is partitioned."""
+        return []
+
     def last_passes(self, options: LoweringOptions) -> list[Any]:
         """Those that run just before the program is serialized."""
         return []
@@ -134,7 +140,8 @@ class Backend:
         partitioners = self.own_partitioners(target)
         # The check refuses operators outside Core ATen even where the runtime has a kernel.
         config = EdgeCompileConfig(_check_ir_validity=False)
-        return to_edge({name: program}, None, partitioners, compile_config=config), Trace()
+        passes = self.edge_passes(program) or None
+        return to_edge({name: program}, passes, partitioners, compile_config=config), Trace()
 
 
 def backend_of(target: Target) -> Backend:

@@ -105,7 +105,10 @@ def size_coverage(
             taken.append(sizes)
             # A small input has few values, so one of them says little of their range.
             count = min(len(calls), _SMALL_SAMPLES) if sizes == taken[0] else 1
-            made = (space.inputs_at(sizes, len(samples) + n) for n in range(count))
+            made = [space.inputs_at(sizes, len(samples) + n) for n in range(count)]
+            if has_state(draft) and sum(_is_alike(made[0], call) for call in calls) >= count:
+                # The user's calls of this size follow their past, which a made one would lack.
+                continue
             name, fresh = f"a sample with {space.describe(sizes)}", has_state(draft)
             samples += [Sample(inputs, name, Origin.SIZES, fresh=fresh) for inputs in made]
     spans = {s: [each[s] for each in (*taken, space.example)] for s in space.example}
@@ -116,6 +119,10 @@ def size_coverage(
         assumptions=list(dict.fromkeys(space.assumptions)),
         notes=space.notes,
     )
+
+
+def _is_alike(one: Inputs, other: Inputs) -> bool:
+    return [t.shape for t in tensors_in(one)] == [t.shape for t in tensors_in(other)]
 
 
 class _Space:

@@ -36,6 +36,7 @@ def prepare(state: State, settings: Settings) -> list[Method]:
     mark_modules(drafts.values(), settings.keep_float, Mark.FLOAT, BY_REQUEST)
     mark_modules(drafts.values(), settings.keep_on_cpu, Mark.CPU, BY_REQUEST)
     options = LoweringOptions(False, settings.xnnpack_fallback, settings.compiler_specs)
+    options = replace(options, max_context_bytes=settings.max_context_bytes)
     if len(drafts) == 1:
         # The method's own program is then the whole one, and is not lowered a second time.
         options = replace(options, constant_methods=settings.constant_methods)

@@ -97,14 +97,16 @@ class TooLargeForOneContext(Rule):
     effect: Effect = Effect.DEVICE_RISK
     scope: Scope = QNN
     help: str = (
-        "Use fewer bits, export the model in parts, or split the partition with keep_on_cpu on a"
-        " small module."
+        "`fxmend lower` splits the model into several contexts. In your own script, use fewer bits"
+        " or export the model in parts."
     )
 
     def check(self, call: Call) -> Violation | None:
         elements, numbers = call.analysis(_stored_elements), call.target.numbers
         bits = numbers.weight_bits or numbers.float_bits or 32
         after = elements.get(call.node, 0) * bits // 8
+        if call.own_passes:
+            return None  # its partitioner splits the model
         if after <= _CONTEXT_BYTES or after - call.result.numel() * bits // 8 > _CONTEXT_BYTES:
             return None
         total = max(elements.values()) * bits // 8

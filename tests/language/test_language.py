@@ -6,9 +6,11 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.executorch import convert_and_export_with_cache
+from typer.testing import CliRunner
 
 import fxmend
 from fxmend import InputError, LanguageModel, Target
+from fxmend.cli import app
 from fxmend.language.agreement import Conversation, judged
 from fxmend.lowering import run_program
 from fxmend.lowering.worker.text_runner import converse
@@ -75,6 +77,16 @@ def test_xnnpack_reads_only_the_filled_cache_with_one_partition_a_layer():
     assert len(lowered.buffer) < 4 * model.num_parameters() + caches
 
 
+def test_qnn_splits_a_model_into_contexts_that_keep_their_caches():
+    model = causal(num_hidden_layers=2)
+    language, limit = LanguageModel(model, texts(1, 6), max_length=6), model.num_parameters()
+    lowered = fxmend.lower(language, target=FP16, max_context_bytes=limit)
+    # A weight takes two bytes, so two contexts are nearly enough.
+    assert lowered.report.ok and lowered.report.placement.delegate_calls["QnnBackend"] in (2, 3)
+    assert lowered.report.placement.multiply_add_share > 0.99
+    assert [cache.in_delegate for cache in lowered.report.state] == [True] * 4
+
+
 def test_metadata_that_misleads_the_runner_makes_the_report_not_ok():
     language = LanguageModel(causal(), texts(1, 6), max_length=12, prefill_length=1)
     lowered = fxmend.lower(language, target="portable", constant_methods={"get_max_seq_len": 4})
@@ -114,13 +126,24 @@ def test_without_samples_a_model_in_bfloat16_writes_its_own_and_stays_as_it_is()
     assert model.dtype is torch.bfloat16 and model.training
 
 
-def test_strings_go_through_the_tokenizer_of_the_checkpoint(tmp_path):
+def test_strings_go_through_the_checkpoints_tokenizer_which_is_saved_too(tmp_path):
     causal().save_pretrained(tmp_path)
     with pytest.raises(InputError, match="no tokenizer"):
         LanguageModel(AutoModelForCausalLM.from_pretrained(tmp_path), ["w5 w9"])
     word_tokenizer().save_pretrained(tmp_path)
     language = LanguageModel(AutoModelForCausalLM.from_pretrained(tmp_path), ["w5 w9"])
     assert language.samples[0].tolist() == [[5, 9]]
+    (script := tmp_path / "tiny_chat.py").write_text(
+        "import fxmend, transformers\n"
+        "def chat():\n"
+        f"    model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})\n"
+        "    return fxmend.LanguageModel(model, ['w5 w9'], 4, prefill_length=1)\n"
+    )
+    arguments = [f"{script}:chat", "-t", "portable", "-o", tmp_path / "a.pte", "--no-verify"]
+    assert CliRunner().invoke(app, ["lower", *map(str, arguments)]).exit_code == 0
+    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "a.tokenizer.json"))
+    assert saved.encode("w7 w3").ids == [7, 3]
+    assert (tmp_path / "a.chat_template.jinja").read_text() == "{{ 1 }}"
 
 
 def test_an_encoder_decoder_generates_with_an_arena_for_each_method():

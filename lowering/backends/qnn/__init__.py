@@ -22,7 +22,13 @@ _SPEC_SECONDS = 120
 
 class Qnn(Backend):
     executor = Host("the x86 HTP emulator")
-    options = ("compiler_specs", "xnnpack_fallback", "share_weights", "app_qnn")
+    options = (
+        "compiler_specs",
+        "xnnpack_fallback",
+        "share_weights",
+        "max_context_bytes",
+        "app_qnn",
+    )
     dumps_tensors = True
     alignment = 256
     schema = "backends/qualcomm/serialization/qc_compiler_spec.fbs"

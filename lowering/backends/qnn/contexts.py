@@ -10,6 +10,8 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from fxmend.passes.graph.tensors import tensors_of
 
+WEIGHTS_OF_CONTEXT = 3 * 2**30
+"""HTP loads 4 GB in one context, and the state and activations need some of that."""
 _HTP_FLOAT_BYTES = 2
 
 

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from fxmend.diagnostics import Target
 from fxmend.lowering.backends.backend import LoweringOptions, Trace
 from fxmend.lowering.backends.pinning import honouring_pins
+from fxmend.lowering.backends.qnn.contexts import WEIGHTS_OF_CONTEXT, within_limit
 from fxmend.lowering.backends.qnn.refusals import recording_refusals
 from fxmend.lowering.backends.shortcuts import fewer_traces
 from fxmend.lowering.toolchain.find import is_tested_executorch
@@ -76,7 +77,9 @@ def _zeros(fake: Any) -> Any:
 
 def _partitioner(options: LoweringOptions, *args: Any, **kwargs: Any) -> Any:
     partitioner = honouring_pins(QnnPartitioner(*args, **kwargs))
-    partition = partitioner.partition
+    partition, generate = partitioner.partition, partitioner.generate_partitions
+    limit = options.max_context_bytes or WEIGHTS_OF_CONTEXT
+    partitioner.generate_partitions = lambda each: within_limit(generate(each), each, limit)
 
     def with_buffers(program: ExportedProgram) -> Any:
         result, signature = partition(program), program.graph_signature

@@ -6,7 +6,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from fxmend.diagnostics import Target
-from fxmend.lowering.backends.backend import Backend, LoweringOptions, Trace
+from fxmend.lowering.backends.backend import Backend, LoweringOptions
 from fxmend.lowering.backends.xnnpack.attention import use_attention_kernel, without_first_values
 from fxmend.lowering.backends.xnnpack.partitions import join_partitions, with_inferred_sizes
 from fxmend.lowering.quantization import blocks
@@ -24,21 +24,13 @@ class Xnnpack(Backend):
         if state_of(draft) and not _has_fixed_ranges(draft):
             join_partitions(draft)
 
-    def _lower(
-        self, name: str, program: ExportedProgram, target: Target, options: LoweringOptions
-    ) -> tuple[Any, Trace]:
-        from executorch.exir import EdgeCompileConfig
-        from executorch.exir import to_edge_transform_and_lower as to_edge
+    def lower(self, programs: Any, target: Target, options: LoweringOptions) -> Any:
+        for program in programs.values():
+            use_attention_kernel(program)
+        return super().lower(programs, target, options)
 
-        use_attention_kernel(program)
-        if options.stock or not program.range_constraints:
-            return super()._lower(name, program, target, options)
-        config, partitioners = (
-            EdgeCompileConfig(_check_ir_validity=False),
-            self.own_partitioners(target),
-        )
-        edge = to_edge({name: program}, [with_inferred_sizes], partitioners, compile_config=config)
-        return edge, Trace()
+    def edge_passes(self, program: ExportedProgram) -> list[Any]:
+        return [with_inferred_sizes] if program.range_constraints else []
 
     def last_passes(self, options: LoweringOptions) -> list[Any]:
         return [without_first_values]

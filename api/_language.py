@@ -1,3 +1,0 @@
-from fxmend.language import LanguageModel
-
-__all__ = ["LanguageModel"]
