@@ -77,7 +77,7 @@ def own_passes(trace: Trace, ends: Ends | None = None) -> Any:
             key = partition_key(program.graph_module)
             blame.remember(program.graph)
             module = super().transform_for_preprocess_pipeline(program, **kwargs)
-            order_by_outputs(module.graph)
+            order_by_outputs(module.graph, len(program.graph_signature.buffers_to_mutate))
             trace.bytes_permuted[key] = module.meta[BYTES_PERMUTED]
             return module
 

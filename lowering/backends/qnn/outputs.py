@@ -10,9 +10,13 @@ import networkx as nx
 from torch.fx import Graph, Node
 
 
-def order_by_outputs(graph: Graph) -> None:
-    """Move nodes as little as needed for the two orders to agree. A new permute can part them."""
+def order_by_outputs(graph: Graph, buffers: int = 0) -> None:
+    """Move nodes as little as needed for the two orders to agree. A new permute can part them.
+
+    The first `buffers` outputs are state that the delegate keeps, which it binds by name.
+    """
     listed: Any = graph.output_node().args[0]
+    listed = listed[buffers:]
     makers: list[Any] = [
         n.args[0] if n.target is operator.getitem else n for n in listed if isinstance(n, Node)
     ]
