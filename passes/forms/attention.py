@@ -6,12 +6,13 @@ ExecuTorch's kernel, which only the worker may load.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-@torch.library.custom_op("fxmend::attend_to_cache", mutates_args=())
 def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float) -> Tensor:
     """`query` is [KV heads, length, group, size], and the caches are [1, KV heads, room, size]."""
     rows = positions[0] + torch.arange(len(positions))
@@ -24,11 +25,27 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scal
     return result.transpose(1, 2).contiguous()
 
 
-@_attend.register_fake
+_OPERATOR = torch.library.custom_op("fxmend::attend_to_cache", _attend, mutates_args=())
+
+
+@_OPERATOR.register_fake
 def _shape(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scale: float) -> Tensor:
     return query.new_empty(query.shape)
 
 
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.inputs = inputs
+
+
+def _gradients(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    """Mixed precision ranks tensors by gradients, and would have to guess without them."""
+    tensors = [tensor.detach().requires_grad_() for tensor in ctx.inputs[:3]]
+    with torch.enable_grad():
+        result = _attend(*tensors, *ctx.inputs[3:])
+    return (*torch.autograd.grad(result, tensors, slope), None, None)
+
+
+_OPERATOR.register_autograd(_gradients, setup_context=_remember)
 ATTEND_TO_CACHE = torch.ops.fxmend.attend_to_cache.default
 
 

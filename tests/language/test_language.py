@@ -3,6 +3,7 @@
 import pytest
 import tokenizers
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.executorch import convert_and_export_with_cache
@@ -14,6 +15,7 @@ from fxmend.cli import app
 from fxmend.language.agreement import Conversation, judged
 from fxmend.lowering import run_program
 from fxmend.lowering.worker.text_runner import converse
+from fxmend.passes.forms.attention import over_filled_rows
 from support import FP16, codes, db
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -75,6 +77,19 @@ def test_xnnpack_reads_only_the_filled_cache_with_one_partition_a_layer():
     assert placement.delegate_calls["XnnpackBackend"] <= 3 + 4
     caches = sum(cache.bytes for cache in lowered.report.state)
     assert len(lowered.buffer) < 4 * model.num_parameters() + caches
+
+
+def test_attention_over_filled_rows_has_the_values_and_gradients_of_masked_attention():
+    query = torch.randn(1, 4, 2, 8, requires_grad=True)
+    keys, values = (torch.randn(1, 2, 6, 8, requires_grad=True) for _ in range(2))
+    positions, operands = torch.tensor([2, 3]), (query, keys, values)
+    mask = torch.arange(6) <= positions[:, None]
+    want = F.scaled_dot_product_attention(*operands, mask, scale=0.3, enable_gqa=True)
+    got = over_filled_rows(*operands, positions, 0.3)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.square().sum(), operands) for y in (got, want))
+    )
 
 
 def test_qnn_splits_a_model_into_contexts_that_keep_their_caches():
