@@ -1,7 +1,7 @@
 """`fxmend fuzz`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 from typer import Option
@@ -27,6 +27,10 @@ def fuzz(
     corners: Annotated[
         bool, Option("--corners", help="Make odd ranks and sizes as likely as usual ones.")
     ] = False,
+    kinds: Annotated[
+        list[str] | None,
+        Option(metavar="NAMES", help="Draw only these of static, dynamic, state and stream."),
+    ] = None,
     lower: Annotated[bool, Option(help="Check `lower` too, and not only `diagnose`.")] = True,
     format: FormatOption = Format.TEXT,
     device: options.Device = None,
@@ -38,6 +42,7 @@ def fuzz(
     with working(verbose) as progress:
         from fxmend.testing.campaign import run_campaign
         from fxmend.testing.drawing import Space
+        from fxmend.testing.recipe import Kind
         from fxmend.testing.verdict import Verdict
 
         def show(verdict: Verdict) -> None:
@@ -46,7 +51,9 @@ def fuzz(
             progress(f"{verdict.index - start + 1} of {count} models")
 
         names = options.split(operators) if operators else None
-        space = Space.of(names, 1, max_operators, corners=corners)
+        every_kind = get_args(Kind) if lower else ["static"]
+        drawn = options.split(kinds) if kinds else every_kind
+        space = Space.of(names, 1, max_operators, corners=corners, kinds=drawn)
         indices, where = range(start, start + count), {"device": device, "runner": runner}
         totals = run_campaign(parsed, space, seed, indices, output, lower, show, **where)
     typer.echo(totals.model_dump_json(indent=2) if format is Format.JSON else totals)

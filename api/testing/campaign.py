@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
 import fxmend
@@ -20,11 +19,11 @@ from fxmend.lowering.failure import Failure
 from fxmend.lowering.stock import stock_outcome
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.isolation import undisturbed
-from fxmend.testing.agreement import Leeway, disagreement, run
+from fxmend.testing.agreement import Leeway
 from fxmend.testing.drawing import Space
 from fxmend.testing.recipe import Case, Recipe
-from fxmend.testing.sampling import GIVEN_SCALES, KEPT_BACK_SCALES, scaled_samples
 from fxmend.testing.tally import Tally, tally
+from fxmend.testing.usage import Usage
 from fxmend.testing.verdict import Check, Miss, Verdict
 
 RESULTS = "results.jsonl"
@@ -73,26 +72,29 @@ def judge(
         seed=seed,
         index=index,
         target=target.name,
+        kind=recipe.kind,
         operators=recipe.operators,
         forward=recipe.forward,
         source=recipe.source,
     )
-    case = recipe.build()
+    case, stock = recipe.build(), None
     try:
         with undisturbed():
-            program = capture(*case).program
-            stock = stock_outcome(capture(program, case[1]), target, device)
-        verdict.stock, verdict.stock_detail = stock.effect or "right", stock.detail
+            program = capture(*case, **recipe.options).program
+            # Stock is tried on one call, which says nothing of other sizes or of a stream.
+            if recipe.kind == "static":
+                stock = stock_outcome(capture(program, case[1]), target, device)
+                verdict.stock, verdict.stock_detail = stock.effect or "right", stock.detail
         alarms = _diagnose(verdict, program, case, target)
     except ToolchainError:
         raise
     except Exception as error:
         verdict.misses += (_raised("error", error),)
     else:
-        recovered = _lower(verdict, program, case, target, where) if lower else []
-        if stock.failure and not alarms:
+        recovered = _lower(verdict, program, Usage(recipe, index), target, where) if lower else []
+        if stock and stock.failure and not alarms:
             verdict.misses += (_unforeseen(stock.failure, recovered, recipe),)
-        elif not stock.failure:
+        elif stock and not stock.failure:
             by_code = {alarm.code: alarm.message for alarm in alarms}
             verdict.misses += tuple(
                 Miss(check="false-alarm", cause=code, detail=why) for code, why in by_code.items()
@@ -113,20 +115,21 @@ def _diagnose(
 
 
 def _lower(
-    verdict: Verdict, program: ExportedProgram, case: Case, target: Target, where: dict[str, Any]
+    verdict: Verdict, program: ExportedProgram, usage: Usage, target: Target, where: dict[str, Any]
 ) -> list[Finding]:
     """Returns the findings of the faults that no rule knew."""
-    module, inputs = case
-    generator = torch.Generator().manual_seed(verdict.index)
-    given = [inputs, *scaled_samples(module, inputs, GIVEN_SCALES, generator)]
-    calls = [inputs, *scaled_samples(module, inputs, KEPT_BACK_SCALES, generator)]
+    buckets = None if target.capabilities.takes_dynamic_shapes else usage.sizes or None
+    difference = None
     try:
-        lowered = fxmend.lower(program, inputs, target, calibration=given, **where)
+        lowered = fxmend.lower(
+            program, target=target, calibration=usage.given, buckets=buckets, **where
+        )
         report = lowered.report
         if not report.ok:
             raise FxmendError(next(f.message for f in report.findings if f.stands))
-        executed = report.verification is not None and report.verification.executed
-        outputs = [run(lowered.run, call)[0] for call in calls if executed]
+        if report.verified:
+            with lowered.session() as session:
+                difference = usage.fault(session.run, Leeway.of(target))
     except ToolchainError:
         raise
     except Exception as error:
@@ -138,9 +141,7 @@ def _lower(
     if report.placement and target.capabilities.delegates:
         verdict.cpu_operators = tuple(left.op for left in report.placement.cpu_operators)
     verdict.lower = "right"
-    pairs = zip(calls, outputs, strict=False)
-    differences = (disagreement(module, call, got, Leeway.of(target)) for call, got in pairs)
-    if difference := next(filter(None, differences), None):
+    if difference:
         verdict.lower = "wrong"
         suspects = tuple(sorted(set(verdict.operators)))
         miss = Miss(check="lower-wrong", cause="wrong result", suspects=suspects, detail=difference)

@@ -8,6 +8,7 @@ import random
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import get_args
 from unittest import mock
 
 import torch
@@ -16,15 +17,19 @@ from fxmend.diagnostics import InputError
 from fxmend.testing.builder import Builder
 from fxmend.testing.chooser import Chooser
 from fxmend.testing.fitting import conditioned, fitted, new_input
+from fxmend.testing.memories import BOUNDED, LASTING
 from fxmend.testing.operators import TABLE, Operator
-from fxmend.testing.recipe import Case, Recipe
+from fxmend.testing.recipe import Case, Kind, Recipe
 from fxmend.testing.script import Value
+from fxmend.testing.stretching import with_dimension
 
 _RANK_WEIGHTS = {2: 8, 3: 12, 4: 16, 1: 2, 5: 3, 0: 1, 6: 1}
 _DEEPEST = 16  # hypothesis gives up on draws that are nested much deeper
 _BATCHES = (1, 1, 1, 2, 2, 3)
 _CHANNELS = (3, 4, 8, 4, 6, 3, 8, 2, 1)
 _SIZES = (4, 5, 6, 8, 7, 3, 9, 6, 8, 12, 2, 1)
+_CALLS = {"state": (16, 32, 64), "stream": (1000, 2400, 5000)}
+_DYNAMIC_DRAWS = 50
 
 
 def operator_names() -> list[str]:
@@ -41,6 +46,8 @@ class Space:
     most: int
     quantized: bool = False
     corners: bool = False
+    kinds: tuple[Kind, ...] = ("static",)
+    """These take turns from one index to the next."""
 
     @classmethod
     def of(
@@ -50,6 +57,7 @@ class Space:
         most: int,
         quantized: bool = False,
         corners: bool = False,
+        kinds: Iterable[str] = ("static",),
     ) -> Space:
         chosen = (
             list(TABLE) if names is None else [names] if isinstance(names, str) else list(names)
@@ -63,18 +71,30 @@ class Space:
             raise InputError("The list of operators is empty. Give None for all of them.")
         if not 1 <= least <= most:
             raise InputError(f"Need 1 <= min_operators <= max_operators, not {least} and {most}.")
-        return cls(tuple(TABLE[name] for name in chosen), least, most, quantized, corners)
+        asked, known = set(kinds), get_args(Kind)
+        if not asked or not asked <= set(known):
+            raise InputError(f"The kinds are {', '.join(known)}, not {', '.join(sorted(asked))}.")
+        operators = tuple(TABLE[name] for name in chosen)
+        return cls(
+            operators, least, most, quantized, corners, tuple(filter(asked.__contains__, known))
+        )
 
-    def draw(self, chooser: Chooser) -> Recipe:
+    def draw(self, chooser: Chooser, kind: Kind = "static") -> Recipe:
         seed = chooser.below(1000)
         with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             # Attention's fast path gives other strides than export sees, and `view` needs those.
             with mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False):
-                return _Drawing(self, Builder(chooser, seed, self.quantized)).recipe(seed)
+                return _Drawing(self, Builder(chooser, seed, self.quantized), kind).recipe(seed)
 
     def nth(self, seed: int, index: int) -> Recipe:
-        return self.draw(Chooser(random.Random(f"{seed}/{index}").randrange))
+        chooser = Chooser(random.Random(f"{seed}/{index}").randrange)
+        if (kind := self.kinds[index % len(self.kinds)]) != "dynamic":
+            return self.draw(chooser, kind)
+        for _ in range(_DYNAMIC_DRAWS):
+            if recipe := with_dimension(self.draw(chooser, kind), chooser):
+                return recipe
+        raise InputError("No model of these operators takes a dynamic size. Leave that kind out.")
 
 
 def seeded_models(
@@ -99,8 +119,8 @@ def seeded_models(
 class _Drawing:
     """A step makes the same choices wherever it stands, so a shrinker can delete any step."""
 
-    def __init__(self, space: Space, g: Builder) -> None:
-        self.space, self.g = space, g
+    def __init__(self, space: Space, g: Builder, kind: Kind) -> None:
+        self.space, self.g, self.kind = space, g, kind
         self.used: list[Operator] = []
         self.weights = {operator.name: operator.weight for operator in space.operators}
         self.leading = {
@@ -108,10 +128,14 @@ class _Drawing:
         }
         small = (1, 2) * 2 * space.corners
         self.sizes = [g.pick(*sizes, *small) for sizes in (_BATCHES, _CHANNELS, *[_SIZES] * 4)]
+        self.calls = g.pick(*_CALLS[kind]) if kind in _CALLS else 0
+        self.remembers = False
 
     def recipe(self, seed: int) -> Recipe:
         g = self.g
         g.nested(self._steps)
+        if self.calls and not self.remembers:
+            self._remember()
         outputs = list(g.unread)
         taken = {*outputs, *dict(g.inputs)}
         if g.chance(0.12) and (read := [v.code for v in g.values if v.code not in taken]):
@@ -124,6 +148,8 @@ class _Drawing:
             tuple(outputs),
             tuple(operator.name for operator in self.used),
             self.space.quantized,
+            self.kind,
+            self.calls,
         )
 
     def _steps(self) -> None:
@@ -150,7 +176,16 @@ class _Drawing:
                 if g.chance(0.1):
                     g.encoded(result, widen=g.pick(1, 2))
         self.used.append(operator)
+        if self.calls and g.chance(0.1 if self.remembers else 0.5):
+            self._remember()
         return True
+
+    def _remember(self) -> None:
+        g = self.g
+        x = next(value for value in reversed(g.values) if value.tensor.dtype is torch.float32)
+        memory = g.pick(*(BOUNDED if self.kind == "state" else LASTING))
+        g.let(memory(g, g.bounded(x, 8), self.calls))
+        self.remembers = True
 
     def _operand(self) -> Value | None:
         """Mostly the latest tensor. An earlier one starts a branch."""

@@ -8,11 +8,14 @@ import sys
 import textwrap
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-Case = tuple[nn.Module, tuple[Tensor, ...]]
+Call = tuple[Tensor, ...]
+Case = tuple[nn.Module, Call]
+Kind = Literal["static", "dynamic", "state", "stream"]
 
 _IMPORTS = """\
 import torch
@@ -39,13 +42,23 @@ def build():
     model = Model().eval()
     torch.manual_seed({input_seed})
 {inputs}
-    return model, ({names})
+    return model, ({names}){options}
 """
 
 
 def preamble(quantized: bool) -> str:
     """What the lines of a recipe may use."""
     return _IMPORTS + (_QDQ if quantized else "")
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A size that varies from call to call."""
+
+    axes: tuple[tuple[str, int], ...]
+    """The inputs that have it, each with its axis."""
+    least: int
+    greatest: int
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,10 @@ class Recipe:
     operators: tuple[str, ...]
     """The entries of the operator table that the steps come from."""
     quantized: bool = False
+    kind: Kind = "static"
+    calls: int = 0
+    """How many calls in order a model with state is to answer."""
+    dimension: Dimension | None = None
 
     @property
     def forward(self) -> str:
@@ -70,21 +87,51 @@ class Recipe:
 
     @property
     def source(self) -> str:
-        """A Python file whose `build()` returns `(module, inputs)`."""
+        """A Python file whose `build()` returns `(module, inputs)`, and then any `options`."""
         constructor = _block("def __init__(self):", ["super().__init__()", *self.weights]) + "\n"
         names = [name for name, _ in self.inputs]
+        assignments, options = list(self.inputs), ""
+        if dimension := self.dimension:
+            bounds = f"min={dimension.least}, max={dimension.greatest}"
+            assignments.append(("size", f'torch.export.Dim("size", {bounds})'))
+            axes = dict(dimension.axes)
+            shapes = ", ".join(f"{{{axes[n]}: size}}" if n in axes else "None" for n in names)
+            options = f', {{"dynamic_shapes": [{shapes}]}}'
         return _PROGRAM.format(
             preamble=preamble(self.quantized),
             constructor=textwrap.indent(constructor, "    ") if self.weights else "",
             forward=textwrap.indent(self.forward, "    "),
             seed=self.seed,
             input_seed=self.seed + 1,
-            inputs="\n".join(f"    {name} = {making}" for name, making in self.inputs),
+            inputs="\n".join(f"    {name} = {making}" for name, making in assignments),
             names=", ".join(names) + "," * (len(names) == 1),
+            options=options,
         )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The further arguments for `fxmend.lower`."""
+        return dict(*self._built()[2:])
+
+    def call(self, number: int = 0, size: int | None = None, seed: int = 0) -> Call:
+        """Inputs that are drawn as the example's were, for the call of this number and size."""
+        axes = dict(self.dimension.axes) if self.dimension and size else {}
+        inputs = []
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(hash((self.seed, seed, number)))
+            for name, making in self.inputs:
+                pieces = [eval(making) for _ in range(size if size and name in axes else 1)]
+                if name in axes:
+                    pieces = [torch.stack([p.select(axes[name], 0) for p in pieces], axes[name])]
+                inputs.append(pieces[0] + number if name.startswith("position") else pieces[0])
+        return tuple(inputs)
 
     def build(self) -> Case:
         """Run the source. The module prints as that source."""
+        module, inputs, *_ = self._built()
+        return module, inputs
+
+    def _built(self) -> tuple[Any, ...]:
         source = self.source
         name = f"drawn_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
         file = f"{name}.py"
@@ -98,8 +145,7 @@ class Recipe:
             # Hypothesis would run the first and last line into the tuple around the module.
             made.Model._repr_pretty_ = lambda _, printer, cycle: printer.text(f"\n{source}\n")
         with torch.random.fork_rng(devices=[]):
-            case: Case = sys.modules[name].build()
-        return case
+            return tuple(sys.modules[name].build())
 
 
 def failure_on(module: nn.Module, message: str) -> AssertionError:

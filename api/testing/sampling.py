@@ -29,11 +29,11 @@ def scaled_samples(
         return value.flatten()[torch.randperm(value.numel(), generator=generator)].view(value.shape)
 
     samples = (tuple(drawn(value, scale) for value in example) for scale in scales)
-    return [sample for sample in samples if _has_answer(module, sample)]
+    return [sample for sample in samples if has_answer(module, sample)]
 
 
-def _has_answer(module: nn.Module, inputs: Sequence[Any]) -> bool:
+def has_answer(module: nn.Module, inputs: Sequence[Any]) -> bool:
     try:
         return all(t.isfinite().all() for t in tensors_in(run(copy.deepcopy(module), inputs)[0]))
-    except (RuntimeError, IndexError):
+    except (RuntimeError, IndexError, ValueError, AssertionError):
         return False

@@ -119,11 +119,14 @@ class Script:
 
     def write(self, written: Value, statement: str) -> Value:
         """A step that changes `written` in place."""
-        exec(statement, self._scope)
-        self._record(statement)
+        self.do(statement)
         self.values.remove(written)
         self._publish(written)
         return written
+
+    def do(self, statement: str) -> None:
+        exec(statement, self._scope)
+        self._record(statement)
 
     def is_writable(self, value: Value) -> bool:
         """Whether a write to the value leaves the inputs and weights alone, and autograd quiet."""

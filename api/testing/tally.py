@@ -49,6 +49,7 @@ class Tally(BaseModel):
     target: str
     seed: int
     models: int
+    kinds: dict[str, int]
     stock_failures: int
     foreseen: int
     stock_right: int
@@ -74,10 +75,11 @@ class Tally(BaseModel):
         return not (self.lower_crashed or self.lower_wrong or self.errors)
 
     def __str__(self) -> str:
+        on_stock = self.stock_failures + self.stock_right
         rows = {
-            "stock crashes or is wrong": _rate(self.stock_failures, self.models),
+            "stock crashes or is wrong": _rate(self.stock_failures, on_stock),
             "  diagnose foresaw it": _rate(self.foreseen, self.stock_failures),
-            "stock is right": _rate(self.stock_right, self.models),
+            "stock is right": _rate(self.stock_right, on_stock),
             "  diagnose raised an alarm": _rate(self.false_alarms, self.stock_right),
             "  with a CPU fallback": _rate(self.fallbacks, self.stock_right),
             "    diagnose foresaw it": _rate(self.fallbacks_foreseen, self.fallbacks),
@@ -97,7 +99,8 @@ class Tally(BaseModel):
                 "lower had to search": searched + _commonest(self.recoveries),
                 "lower left CPU operators": left + _commonest(self.cpu_operators),
             }
-        lines = [f"{self.models} models of seed {self.seed} on {self.target}", ""]
+        kinds = ", ".join(f"{count} {kind}" for kind, count in self.kinds.items())
+        lines = [f"{self.models} models of seed {self.seed} on {self.target}: {kinds}", ""]
         lines += [f"{label:<30}{rate}" for label, rate in rows.items()]
         for group in self.groups:
             miss = group.miss
@@ -116,6 +119,7 @@ def tally(target: Target, seed: int, verdicts: Sequence[Verdict], folder: Path) 
         target=str(target),
         seed=seed,
         models=len(verdicts),
+        kinds=Counter(verdict.kind for verdict in verdicts),
         stock_failures=len(failing),
         foreseen=sum(bool(verdict.alarms) for verdict in failing),
         stock_right=len(right),

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from fxmend.diagnostics import Effect
+from fxmend.testing.recipe import Kind
 
 Check = Literal["lower-crashed", "lower-wrong", "error", "unforeseen", "false-alarm"]
 
@@ -28,6 +29,7 @@ class Verdict(BaseModel):
     seed: int
     index: int
     target: str
+    kind: Kind = "static"
     operators: tuple[str, ...]
     stock: Effect | Literal["right", "not-run"] = "not-run"
     stock_detail: str = ""
