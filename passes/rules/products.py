@@ -318,6 +318,30 @@ def _with_computed_mask(target: Any, arguments: dict[str, Any]) -> Any:
     return call_by_name(target, arguments | {"attn_mask": mask, "is_causal": False})
 
 
+class ProductWithoutWeight(Rule):
+    """XNNPACK takes a product of two matrices only as a layer, whose second one is a weight."""
+
+    code: str = "MAT009"
+    ops: Ops = ops("matmul mm")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+    remedy: str = "writes it as a batch of one product"
+    witness = Witness(lambda x, y: x.relu() @ y, (3, 8), (8, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        x, other = (call.at(operand) for operand in call.node.args[:2])  # type: ignore[arg-type]
+        if other.is_constant or other.result.dim() != 2 or x.result.dim() < 2:
+            return None
+        if call.result.dtype is not torch.float32:
+            return None
+        return Violation(f"xnnpack does not take this {call.name}, which has no weight")
+
+    @staticmethod
+    def fix(x: Tensor, other: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)[None].bmm(other[None])
+        return rows.reshape(*x.shape[:-1], other.shape[-1])
+
+
 class Products(Pass):
     preconditions: tuple[Rule, ...] = (
         VectorOperand(),
@@ -328,4 +352,5 @@ class Products(Pass):
         ProductBetweenReshapes(),
         CausalAttention(),
         LinearIntoBatches(),
+        ProductWithoutWeight(),
     )

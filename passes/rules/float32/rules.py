@@ -16,7 +16,7 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.draft import Draft
-from fxmend.passes.graph.evaluate import constants, data_operands
+from fxmend.passes.graph.evaluate import data_operands
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import CONVOLUTIONS, aten, call_by_name, ops
 from fxmend.passes.graph.qdq import is_qdq
@@ -40,13 +40,24 @@ _REMEMBERS = "it adds to state with a long memory, in which rounding errors woul
 def float32_nodes(draft: Draft) -> dict[Node, str]:
     """The operators that need float32, and why."""
     found = dict.fromkeys(_remembering(draft, _LONG_FOR_FP16), _REMEMBERS)
-    if growing := draft.analysis(unbounded):
-        readers = (n for n in draft.operations if growing.intersection((n, *data_operands(n))))
-        found |= {
-            n: _GROWS for n in readers if tensors_of(n) and n.target is not aten.copy_.default
-        }
+    found |= dict.fromkeys(draft.analysis(_growing_operands), _GROWS)
     found |= dict.fromkeys(draft.analysis(nans).readers, _NAN)
     return found | dict.fromkeys(draft.analysis(angles), _ANGLE)
+
+
+def _growing_operands(draft: Draft) -> dict[Node, list[int]]:
+    """The operators that read or give a growing tensor, with the places of those that they read.
+
+    A place still names an operand after a rewrite has replaced it.
+    """
+    growing = unbounded(draft)
+    return {
+        node: [at for at, arg in enumerate(node.args) if isinstance(arg, Node) and arg in growing]
+        for node in (draft.operations if growing else ())
+        if growing.intersection((node, *data_operands(node)))
+        and tensors_of(node)
+        and node.target is not aten.copy_.default
+    }
 
 
 def _remembering(draft: Draft, calls: float) -> set[Node]:
@@ -98,9 +109,8 @@ class KeptInFloat32(Rule):
         if why == _NAN and call.op is aten.linear:
             return call.rewritten(_linear_around_nan)
         if why == _GROWS and call.op in _PRODUCTS and not is_outer:
-            growing = call.analysis(unbounded) - call.analysis(constants)
-            nodes = {name: a for name, a in call.arguments.items() if isinstance(a, Node)}
-            if names := [name for name, a in nodes.items() if a in growing and name != "bias"]:
+            places = call.analysis(_growing_operands)[call.node]
+            if names := [list(call.arguments)[at] for at in places if at < 2]:
                 return Rewrite(_scaled_product, call.node.target, names, **call.arguments)
         # The new nodes inherit the marks.
         for mark in _marks_for_float32(call):
