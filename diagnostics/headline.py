@@ -117,8 +117,9 @@ def _held_out(score: HeldOut) -> str:
         return f"a score of {score.score:.4g}{margin} {on}"
     if score.choices:
         return _choices(score.choices, score.samples, "held-out sample", is_estimate=True)
-    margin = "" if score.db_margin is None else f" ± {score.db_margin:g}"
-    return f"{score.db:.1f}{margin} dB {on}"
+    if score.least_db is None:
+        return f"{score.db:.1f} dB {on}"
+    return f"{score.db:.1f} dB {on} (at least {math.floor(score.least_db)} dB, with 95% confidence)"
 
 
 def _choices(choices: Choices, samples: int, noun: str, is_estimate: bool) -> str:

@@ -134,9 +134,9 @@ class HeldOut(BaseModel, frozen=True):
 
     samples: int
     db: float
-    """The mean of the output that does worst."""
-    db_margin: float | None = None
-    """Half the width of its 95% confidence interval."""
+    """The ratio of the output that does worst, for its mean noise power."""
+    least_db: float | None = None
+    """The lower end of its 95% confidence interval."""
     choices: Choices | None = None
     score: float | None = None
     """The mean of the user's metric."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from fxmend.diagnostics.recipe import Kind, Stage
 
@@ -17,9 +17,11 @@ class Failure(Exception):
     """The nodes that the traceback or the native log names, likeliest first."""
     log: str = ""
     db: float | None = None
+    sample: str = ""
+    """The name of the sample on which a result is wrong."""
 
     def __reduce__(self) -> tuple[type[Failure], tuple[object, ...]]:
-        return Failure, (self.stage, self.kind, self.message, self.suspects, self.log, self.db)
+        return Failure, astuple(self)
 
     def __str__(self) -> str:
         return self.message

@@ -175,6 +175,8 @@ def warm_up() -> None:
     # oneDNN's convolutions crash beside QNN's libraries on AMD processors.
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     warnings.simplefilter("ignore")
+    # To choose NNPACK a trace asks whether the batch is under 16, which then bounds a dynamic one.
+    torch.backends.nnpack.set_flags(False)
     logging.disable(logging.INFO)
     gc.set_threshold(100_000)
     native_runtime()

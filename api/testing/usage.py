@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxmend.passes.graph.isolation import on_threads
 from fxmend.testing.agreement import Leeway, disagreement, run
 from fxmend.testing.recipe import Call, Recipe
 from fxmend.testing.sampling import GIVEN_SCALES, KEPT_BACK_SCALES, has_answer, scaled_samples
@@ -42,6 +43,7 @@ class Usage:
             return []
         return [dimension.least, dimension.greatest * 3 // 5 - 1, dimension.greatest]
 
+    @on_threads(1)
     def fault(self, program: Callable[..., Any], leeway: Leeway) -> str | None:
         """The first difference from the model. `program` keeps its state from call to call."""
         if self.recipe.kind == "static":

@@ -29,7 +29,7 @@ from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, written_placeholde
 from fxmend.passes.graph.evaluate import compute, constants, data_operands
 from fxmend.passes.graph.ops import aten
 from fxmend.passes.graph.qdq import is_qdq, operand_of
-from fxmend.passes.graph.tensors import depends_on_data, is_float, tensors_of
+from fxmend.passes.graph.tensors import depends_on_data, is_float, tensors_in, tensors_of
 
 
 def is_unit(node: Node) -> bool:
@@ -60,18 +60,25 @@ class Cutter:
         first = next(node for node in draft.graph.nodes if node.op != "get_attr")
         list(simulated(GraphSession(draft, record), samples))
 
-    def cut(self, units: Collection[Node]) -> tuple[Draft, Samples] | None:
-        """The piece and its samples; None where it has no result to compare."""
+    def cut(self, units: Collection[Node], like: str = "") -> tuple[Draft, Samples] | None:
+        """The piece and its samples; None where it has no result to compare.
+
+        It takes the samples of one size: that of the sample named `like`, or else of the first.
+        """
         # A piece is traced at fixed sizes, which those that depend on the data do not have.
         if any(depends_on_data(unit.meta["val"]) for unit in units):
             return None
-        piece = _Piece(self, set(units))
+        sizes = [[t.shape for t in tensors_in(sample.inputs)] for sample in self.samples]
+        chosen = next((at for at, sample in enumerate(self.samples) if sample.name == like), 0)
+        calls = [at for at, size in enumerate(sizes) if size == sizes[chosen]]
+        piece = _Piece(self, set(units), calls)
         return piece.finish() if piece.outputs else None
 
 
 class _Piece:
-    def __init__(self, cutter: Cutter, units: set[Node]) -> None:
-        self.source, self.values, self.samples = cutter.draft, cutter.values, cutter.samples
+    def __init__(self, cutter: Cutter, units: set[Node], calls: list[int]) -> None:
+        self.source, self.values = cutter.draft, [cutter.values[call] for call in calls]
+        self.samples = [cutter.samples[call] for call in calls]
         self.constant = self.source.analysis(constants)
         self.graph, self.mode = Graph(), FakeTensorMode(shape_env=ShapeEnv())
         self.copies: dict[Node, Any] = {}

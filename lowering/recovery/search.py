@@ -206,9 +206,10 @@ class Search(Generic[T]):
     def _outcome(self, units: Sequence[Node], trying: dict[Node, Recovery]) -> Failure | int | None:
         """How a piece fails, or how many operators it leaves; None where it cannot be made."""
         try:
-            piece = (
-                (self.draft.fork(), self.samples) if units is self.units else self.cutter.cut(units)
-            )
+            if units is self.units:
+                piece: tuple[Draft, Samples] | None = self.draft.fork(), self.samples
+            else:
+                piece = self.cutter.cut(units, like=self.failure.sample)
             if piece is None:
                 return None
             fixed = self._fixed(piece[0], trying)

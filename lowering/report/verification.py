@@ -12,6 +12,7 @@ from fxmend.lowering.scenarios.samples import Origin, Samples
 from fxmend.lowering.verification.verdict import Readings, Results, Verdict, by_output, choices_of
 from fxmend.lowering.verification.verifier import Verifier
 
+_MOST_DB = 200
 # Student's t for a 95% interval, from two values on. Beyond these it nears 1.96.
 _STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57)
 
@@ -51,21 +52,28 @@ def held_out_score(readings: Readings) -> HeldOut | None:
         return None
     own = {s: reading for s, reading in readings.items() if s.typical and s.origin is Origin.USER}
     outputs = by_output(held_out)
-    name = min(outputs, key=lambda each: statistics.fmean(_ratios(outputs[each])))
+    name = max(outputs, key=lambda each: statistics.fmean(_noise_powers(outputs[each])))
+    noise = statistics.fmean(_noise_powers(outputs[name]))
+    more_noise = _margin(_noise_powers(by_output(own)[name]), len(held_out))
     choices = [c for c in map(choices_of, outputs.values()) if c and c.kind != "largest element"]
     scores = _scores(held_out)
     return HeldOut(
         samples=len(held_out),
-        db=round(statistics.fmean(_ratios(outputs[name])), 1),
-        db_margin=_margin(_ratios(by_output(own)[name]), len(held_out)),
+        db=_decibels(noise),
+        least_db=None if more_noise is None else _decibels(noise + more_noise),
         choices=min(choices, key=lambda each: each.same / each.total, default=None),
         score=sum(scores) / len(scores) if scores else None,
         score_margin=_margin(_scores(own), len(held_out)),
     )
 
 
-def _ratios(results: Results) -> list[float]:
-    return [result.ratio.db for result in results.values()]
+def _noise_powers(results: Results) -> list[float]:
+    """These are averaged, and not the ratios, so that an exact sample hides no poor one."""
+    return [10 ** (-min(max(r.ratio.db, -_MOST_DB), _MOST_DB) / 10) for r in results.values()]
+
+
+def _decibels(noise_power: float) -> float:
+    return round(-10 * math.log10(noise_power), 1)
 
 
 def _scores(readings: Readings) -> list[float]:

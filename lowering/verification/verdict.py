@@ -66,7 +66,13 @@ class Verdict:
 
 def verdict_of(readings: Readings, limits: Limits, stage: Stage = "execute") -> Verdict:
     failures = [
-        Failure(stage, "mismatch", f"{r.name} {r.figure} on {sample.name}", db=r.ratio.db)
+        Failure(
+            stage,
+            "mismatch",
+            f"{r.name} {r.figure} on {sample.name}",
+            db=r.ratio.db,
+            sample=sample.name,
+        )
         for sample, reading in readings.items()
         for r in reading.results
         if r.is_wrong

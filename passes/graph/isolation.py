@@ -30,6 +30,8 @@ class _Turn(threading.local):
             stack.enter_context(_TRACING)
             stack.enter_context(warnings.catch_warnings())
             stack.enter_context(torch.random.fork_rng(devices=[]))
+            # Choosing NNPACK would put a guard on a dynamic batch.
+            stack.enter_context(torch.backends.nnpack.flags(False))
             warnings.simplefilter("ignore")
             for name in _LOUD:
                 stack.enter_context(mock.patch.object(logging.getLogger(name), "disabled", True))
@@ -68,3 +70,14 @@ def waiting() -> Iterator[None]:
         yield
     finally:
         _turn.take()
+
+
+@contextlib.contextmanager
+def on_threads(most: int) -> Iterator[None]:
+    """On a busy machine, threads wait longer for each other than a small operator takes."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(most, before))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

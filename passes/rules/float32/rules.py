@@ -122,8 +122,7 @@ class KeptInFloat32(Rule):
 
 def _linear_around_nan(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A row's sum of zeros is NaN just where the row holds one."""
-    zeros = x * 0.0
-    return F.linear(x.masked_fill(zeros.isnan(), 0.0), weight, bias) + zeros.sum(-1, keepdim=True)
+    return F.linear(x.nan_to_num(0.0, 0.0, 0.0), weight, bias) + (x * 0.0).sum(-1, keepdim=True)
 
 
 def _scaled_product(target: Any, growing: list[str], **arguments: Any) -> Tensor:
