@@ -10,6 +10,7 @@ from torch.fx import Graph
 
 from fxmend.lowering.worker import blame
 from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.ops import aten
 from fxmend.passes.graph.qdq import is_qdq
 
 _REAL_TARGET = "fxmend_real_target"
@@ -21,7 +22,9 @@ def disguise_pinned(graph: Graph, but: Collection[Any] = ()) -> None:
         if node.target in but:
             continue
         is_edge = hasattr(node.target, "to_out_variant") and not is_qdq(node)
-        if is_edge and Mark.CPU.of(node) and _REAL_TARGET not in vars(node.target):
+        # The Edge dialect leaves this one as it is.
+        is_operator = is_edge or node.target is aten.scalar_tensor.default
+        if is_operator and Mark.CPU.of(node) and _REAL_TARGET not in vars(node.target):
             node.target = twin_of(node.target, f"{node.target.__name__}_pinned")
 
 
