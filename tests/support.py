@@ -1,10 +1,12 @@
 """What the tests share."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import fxmend
 from cases._model import Model
 from fxmend import Target
 from fxmend.diagnostics.capabilities import BACKENDS
@@ -18,7 +20,7 @@ from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.runtime.compare import ratios
 
-FP16, W8 = "qnn:SM8650:fp16", "qnn:SM8650:8a8w"
+FP16, W8, W16 = "qnn:SM8650:fp16", "qnn:SM8650:8a8w", "qnn:SM8650:16a8w"
 
 
 def module(function, **parts):
@@ -40,6 +42,22 @@ def run(model, inputs):
 def in_order(lowered, calls, method="forward"):
     """The flat results of each call on one loaded program, as an app gets them."""
     return answers(Host().open(lowered.buffer, 600), list(map(Sample, calls)), method)
+
+
+def lowered_on(model, samples, target, **options):
+    return fxmend.lower(model, samples[0], target, calibration=samples, **options)
+
+
+def pairs(model, lowered, calls):
+    """The model's answers to the calls in order, and the program's."""
+    twin = copy.deepcopy(model)
+    wants = [run(twin, call) for call in calls]
+    gots = Host().run(lowered.buffer, [("forward", call) for call in calls], 600)
+    return torch.stack(wants), torch.stack([got[-1] for got in gots])
+
+
+def first_line(report):
+    return str(report).partition("\n")[0]
 
 
 def db(want, got):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fxmend.passes.graph.isolation import on_threads
 from fxmend.testing.agreement import Leeway, disagreement, run
@@ -91,7 +92,8 @@ class _Stretch(nn.Module):
         return _joined(self.module, calls)
 
 
+@torch.no_grad()
 def _joined(function: Callable[..., Any], calls: Sequence[Call]) -> list[Tensor]:
     """Each output, stacked over the calls."""
-    answers = [[output.clone() for output in run(function, call)[0]] for call in calls]
+    answers = [[output.clone() for output in tree_leaves(function(*call))] for call in calls]
     return [torch.stack(outputs) for outputs in zip(*answers, strict=True)]

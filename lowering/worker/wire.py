@@ -18,6 +18,7 @@ from fxmend.lowering.worker.operators import Operator, custom_operators
 from fxmend.lowering.worker.shelf import LEAST_BYTES, Shelf, Shelved
 from fxmend.passes.graph.draft import NAMES, Draft
 from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.symbols import restore_symbols
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ def received(packed: Packed) -> ExportedProgram:
 
 def unpack(packed: Packed) -> ExportedProgram:
     program = torch.export.load(io.BytesIO(packed.graph))
+    restore_symbols(program)
     mapped = {shelved: packed.shelf.get(shelved) for shelved in set(packed.tensors.values())}
     for tensors in (program.state_dict, program.constants):
         for name, value in tensors.items():

@@ -29,6 +29,7 @@ from fxmend.passes.graph.guards import guards_of
 from fxmend.passes.graph.parameters import Parameters, names_of
 from fxmend.passes.graph.source import TORCH_FOLDER
 from fxmend.passes.graph.suppression import batched_nms_as_operator
+from fxmend.passes.graph.symbols import restore_symbols
 from fxmend.passes.graph.tensors import dense_like
 
 MAX_NODES = 200_000
@@ -97,6 +98,7 @@ def capture(
                 "An ExportedProgram's shapes are fixed. Give dynamic_shapes to export."
             )
         program, given = model, given or model.example_inputs
+        restore_symbols(program)
     elif not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InputError(_not_a_model(model))
     elif given is None:
@@ -264,6 +266,8 @@ def _not_a_model(model: object) -> str:
 def _export(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)  # by these tensors
     # One tensor given twice would be traced as one input.
     args, kwargs = tree_map_only(Tensor, dense_like, (args, kwargs))
     whole_stacks = mock.patch.object(

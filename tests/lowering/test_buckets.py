@@ -1,5 +1,7 @@
 """A dynamic dimension at several sizes."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -45,6 +47,7 @@ def test_padding_that_changes_the_answers_is_not_ok():
         pooling(), text(6), FP16, dynamic_shapes=SHAPES, buckets=[8], padding=padding
     ).report
     assert not report.ok and "The padding changes the answers" in str(report)
+    assert re.match(r"wrong: .* on a padded call of size|wrong: -?1?\d\.\d dB", str(report))
 
 
 def test_an_exported_program_takes_only_its_buckets_without_padding():

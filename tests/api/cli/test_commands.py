@@ -97,6 +97,13 @@ def test_a_program_without_example_inputs_needs_some_to_be_verified(cli):
     assert Report.from_json(result.stdout).verification.executed
 
 
+def test_fail_on_demands_a_verified_program(cli):
+    lower = "lower nets.py:circular -t portable -o m.pte --fail-on unverified"
+    assert cli(lower).exit_code == 0
+    result = cli(f"{lower} --no-verify")
+    assert result.exit_code == 1 and "unverified" in result.stderr
+
+
 def test_fail_on_and_strict_refuse_a_fallback(cli):
     lower = f"lower nets.py:circular {QNN} --select '' -o m.pte"
     assert cli(lower).exit_code == 0

@@ -1,6 +1,8 @@
 """Campaigns and `check_backend`, on real QNN."""
 
+import itertools
 import json
+import re
 import runpy
 
 import pytest
@@ -11,7 +13,10 @@ from typer.testing import CliRunner
 from fxmend import Effect, Target
 from fxmend.cli import app
 from fxmend.testing import check_backend, seeded_models
+from fxmend.testing.agreement import Leeway
+from fxmend.testing.drawing import Space
 from fxmend.testing.tally import tally
+from fxmend.testing.usage import Usage
 from fxmend.testing.verdict import Miss, Verdict
 
 QNN = "qnn:SM8650:fp16"
@@ -24,7 +29,7 @@ def fuzz(folder, *arguments):
 
 
 def test_lower_is_right_on_a_short_campaign_and_a_later_one_appends(tmp_path):
-    done, verdicts = fuzz(tmp_path, "--seed", "7", "--count", "4", "--format", "json")
+    done, verdicts = fuzz(tmp_path, "--seed=7", "--count=4", "--kinds=static", "--format=json")
     assert done.exit_code == 0, done.output
     assert [verdict.lower for verdict in verdicts] == ["right"] * 4
     assert [v.source for v in verdicts] == [repr(module) for module, _ in seeded_models(7, 4)]
@@ -37,6 +42,34 @@ def test_lower_is_right_on_a_short_campaign_and_a_later_one_appends(tmp_path):
     assert [verdict.index for verdict in verdicts] == list(range(5))
     assert (verdicts[-1].lower, verdicts[-1].stock) == ("not-run", "right")
     assert "stock is right                1 of 1" in done.stdout
+
+
+def test_a_campaign_draws_dynamic_sizes_state_and_streams(tmp_path):
+    options = "--count=4", "--max-operators=1", "--operators=linear,tanh", "-t", "xnnpack:int8"
+    done, verdicts = fuzz(tmp_path, *options)
+    assert done.exit_code == 0 and "1 static, 1 dynamic, 1 state, 1 stream" in done.stdout
+    assert [verdict.lower for verdict in verdicts] == ["right"] * 4
+    (tmp_path / "dynamic.py").write_text(verdicts[1].source)
+    arguments = [
+        "lower",
+        f"{tmp_path}/dynamic.py:build",
+        "-t",
+        "xnnpack",
+        "-o",
+        f"{tmp_path}/m.pte",
+    ]
+    assert re.search(r"over `x1` of \[.*\] to", CliRunner().invoke(app, arguments).stdout)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "state", "stream"])
+def test_a_program_that_is_wrong_only_on_its_last_call_is_caught(kind):
+    recipe = Space.of(["tanh"], 1, 1, kinds=[kind]).nth(0, 0)
+    usage, leeway = Usage(recipe, 0), Leeway.of(Target.parse(QNN))
+    model, calls = recipe.build()[0], itertools.count(1)
+    last = recipe.calls or 8 * len(usage.sizes)
+    assert usage.fault(recipe.build()[0], leeway) is None
+    fault = usage.fault(lambda *x: model(*x) * (1 if next(calls) < last else -1), leeway)
+    assert str(recipe.calls or recipe.dimension.greatest) in fault.partition(",")[0]
 
 
 def test_an_unknown_operator_is_a_bad_call(tmp_path):

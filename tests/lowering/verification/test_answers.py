@@ -1,7 +1,5 @@
 """An app gets the model's answers, on inputs that fxmend never saw."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,23 +7,11 @@ from torch import nn
 
 import fxmend
 from fxmend import InputError, Report
-from support import FP16, W8, db, in_order, module, run
-
-W16 = "qnn:SM8650:16a8w"
+from support import FP16, W8, W16, db, lowered_on, module, pairs, run
 
 
 def features(count=8, scale=1.0):
     return [(torch.randn(1, 32, 16) * scale,) for _ in range(count)]
-
-
-def lowered_on(model, samples, target, **options):
-    return fxmend.lower(model, samples[0], target, calibration=samples, **options)
-
-
-def pairs(model, lowered, calls):
-    twin = copy.deepcopy(model)
-    wants = [run(twin, call) for call in calls]
-    return torch.stack(wants), torch.stack([got[-1] for got in in_order(lowered, calls)])
 
 
 def detector():
