@@ -22,10 +22,10 @@ rate, samples = wavfile.read(sys.argv[1])
 speech = signal.resample_poly(samples.reshape(len(samples), -1).mean(1) / 2**15, RATE, rate)
 features = processor(speech, sampling_rate=RATE, return_tensors="pt").input_features
 
-language = fxmend.LanguageModel(model, [features], max_length=32)
+language = fxmend.LanguageModel(model, [features], max_length=32, tokenizer=processor)
 lowered = fxmend.lower(language, target=target, progress=print)
-task = processor.tokenizer.convert_tokens_to_ids(["<|en|>", "<|transcribe|>", "<|notimestamps|>"])
-found = language.generate(lowered, features, 24, forced=task)
+# As the speech runner calls it: from the start token alone, so the model names the language.
+found = language.generate(lowered, features, 27)
 expected = model.generate(features, language="en", max_new_tokens=24)[0]
 texts = [processor.decode(tokens, skip_special_tokens=True) for tokens in (expected, found)]
 print(f"{len(lowered.buffer) / 1e6:.0f} MB, {lowered.report.verification.db} dB")

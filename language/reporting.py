@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from fxmend.diagnostics import Finding, Report, Status
+from fxmend.diagnostics import Finding, FxmendError, Report, Status, ToolchainError
 from fxmend.diagnostics.report import RunnerCheck
 from fxmend.language.agreement import RunnerResult
 from fxmend.language.contract import Contract
 from fxmend.lowering import Lowered
+from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.findings import met
 from fxmend.lowering.settings import Settings
@@ -40,6 +41,9 @@ def with_runner_check(contract: Contract, lowered: Lowered, settings: Settings) 
 def _result(contract: Contract, lowered: Lowered, settings: Settings) -> RunnerResult:
     if not lowered.report.verified:
         return RunnerResult(why_not="the program was not executed")
+    # The runner is this machine's, whichever device verified the program.
+    if why_not := backend_of(settings.target).executor.why_not:
+        return RunnerResult(why_not=why_not)
     if settings.progress:
         settings.progress("generating as the app's runner does")
     work = contract.model.num_parameters() * contract.max_length
@@ -48,6 +52,10 @@ def _result(contract: Contract, lowered: Lowered, settings: Settings) -> RunnerR
         return contract.check(lowered, seconds)
     except Failure as failure:
         return RunnerResult(failure=failure)
+    except ToolchainError:
+        raise
+    except FxmendError as error:
+        return RunnerResult(failure=Failure("execute", "exception", str(error)))
 
 
 def _finding(contract: Contract, failure: Failure) -> Finding:
