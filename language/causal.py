@@ -86,7 +86,7 @@ class Forward(Contract):
             yield from self.greedy(logits, at, lambda token, at: step([token], at))
 
     def check(self, lowered: Lowered, seconds: float) -> RunnerResult:
-        from fxmend.lowering.worker.text_runner import converse
+        from fxmend.lowering.worker.text_runner import DEFAULT_END, converse
 
         prompts = self._prompts()
         vocabulary = self.metadata()["get_vocab_size"]
@@ -100,7 +100,7 @@ class Forward(Contract):
             about = f"a prompt of length {len(prompt)}"
             count = self.max_length - len(prompt) if limit is None else limit
             conversations.append(Conversation(about, answer, logits[0, len(prompt) - 1 :], count))
-        return judged(conversations, self.end_tokens, lowered.report)
+        return judged(conversations, self.end_tokens or [DEFAULT_END], lowered.report)
 
     def _prompts(self) -> list[tuple[list[int], int | None]]:
         """Give prompts, each with its number of new tokens. The first runs to the cache's end.

@@ -17,6 +17,8 @@ from fxmend.runtime.pte.reader import read_pte
 
 Prompts = Sequence[tuple[list[int], int | None]]
 """Token ids, each with the most new tokens. With None the runner must find the cache's end."""
+DEFAULT_END = 0
+"""The token at which the runner stops here, if the program names no end token."""
 _FIRST_CHARACTER = 0x10000
 
 
@@ -62,9 +64,10 @@ class _Converse:
 
 
 def _tokenizer_of_ids(vocabulary: int) -> str:
-    """The runner takes only text, so this tokenizer gives each id a character of its own."""
+    """The runner takes only text, so this tokenizer gives each id a character of its own.
+
+    It has no further token, since the runner reads as many logits as the tokenizer has tokens.
+    """
     characters = {chr(_FIRST_CHARACTER + token): token for token in range(vocabulary)}
-    # Without an end token of its own, the runner would stop at the id 0.
-    special = [{"id": vocabulary, "content": "<|endoftext|>", "special": True}]
     model = {"type": "BPE", "vocab": characters, "merges": []}
-    return json.dumps({"added_tokens": special, "model": model}, ensure_ascii=False)
+    return json.dumps({"added_tokens": [], "model": model}, ensure_ascii=False)

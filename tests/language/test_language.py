@@ -53,7 +53,7 @@ def word_tokenizer():
 )
 def test_executorchs_runner_generates_the_models_tokens(target, kind, config):
     model, (prompt, other) = causal(kind, **config), texts(2, 7)
-    model.generation_config.eos_token_id = None
+    model.generation_config.eos_token_id = 64  # no token ends the text
     language = LanguageModel(model, texts(2, 8), max_length=16)
     lowered = fxmend.lower(language, target=target)
     assert lowered.report.ok and lowered.report.placement.delegate_calls.get("QnnBackend", 1) == 1
