@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from fxmend.passes.graph.capture import Model, capture
 from fxmend.passes.graph.export import Export
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten
+from fxmend.passes.graph.tensors import depends_on_data
 
 if TYPE_CHECKING:
     from fxmend.lowering import Lowered
@@ -135,7 +137,7 @@ class Forward(Contract):
         if longest:
             length = torch.export.Dim("length", max=longest)
             shapes = {1: length}, {0: length}
-        method = capture(self.decoder, calls[0], None, shapes, calls)
+        method = self._with_fixed_sizes(lambda step: capture(step, calls[0], None, shapes, calls))
         nodes_of = functools.partial(method.program.graph.find_nodes, op="call_function")
         for node in nodes_of(target=aten.scaled_dot_product_attention.default):
             Mark.LLM_KERNELS.set(node, "the runner links them")
@@ -144,6 +146,24 @@ class Forward(Contract):
             # No later layer averages the head's rounding away, so it changes the chosen token.
             Mark.WIDE.set(max(products), "it gives the logits")
         return method
+
+    def _with_fixed_sizes(self, export: Callable[[CausalDecoder], Model]) -> Model:
+        """Export the decoder, and give it the positions if a size would otherwise depend on them.
+
+        Some models make a mask as long as the text so far, only to count positions on it.
+        """
+        try:
+            first: Model | InputError = export(self.decoder)
+        except InputError as error:
+            first = error
+        if isinstance(first, InputError) or _has_sizes_from_data(first):
+            with contextlib.suppress(InputError):
+                other = export(CausalDecoder(self.model, self.max_length, gives_positions=True))
+                if not _has_sizes_from_data(other):
+                    return other
+        if isinstance(first, InputError):
+            raise first
+        return first
 
     def _require_faithful_steps(self, lengths: list[int]) -> None:
         """Feed a text in calls of these lengths, twice, and compare with the model on all of it."""
@@ -200,3 +220,7 @@ class PrefillAndDecode(Forward):
         is_dynamic = lowered.report.target.capabilities.takes_dynamic_shapes
         least = 2 if is_dynamic else self.prefill_length
         return lambda pending: self.prefill_length if pending >= least else 1
+
+
+def _has_sizes_from_data(method: Model) -> bool:
+    return any(depends_on_data(node.meta.get("val")) for node in method.program.graph.nodes)

@@ -30,11 +30,14 @@ def in_float32(model: nn.Module) -> Any:
 
 
 class CausalDecoder(nn.Module):
-    """Takes tokens and their positions, and gives the logits after the last token."""
+    """Takes tokens and their positions, and gives the logits after the last token.
 
-    def __init__(self, model: Any, max_length: int) -> None:
+    With `gives_positions`, the model gets the positions and a mask, in place of making its own.
+    """
+
+    def __init__(self, model: Any, max_length: int, gives_positions: bool = False) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.max_length, self.gives_positions = model, max_length, gives_positions
         cache = static_cache(model, max_length)
         with torch.no_grad():
             _last_logits(model, cache, input_ids=_one_token())
@@ -43,7 +46,11 @@ class CausalDecoder(nn.Module):
 
     def forward(self, input_ids: Tensor, cache_position: Tensor) -> Tensor:
         cache = self.cache.open(cache_position[0])
-        logits = _last_logits(self.model, cache, input_ids=input_ids)
+        inputs = {"input_ids": input_ids}
+        if self.gives_positions:
+            inputs["position_ids"] = cache_position[None]
+            inputs["attention_mask"] = torch.ones(1, self.max_length, dtype=torch.int64)
+        logits = _last_logits(self.model, cache, **inputs)
         self.cache.close(cache)
         return logits
 

@@ -16,6 +16,7 @@ from fxmend.language.agreement import Conversation, judged
 from fxmend.lowering import run_program
 from fxmend.lowering.worker.text_runner import converse
 from fxmend.passes.forms.attention import over_filled_rows
+from fxmend.passes.graph.tensors import depends_on_data
 from support import FP16, codes, db
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -139,6 +140,13 @@ def test_without_samples_a_model_in_bfloat16_writes_its_own_and_stays_as_it_is()
     assert {int(position) for _, position in calls} == set(range(12))
     assert len({int(token) for token, _ in calls}) > 4
     assert model.dtype is torch.bfloat16 and model.training
+
+
+def test_a_model_that_counts_positions_on_a_growing_mask_is_given_them():
+    model = causal("opt", ffn_dim=32, word_embed_proj_dim=32)
+    export = LanguageModel(model, texts(1, 6), max_length=8).export(Target.parse(FP16))
+    graph = export.methods["forward"].program.graph
+    assert not any(depends_on_data(node.meta.get("val")) for node in graph.nodes)
 
 
 def test_strings_go_through_the_checkpoints_tokenizer_which_is_saved_too(tmp_path):
