@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import sympy
 from torch import SymInt
 from torch.export import ExportedProgram
@@ -12,7 +14,8 @@ from fxmend.passes.graph.tensors import tensors_of
 def restore_symbols(program: ExportedProgram) -> None:
     """It takes the whole expression for a symbol, and forgets the example's value of `n`."""
     inputs = (t for node in program.graph.find_nodes(op="placeholder") for t in tensors_of(node))
-    for size in (s.node for t in inputs for s in t.shape if isinstance(s, SymInt)):
+    sizes: list[Any] = [size for tensor in inputs for size in tensor.shape]
+    for size in (size.node for size in sizes if isinstance(size, SymInt)):
         shapes = size.shape_env
         for expression in [each for each in shapes.var_to_range if not each.is_Symbol]:
             del shapes.var_to_range[expression]

@@ -66,7 +66,7 @@ def test_a_view_of_a_buffer_that_another_method_writes_is_refused_by_name():
     table, one = torch.ones(2, 4), (torch.ones(4),)
     write = module(lambda m, x: m.table.add_(x) * 1, table=nn.Buffer(table))
     read = module(lambda m, x: m.row * x, row=nn.Buffer(table[1]))
-    with pytest.raises(InputError, match="`?row"):
+    with pytest.raises(InputError, match=r"\brow\b"):
         fxmend.lower({"write": write, "read": read}, {"write": one, "read": one}, "xnnpack")
 
 
