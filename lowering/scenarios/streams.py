@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from fxmend.lowering.scenarios.positions import Positions
 from fxmend.lowering.scenarios.samples import (
     Coverage,
@@ -26,7 +28,7 @@ from fxmend.runtime.session import Calls
 
 # A stream is simulated for about half a minute at most. The longest passes what fp16 counts to.
 _SIMULATED_WORK, _SIMULATED_CALLS = 6e10, (64, 4096)
-_LONGEST_PERIOD = 16
+_LONGEST_PERIOD, _TRIAL_CALLS = 16, 64
 # Of the executed calls, so many are compared: all positions of a usual cache, some of a stream.
 _COMPARED_POSITIONS, _COMPARED_CALLS, _COMPARED_BYTES = 1024, 64, 2**27
 
@@ -53,7 +55,7 @@ def later_calls(draft: Draft, method: str, calls: Sequence[Inputs], executable: 
     count = min(most, max(least, int(_SIMULATED_WORK // simulation_work(draft))))
     if positions and positions.end:
         return _walk(draft, method, calls, positions, count, executable)
-    cycle = calls[:: math.ceil(len(calls) / _LONGEST_PERIOD)]
+    cycle = _furthest_reaching(draft, calls)
     count = len(cycle) * 2 ** round(math.log2(count / len(cycle)))
     endless = positions.walk(cycle, positions.first(calls[0])) if positions else None
     stream = simulate_stream(
@@ -97,6 +99,28 @@ def read_after(
     long_runs = [replace(samples[-1], lead=lead)] if 0 < last <= executable else []
     drift = later.drift and tuple(Run(tuple(calls), renamed(run.state)) for run in later.drift)
     return Later(Coverage(samples, long_runs), drift=drift)  # type: ignore[arg-type]
+
+
+def _furthest_reaching(draft: Draft, calls: Sequence[Inputs]) -> Sequence[Inputs]:
+    """The calls to repeat. A flag may reset or hold the state, and an app may never set it."""
+    cycles = [calls]
+    for values in zip(*calls, strict=True):
+        if all(isinstance(value, Tensor) and value.numel() == 1 for value in values):
+            flags = [value.item() for value in values]
+            if set(flags) == {0, 1}:
+                cycles += [
+                    list(itertools.compress(calls, (f == on for f in flags))) for on in (0, 1)
+                ]
+    cycles = [cycle[:: math.ceil(len(cycle) / _LONGEST_PERIOD)] for cycle in cycles]
+
+    def reach(cycle: Sequence[Inputs]) -> float:
+        trial = simulate_stream(draft, itertools.islice(itertools.cycle(cycle), _TRIAL_CALLS), None)
+        states = (value for state in trial.states.values() for value in state.values())
+        return max(
+            (float(value.double().nan_to_num(0, 0, 0).norm()) for value in states), default=0
+        )
+
+    return max(cycles, key=reach) if cycles[1:] else cycles[0]
 
 
 def _drift(draft: Draft, stream: Stream, calls: Sequence[Inputs]) -> tuple[Run, Run] | None:

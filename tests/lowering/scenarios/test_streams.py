@@ -6,7 +6,7 @@ from torch import nn
 
 import fxmend
 from fxmend import InputError
-from support import FP16, W8, db, first_line, lowered_on, module, pairs
+from support import FP16, W8, W16, db, first_line, lowered_on, module, pairs
 
 
 def zeros(*shape, **options):
@@ -51,6 +51,16 @@ def test_a_count_passes_what_fp16_holds_and_its_layer_stays_on_the_npu():
     want, got = pairs(model, lowered, frames(4500))
     assert "keeps growing" in first_line(lowered.report) and db(want[-1], got[-1]) > 45
     assert not is_heavy_on_the_cpu(lowered.report)
+
+
+def test_a_stream_goes_on_without_the_reset_that_its_samples_have():
+    def step(m, x, reset):
+        return m.level.copy_(m.level * 0.97 * (1 - reset) + m.fc(x).abs()) * 1.0
+
+    model = module(step, fc=nn.Linear(8, 8), level=zeros(1, 8))
+    calls = [(x, torch.tensor([float(at in (0, 4))])) for at, (x,) in enumerate(frames(200))]
+    want, got = pairs(model, lowered_on(model, calls[:8], W16), calls)
+    assert db(want[-1], got[-1]) > 30
 
 
 def test_verify_finds_a_program_that_is_wrong_only_late():
