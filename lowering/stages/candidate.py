@@ -56,10 +56,6 @@ class Method:
         """Only quantizing fits anything to the samples, and a replay fits nothing."""
         return splits_of(self.original) if self.quantizes and not self.recipe else [Split()]
 
-    def recipe_fixes(self, of_quantizer: bool) -> list[Cure]:
-        cures = self.recipe.cures if self.recipe else ()
-        return [cure for cure in cures if (cure.stage == "quantize") == of_quantizer]
-
 
 @dataclass(frozen=True)
 class Build:
@@ -120,6 +116,18 @@ class Candidate:
     def rules(self) -> list[Rule]:
         withheld = self.context.engine.withheld
         return [rule for rule in self.method.settings.pipeline.rules if rule.code not in withheld]
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether rules made nodes of it. Another release's recipe may have other names for those."""
+        return bool(self.context.engine.fixed)
+
+    def recipe_fixes(self, of_quantizer: bool) -> list[Cure]:
+        """A fault at a node that has another name by now is searched for again."""
+        cures = self.method.recipe.cures if self.method.recipe else ()
+        names = {node.name for node in self.draft.operations}
+        own = (cure for cure in cures if (cure.stage == "quantize") == of_quantizer)
+        return [cure for cure in own if cure.node in names or not self.is_rewritten]
 
     @property
     def is_right(self) -> bool:

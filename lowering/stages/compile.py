@@ -109,7 +109,7 @@ def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build
         candidate.rules,
         method.clock,
     )
-    search.adopt(method.recipe_fixes(of_quantizer=False))
+    search.adopt(candidate.recipe_fixes(of_quantizer=False))
     first, adopted = search.whole(), dict(search.recoveries)
     try:
         if result := compiler.with_state_inside(first, samples):

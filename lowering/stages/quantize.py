@@ -43,7 +43,7 @@ def calibrate(candidate: Candidate) -> Candidate:
     search = Search(
         draft, samples, faithfully, lambda _: 0, Mark.FLOAT, target, candidate.rules, method.clock
     )
-    search.adopt(method.recipe_fixes(of_quantizer=True))
+    search.adopt(candidate.recipe_fixes(of_quantizer=True))
     try:
         floats, quantized = search.run(functools.partial(check_toolchain, attempt, False))
     except GaveUp as ending:
@@ -52,7 +52,11 @@ def calibrate(candidate: Candidate) -> Candidate:
             return replace(candidate, is_refused=True, quantizer_findings=met)
         quantized = attempt.quantize(floats := search.whole())
     known = [*map(tensor_of, quantized.model.ranges), *(n.name for n in quantized.graph.nodes)]
-    require_known(map(tensor_of, attempt.ranges), known, "a range")
+    if not candidate.is_rewritten:
+        require_known(map(tensor_of, attempt.ranges), known, "a range")
+    elif unused := sorted(set(map(tensor_of, attempt.ranges)).difference(known)):
+        note = f"The recipe's ranges for {', '.join(unused)} fit no tensor of the repaired graph."
+        candidate = replace(candidate, notes=(*candidate.notes, note))
     return replace(
         candidate,
         draft=quantized,

@@ -69,6 +69,17 @@ def test_a_stored_recipe_replays_and_an_edit_takes_effect():
     assert not report.ok and "from -0.502 to 0.498" in report.assumptions[0].text
 
 
+def test_a_released_recipe_replays_where_a_newer_rule_replaces_its_tensors():
+    def step(m, x):
+        return m.b(m.l.mul_(0.9).add_(0.1 * m.a(x)) + x)
+
+    model = module(step, a=nn.Linear(16, 16), b=nn.Linear(16, 16), l=nn.Buffer(torch.zeros(4, 16)))
+    samples, recipe = [(torch.randn(4, 16) / 2,)] * 2, STORED.with_name("recipe-1-state.json")
+    lowered = fxmend.lower(model, samples[0], "xnnpack:int8", calibration=samples, recipe=recipe)
+    assert lowered.report.ok and "add_tensor, mul_tensor fit no tensor" in lowered.report.notes[0]
+    assert lowered.recipe.methods["forward"].ranges["inputs_0@8"] == (-2.89230731, 2.73775654)
+
+
 def test_cures_and_options_are_replayed():
     model = module(lambda m, x: F.unfold(m.stem(x), 3, dilation=2), stem=nn.Conv2d(2, 2, 1))
     x, steps = torch.randn(1, 2, 8, 8), []
