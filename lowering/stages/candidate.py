@@ -119,7 +119,7 @@ class Candidate:
 
     @property
     def is_rewritten(self) -> bool:
-        """Whether rules made nodes of it. Another release's recipe may have other names for those."""
+        """Whether rules made some of its nodes, which another release may name otherwise."""
         return bool(self.context.engine.fixed)
 
     def recipe_fixes(self, of_quantizer: bool) -> list[Cure]:
