@@ -24,6 +24,7 @@ Step = Callable[[Node, Mapping[Node, Any]], Any]
 _SHAPE_ONLY = dict.fromkeys(FILLS_LIKE, 0) | dict.fromkeys(
     ops("expand_as view_as reshape_as type_as"), 1
 )
+_EMPTY = ops("empty empty_like new_empty empty_strided")
 
 
 class NoValues(Exception):
@@ -36,7 +37,9 @@ def compute(node: Node, values: Mapping[Node, Any]) -> Any:
     if node.target is aten.view.default:
         return aten.reshape.default(*args)  # rewrites do not keep strides
     with torch.no_grad():
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        value = node.target(*args, **kwargs)  # type: ignore[operator]
+    # Whatever lay in that memory, NaN too, would become a constant of the program.
+    return value.zero_() if getattr(node.target, "overloadpacket", None) in _EMPTY else value
 
 
 def is_unstable_sort(node: Node) -> bool:

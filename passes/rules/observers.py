@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
@@ -11,10 +13,12 @@ from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.folding import with_own_constants
-from fxmend.passes.graph.ops import CONVOLUTIONS, Ops, aten, ops
+from fxmend.passes.graph.ops import CONVOLUTIONS, Ops, aten, call_by_name, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import Rewrite
 from fxmend.passes.rules.quantizer import by_loss, clipped_share
+
+_UPDATES = ops("index_put index_copy")
 
 
 class RangeOfNewRows(Rule):
@@ -24,7 +28,7 @@ class RangeOfNewRows(Rule):
     """
 
     code: str = "QNT005"
-    ops: Ops = ops("index_put index_copy")
+    ops: Ops = _UPDATES
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN_QUANTIZED
     help: str = "Calibrate with MinMaxObserver, as `fxmend lower` does."
@@ -42,6 +46,40 @@ class RangeOfNewRows(Rule):
         clipped = clipped_share(call.values(), *new.value_range())
         found = by_loss(f"{call.name} clips its result to the range of the new values", clipped)
         return None if found.quiet or new.is_constant else found
+
+
+class TensorUpdatedTwice(Rule):
+    """The builder of `index_put` gives the old tensor the encoding of the result.
+
+    Where two updates read one tensor, one of them then copies codes of another scale.
+    """
+
+    code: str = "QNT008"
+    ops: Ops = _UPDATES
+    effect: Effect = Effect.WRONG_RESULT
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "gives the update its own copy of the tensor"
+    witness = Witness(
+        lambda x, at: ((y := x.tanh()).index_put((at,), x[:2] * 4), y.index_put((at,), x[2:4])),
+        (6, 8),
+        lambda: torch.tensor([4, 1]),
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if not (call.will_be_quantized and is_float(call.node)) or call.producer().is_constant:
+            return None
+        old = call["input"]
+        updates = [u.node for u in call.producer().users if u.op in _UPDATES and u["input"] is old]
+        if call.node in updates[1:]:
+            return Violation(f"{call.name} is not the only update of its tensor")
+        return None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_on_a_copy, call.node.target, call.arguments)
+
+
+def _on_a_copy(target: Any, arguments: dict[str, Any]) -> Any:
+    return call_by_name(target, arguments | {"input": arguments["input"] * 1.0})
 
 
 class SharedBias(Rule):
@@ -90,4 +128,4 @@ def _span(call: Call) -> float:
 
 
 class Observers(Pass):
-    preconditions: tuple[Rule, ...] = (RangeOfNewRows(), SharedBias())
+    preconditions: tuple[Rule, ...] = (RangeOfNewRows(), TensorUpdatedTwice(), SharedBias())

@@ -169,12 +169,11 @@ def test_the_two_losses_of_a_quantized_model_are_apart(chain):
 
 
 def test_the_report_shows_the_node_at_which_quantization_loses_precision():
-    model = module(lambda x: (x.relu() + 100).sin())
-    options = {"mixed_precision": False, "ignore": "RNG003"}
-    graph = fxmend.lower(model, torch.randn(8, 64), W8, **options).report.graph
+    model = module(lambda x: x.relu() + 100 - 101)
+    graph = fxmend.lower(model, torch.randn(8, 64), W8, mixed_precision=False).report.graph
     ratios = {node.op: node.db for node in graph}
     assert ratios["input"] is None
-    assert ratios["add"] > 45 and ratios["relu"] > 35 and 10 < ratios["sin"] < 28
+    assert ratios["add"] > 45 and ratios["relu"] > 35 and 10 < ratios["sub"] < 28
 
 
 def test_a_timeout_counts_as_a_hang(chain):
