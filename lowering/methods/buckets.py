@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_unflatten
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.wording import counted
 from fxmend.lowering.backends.labels import Padding
+from fxmend.lowering.scenarios.blends import MOST_IN_A_ROW, blends
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.eager import ModelSession
 from fxmend.lowering.scenarios.samples import Coverage, Origin, Sample
@@ -82,14 +83,14 @@ class Buckets:
         return f"the sizes {', '.join(map(str, self.sizes))}"
 
     def models(self) -> dict[str, Model]:
-        """Each is calibrated and checked on all samples: padded, cut or repeated to its size."""
+        """Each is calibrated and checked on all samples: padded, cut or continued to its size."""
         whole = self.draft.model
         source = whole.module or whole.program.module(check_guards=False)
         made = {}
         for size, name in self.names.items():
             padded = [each for each in self.least_filled if self.pick(each) == size]
             calibration, validation = (
-                tuple(self._fitted(inputs, size) for inputs in samples)
+                tuple(self._all_fitted(samples, size))
                 for samples in ((*whole.samples, *padded), whole.validation)
             )
             example = self._fitted(whole.inputs or (), size)
@@ -130,13 +131,20 @@ class Buckets:
             for result, fake in zip(results, fakes, strict=True)
         ]
 
-    def _at(self, inputs: Sequence[Any], size: int) -> Inputs:
-        pairs = zip(inputs, self.fakes, strict=False)
-        return tuple(resized(value, fake, {self.symbol: size}) for value, fake in pairs)
+    def _at(self, inputs: Sequence[Any], size: int, more: Iterable[Inputs] = ()) -> Inputs:
+        columns = zip(zip(inputs, *more, strict=True), self.fakes, strict=False)
+        return tuple(resized(v, fake, {self.symbol: size}, rest) for (v, *rest), fake in columns)
 
-    def _fitted(self, inputs: Sequence[Any], size: int) -> Inputs:
+    def _all_fitted(self, samples: Sequence[Inputs], size: int) -> Iterator[Inputs]:
+        """One that is too short goes on with blends of them all."""
+        more = blends(samples)
+        for inputs in samples:
+            copies = min(size // max(1, self.size_of(inputs)), MOST_IN_A_ROW)
+            yield self._fitted(inputs, size, itertools.islice(more, copies))
+
+    def _fitted(self, inputs: Sequence[Any], size: int, more: Iterable[Inputs] = ()) -> Inputs:
         if not self.fills or self.pick(inputs) != size:
-            return self._at(inputs, size)
+            return self._at(inputs, size, more)
         padded = list(inputs)
         for place, fill in self.fills.items():
             value, shape = inputs[place], at_sizes(self.fakes[place], {self.symbol: size})

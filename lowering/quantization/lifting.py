@@ -216,7 +216,9 @@ class Lifter:
         for scenario in scenarios(verifier.samples, verifier.with_state):
             for sample in filter(scenario.__contains__, worst):
                 until = scenario[: scenario.index(sample) + 1]
-                costs = costs_of(self.floats, mix.draft, until, verifier.comparison.gauges)
+                costs = costs_of(
+                    self.floats, mix.draft, until, verifier.comparison.gauges_for(sample)
+                )
                 foreseen = costs.rounding.total() + costs.clipping.total()
                 measured = min(1.0, 10 ** (-mix.readings[sample].db / 10))
                 scale = max(1.0, measured / foreseen if foreseen else 1.0) / len(worst)

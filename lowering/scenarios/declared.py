@@ -12,7 +12,7 @@ from fxmend.lowering.scenarios.given import Split, users_samples
 from fxmend.lowering.scenarios.probes import integer_probes
 from fxmend.lowering.scenarios.samples import Coverage, Sample, Samples, has_state
 from fxmend.lowering.scenarios.sizes import Shapes, size_coverage
-from fxmend.lowering.scenarios.streams import Later, later_calls
+from fxmend.lowering.scenarios.streams import Later, later_calls, varied_streams
 from fxmend.lowering.scenarios.values import made_up_samples
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.domain import Domain, Inputs, Run
@@ -68,6 +68,7 @@ class Declaration:
         parts = [
             size_coverage(draft, self.model, calls, self.largest),
             later.coverage,
+            varied_streams(draft, calls) if self.has_ranges else Coverage(),
             others.coverage,
             *announced_coverage(draft, calls),
             Coverage(probes=list(integer_probes(draft, large=not self.has_ranges))),

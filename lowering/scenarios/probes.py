@@ -13,6 +13,8 @@ from fxmend.lowering.scenarios.samples import GraphSession, Origin, Sample, is_a
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.ops import CASTS, MOVES, family_of, ops
 from fxmend.passes.graph.source import source_of
+from fxmend.passes.graph.tensors import depends_on_data, tensors_of
+from fxmend.passes.rules.float32.paths import upstream
 
 _INDEXING = ops("index index_put index_select gather scatter index_copy index_add embedding")
 _READ_NO_VALUES = ops("sym_size _assert_tensor_metadata")
@@ -39,6 +41,7 @@ def integer_probes(draft: Draft, large: bool) -> Iterator[Sample]:
         if indexing:
             variants.append((-1 - seen[0], "negative", f"right for `{name}` >= 0", indexing, True))
         may_be_large = large and most > 1 and len(indexing) < len(readers)
+        may_be_large = may_be_large and node not in _behind_sizes(draft)
         for limit in (_PAST_FP16, _PAST_INT32) if may_be_large else ():
             if most < limit < torch.iinfo(values.dtype).max - most:
                 text = f"right for `{name}` up to {most:,}, as in the samples; not at {limit:,}"
@@ -54,6 +57,13 @@ def integer_probes(draft: Draft, large: bool) -> Iterator[Sample]:
                     fresh=True,
                     assumption=Assumption(text=text, source=source_of(at[0]), tensor=name),
                 )
+
+
+def _behind_sizes(draft: Draft) -> set[Node]:
+    """What a size is computed from. A large value there would fill the memory."""
+    sized = (node for node in draft.operations if depends_on_data(node.meta.get("val")))
+    numbers = (a for node in sized for a in node.all_input_nodes if not tensors_of(a))
+    return upstream(numbers, lambda _: True)
 
 
 def assumed(node: Node, text: str) -> Assumption:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fxmend.diagnostics.report import Assumption
+from fxmend.lowering.scenarios.blends import MOST_IN_A_ROW, blends
 from fxmend.lowering.scenarios.probes import assumed
 from fxmend.lowering.scenarios.samples import (
     Coverage,
@@ -166,8 +167,13 @@ class _Space:
         return None
 
     def inputs_at(self, sizes: Sizes, first: int = 0) -> Inputs:
+        """Where the calls are too few to fill the sizes, blends of them follow."""
         first %= len(self.calls)
-        values = zip(*self.calls[first:], *self.calls[:first], strict=True)
+        copies = max(math.ceil(size / max(1, self.example[s])) for s, size in sizes.items())
+        more = itertools.islice(
+            blends(self.calls), max(0, min(copies, MOST_IN_A_ROW) - len(self.calls))
+        )
+        values = zip(*self.calls[first:], *self.calls[:first], *more, strict=True)
         return tuple(
             resized(value, fake, sizes, more)
             for (value, *more), fake in zip(values, self.fakes, strict=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from fxmend.lowering.scenarios.blends import blends
 from fxmend.lowering.scenarios.positions import Positions
 from fxmend.lowering.scenarios.samples import (
     Coverage,
@@ -23,11 +24,12 @@ from fxmend.passes.graph.domain import Inputs, Run
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.evaluate import Runner
 from fxmend.passes.graph.ops import is_custom, overload_of
-from fxmend.passes.graph.tensors import bytes_of
+from fxmend.passes.graph.tensors import bytes_of, is_float
 from fxmend.runtime.session import Calls
 
 # A stream is simulated for about half a minute at most. The longest passes what fp16 counts to.
 _SIMULATED_WORK, _SIMULATED_CALLS = 6e10, (64, 4096)
+_VARIED_STREAMS, _VARIED_CALLS, _VARIED_SNAPSHOTS = 4, 256, 10
 _LONGEST_PERIOD, _TRIAL_CALLS = 16, 64
 # Of the executed calls, so many are compared: all positions of a usual cache, some of a stream.
 _COMPARED_POSITIONS, _COMPARED_CALLS, _COMPARED_BYTES = 1024, 64, 2**27
@@ -71,6 +73,25 @@ def later_calls(draft: Draft, method: str, calls: Sequence[Inputs], executable: 
     return Later(
         coverage, stream.memory, _drift(draft, stream, stream.calls[-len(cycle) :]), stream
     )
+
+
+def varied_streams(draft: Draft, calls: Sequence[Inputs]) -> Coverage:
+    """Short streams of blends. Repeated samples take one path, and an app's state others."""
+    has_floats = any(map(is_float, draft.inputs))
+    if len(calls) < 2 or not (has_floats and has_state(draft)) or _is_written_by_native_code(draft):
+        return Coverage()
+    positions, fresh, samples = Positions.of(draft, calls), blends(calls), list[Sample]()
+    left = min(_VARIED_CALLS, int(_SIMULATED_WORK / 4 // simulation_work(draft)))
+    for _ in range(_VARIED_STREAMS):
+        some = list(itertools.islice(fresh, min(left, _VARIED_CALLS // 2)))
+        if len(some) <= len(calls):
+            break
+        walk = positions.walk(some, positions.first(calls[0])) if positions else some
+        stream = simulate_stream(draft, itertools.islice(walk, len(some)), None)
+        names = [f"call {n:,} of a varied stream" for n in range(1, len(stream.calls) + 1)]
+        samples += _snapshots(stream, names)[-_VARIED_SNAPSHOTS:]
+        left -= len(stream.calls)
+    return Coverage(samples)
 
 
 def read_after(

@@ -90,6 +90,19 @@ class Comparison:
             for place, node in enumerate(self.results.values())
         ]
 
+    def gauges_for(self, sample: Sample) -> list[Gauge]:
+        """An output may be far smaller late in a stream than in the user's first calls."""
+        return self._late_gauges if sample.origin is Origin.STREAM else self.gauges
+
+    @functools.cached_property
+    def _late_gauges(self) -> list[Gauge]:
+        late = [s for s in self.samples if s.origin is Origin.STREAM and not s.state]
+        usual = [self.expected(sample) for sample in late[-self._usual :]]
+        return [
+            gauge.with_usual([wants[place] for wants in usual])
+            for place, gauge in enumerate(self.gauges)
+        ]
+
     def judge(self, given: Answers, stage: Stage = "execute") -> Verdict:
         """`given` holds the answers to all the samples."""
         return verdict_of(self.read(self.samples, given), self.limits, stage)
@@ -127,7 +140,7 @@ class Comparison:
 
     def _result(self, sample: Sample, place: int, name: str, want: Tensor, got: Tensor) -> Result:
         """Each excuse is tried only while the answer falls short without it."""
-        limits, gauge, node = self.limits, self.gauges[place], self.results[name]
+        limits, gauge, node = self.limits, self.gauges_for(sample)[place], self.results[name]
         scenario, call = self._place_of(sample)
 
         def nudged(level: float) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -90,6 +91,13 @@ class Gauge:
             if classes > policy.VOCABULARY and not limits.is_given:
                 self.views[0] = replace(self.views[0], slack=policy.VOCABULARY_SLACK_DB)
         self.usual = [_usual_power(view, usual) for view in self.views]
+
+    def with_usual(self, wants: Sequence[Any]) -> Gauge:
+        """The same regions, for calls whose values have another usual size."""
+        other = copy.copy(self)
+        if usual := [_split(w) for w in wants if isinstance(w, Tensor) and w.is_floating_point()]:
+            other.usual = [_usual_power(view, usual) for view in self.views]
+        return other
 
     def worst(self, want: Tensor, got: Tensor, resolution: float = 0.0) -> Ratio:
         """The ratio that lies nearest to its limit. No value counts as below `resolution`."""

@@ -12,7 +12,7 @@ from fxmend.lowering.recovery.cut import Cutter
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
-from support import FP16, db, first_line, lowered_on, module, run
+from support import FP16, W8, db, first_line, lowered_on, module, run
 
 
 def along(axis, dim):
@@ -29,6 +29,14 @@ def test_ranges_come_from_the_greatest_size_too():
     assert lowered.report.ok and "[1, 256, 16]" in first_line(lowered.report)
     for call in (*texts(3, 1), *texts(100, 1), *texts(256, 1)):
         assert db(run(model, call), lowered.run(*call)) > 15
+
+
+@pytest.mark.parametrize(("target", "buckets"), [("xnnpack:int8", None), (W8, [256])])
+def test_a_maximum_over_a_long_input_passes_those_of_the_samples(target, buckets):
+    model = module(lambda m, x: m.fc(x).amax(1), fc=nn.Linear(16, 512))
+    options = {"buckets": buckets, "mixed_precision": False, **along(1, Dim("n", max=256))}
+    lowered = lowered_on(model, texts(2, 12), target, **options)
+    assert db(run(model, call := texts(256, 1)[0]), lowered.run(*call)) > 28
 
 
 def test_a_dynamic_batch_passes_sixteen_through_a_convolution():
