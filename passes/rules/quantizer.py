@@ -281,12 +281,37 @@ def _takes_neighbours_encodings(call: Call) -> bool:
     return annotated and len(leaves_of(call)) == 1
 
 
+class DiagonalOfInnerAxes(Rule):
+    """The quantizer moves a diagonal's axes to the end, and then takes a view that they forbid."""
+
+    code: str = "QNT009"
+    ops: Ops = ops("diagonal")
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN_QUANTIZED
+    remedy: str = "takes the diagonal of a copy whose last axes are those two"
+    witness = Witness(lambda x: x.relu().diagonal(0, 0, 2), (3, 4, 5))
+
+    def check(self, call: Call) -> Violation | None:
+        first, second = (dim % call.input.dim() for dim in (call.dim1, call.dim2))
+        planes = call.input.movedim((first, second), (-2, -1))
+        (rows, columns), (row_step, column_step) = planes.shape[-2:], planes.stride()[-2:]
+        if not call.will_be_quantized or 1 in (rows, columns) or row_step == columns * column_step:
+            return None
+        return Violation(f"the axes {first} and {second} of diagonal do not follow each other")
+
+    @staticmethod
+    def fix(x: Tensor, offset: int, first: int, second: int) -> Tensor:
+        planes = x.movedim((first, second), (-2, -1))
+        return planes.flatten().reshape(planes.shape).diagonal(offset, -2, -1)
+
+
 class Quantizer(Pass):
     preconditions: tuple[Rule, ...] = (
         LostWrite(),
         SharedObserver(),
         ObservedIntegers(),
         TakenForHadamard(),
+        DiagonalOfInnerAxes(),
     )
 
 
