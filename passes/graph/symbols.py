@@ -16,7 +16,7 @@ def restore_symbols(program: ExportedProgram) -> None:
     inputs = (t for node in program.graph.find_nodes(op="placeholder") for t in tensors_of(node))
     sizes: list[Any] = [size for tensor in inputs for size in tensor.shape]
     for size in (size.node for size in sizes if isinstance(size, SymInt)):
-        shapes = size.shape_env
+        shapes: Any = size.shape_env
         for expression in [each for each in shapes.var_to_range if not each.is_Symbol]:
             del shapes.var_to_range[expression]
         for symbol in size.expr.free_symbols - shapes.backed_var_to_val.keys():
