@@ -86,9 +86,9 @@ class Buckets:
         """Each is calibrated and checked on all samples: padded, cut or continued to its size."""
         whole = self.draft.model
         source = whole.module or whole.program.module(check_guards=False)
-        made = {}
+        made, least_filled = {}, self.least_filled
         for size, name in self.names.items():
-            padded = [each for each in self.least_filled if self.pick(each) == size]
+            padded = [each for each in least_filled if self.pick(each) == size]
             calibration, validation = (
                 tuple(self._all_fitted(samples, size))
                 for samples in ((*whole.samples, *padded), whole.validation)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ def blends(calls: Sequence[Inputs]) -> Iterator[Inputs]:
     A random sum of the samples' deviations has their mean and covariance. It stays in their range.
     """
     generator = torch.Generator().manual_seed(0)
-    some = calls[:: -(-len(calls) // _MOST_BLENDED)]
+    some = calls[:: math.ceil(len(calls) / _MOST_BLENDED)]
     for call in itertools.cycle(calls):
         weights = torch.randn(len(some), generator=generator)
         columns = zip(call, zip(*some, strict=True), strict=True)

@@ -41,7 +41,7 @@ def integer_probes(draft: Draft, large: bool) -> Iterator[Sample]:
         if indexing:
             variants.append((-1 - seen[0], "negative", f"right for `{name}` >= 0", indexing, True))
         may_be_large = large and most > 1 and len(indexing) < len(readers)
-        may_be_large = may_be_large and node not in _behind_sizes(draft)
+        may_be_large = may_be_large and node not in draft.analysis(_behind_sizes)
         for limit in (_PAST_FP16, _PAST_INT32) if may_be_large else ():
             if most < limit < torch.iinfo(values.dtype).max - most:
                 text = f"right for `{name}` up to {most:,}, as in the samples; not at {limit:,}"
