@@ -22,7 +22,7 @@ from fxmend.passes.graph.isolation import undisturbed
 if TYPE_CHECKING:
     from fxmend.lowering import Lowered
     from fxmend.lowering.recovery.reduce import Reproducer
-    from fxmend.lowering.settings import Settings
+    from fxmend.lowering.stages.settings import Settings
     from fxmend.lowering.verification.policy import Metric
 
 __all__ = ["LanguageModel", "diagnose", "lower", "reduce", "repair", "verify"]
@@ -240,8 +240,8 @@ def verify(
     quantized program. With `layers`, the tensors inside it are compared too, and the report names
     the first that departs. The other arguments mean what they mean to `lower`.
     """
-    from fxmend.lowering.given_program import target_of, verify_program
-    from fxmend.lowering.settings import Settings
+    from fxmend.lowering.programs.external import target_of, verify_program
+    from fxmend.lowering.stages.settings import Settings
     from fxmend.runtime import read_pte
 
     if not isinstance(program, bytes | bytearray | memoryview | str | os.PathLike):
@@ -308,7 +308,7 @@ def _diagnose(model: Model, pipeline: Pipeline, target: Target) -> Report:
 
 def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
     from fxmend.lowering.methods.state_as_io import with_state_as_io
-    from fxmend.lowering.settings import Settings
+    from fxmend.lowering.stages.settings import Settings
 
     settings = Settings.checked(**options)
     _prepare(settings.target)

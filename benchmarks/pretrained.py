@@ -14,9 +14,9 @@ from real_inputs import RATE, photographs, phrases, sentences
 
 import fxmend
 from fxmend.lowering import run_program
-from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import LoweringOptions
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.compiler.attempt import Attempt
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 

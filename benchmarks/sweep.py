@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import fxmend
 from fxmend.diagnostics.errors import summarize
-from fxmend.lowering.stock import stock_outcome
+from fxmend.lowering.compiler.stock import stock_outcome
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.passes.graph.tensors import bytes_of

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fxmend.diagnostics import InputError, Report
 from fxmend.diagnostics.wording import counted
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.verification.policy import floors_of
+from fxmend.lowering.worker.failure import Failure
 from fxmend.runtime.compare import sqnr
 
 _SAME_DB = 50.0

@@ -18,7 +18,7 @@ from fxmend.language.tokenizer import encode, files_of, tokenizer_of
 if TYPE_CHECKING:
     from fxmend.language.contract import Contract
     from fxmend.lowering import Lowered
-    from fxmend.lowering.settings import Settings
+    from fxmend.lowering.stages.settings import Settings
     from fxmend.passes.graph.export import Export
 
 _LEAST_LENGTH = 4

@@ -8,9 +8,9 @@ from fxmend.language.agreement import RunnerResult
 from fxmend.language.contract import Contract
 from fxmend.lowering import Lowered
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.findings import met
-from fxmend.lowering.settings import Settings
+from fxmend.lowering.stages.settings import Settings
+from fxmend.lowering.worker.failure import Failure
 
 # An emulator takes seconds for each token of a model with a hundred million parameters.
 _LEAST_SECONDS, _PARAMETERS_A_SECOND = 300, 2e6

@@ -6,18 +6,18 @@ import dataclasses
 import operator
 from collections.abc import Mapping
 
-from fxmend.lowering.lowered import Lowered
 from fxmend.lowering.methods.buckets import in_buckets, peers_of
 from fxmend.lowering.methods.state import State
+from fxmend.lowering.programs.lowered import Lowered
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.samples import Samples
-from fxmend.lowering.settings import Settings
 from fxmend.lowering.stages import quantize
 from fxmend.lowering.stages.candidate import Candidate, Method
 from fxmend.lowering.stages.compile import compile_candidate
 from fxmend.lowering.stages.deliver import deliver
 from fxmend.lowering.stages.prepare import prepare
 from fxmend.lowering.stages.repair import repair
+from fxmend.lowering.stages.settings import Settings
 from fxmend.lowering.stages.verify import failed_checks, verify, with_exact_state
 from fxmend.passes.graph.capture import Model
 

@@ -10,10 +10,10 @@ import fxmend
 from cases._model import Model
 from fxmend import Target
 from fxmend.diagnostics.capabilities import BACKENDS
-from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import LoweringOptions
+from fxmend.lowering.compiler.attempt import Attempt
+from fxmend.lowering.compiler.stock import stock_outcome
 from fxmend.lowering.scenarios.samples import Sample, answers
-from fxmend.lowering.stock import stock_outcome
 from fxmend.lowering.worker.host import Host
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 import fxmend
 from fxmend.diagnostics import FxmendError, InputError, Target, ToolchainError
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.failure import Failure
-from fxmend.lowering.lowered import run_program
-from fxmend.lowering.stock import lower_with_stock
+from fxmend.lowering.compiler.stock import lower_with_stock
+from fxmend.lowering.programs.lowered import run_program
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed

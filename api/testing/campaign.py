@@ -14,9 +14,9 @@ import fxmend
 from fxmend.diagnostics import Effect, Finding, FxmendError, InputError, Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.backends.backend import backend_of
+from fxmend.lowering.compiler.stock import stock_outcome
 from fxmend.lowering.devices.choice import runner_on
-from fxmend.lowering.failure import Failure
-from fxmend.lowering.stock import stock_outcome
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.testing.agreement import Leeway

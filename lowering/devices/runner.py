@@ -16,8 +16,8 @@ from torch import Tensor
 from fxmend.diagnostics import InputError, ToolchainError
 from fxmend.lowering.devices.dialects import PROGRAM, RESULTS, Dialect, input_name, output_name
 from fxmend.lowering.devices.place import Ended, Place
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.toolchain.unfit import UnfitToolchain
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import log
 from fxmend.runtime.pte.contents import Method, Value
 from fxmend.runtime.pte.reader import read_pte

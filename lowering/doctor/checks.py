@@ -14,7 +14,7 @@ from unittest import mock
 
 from fxmend.diagnostics import Target
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.failure import Stage
+from fxmend.lowering.worker.failure import Stage
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from fxmend.diagnostics.checkup import Check, Checkup
 from fxmend.diagnostics.target import installed_executorch
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.doctor import checks, one_operator
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.toolchain import find
 from fxmend.lowering.toolchain.unfit import UnfitToolchain, explained, version_mismatch
 from fxmend.lowering.worker.client import submit
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.isolation import undisturbed
 
 _CHECK_SECONDS = 120

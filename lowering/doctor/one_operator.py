@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fxmend.diagnostics import Target
-from fxmend.lowering.attempt import Attempt, Result
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.compiler.attempt import Attempt, Result
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.toolchain.unfit import UnfitToolchain
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 

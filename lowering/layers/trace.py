@@ -13,14 +13,14 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
 from fxmend.diagnostics.report import Layer
-from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.lowering.layers.alignment import aligned, values_of_call
 from fxmend.lowering.layers.dump import Dump, Inside
 from fxmend.lowering.scenarios.samples import Samples
 from fxmend.lowering.stages.repair import repaired
 from fxmend.lowering.worker.client import submit
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.pipeline import Pipeline
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import Runner, constants

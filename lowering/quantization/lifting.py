@@ -15,7 +15,6 @@ from torch.fx import Node
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import Lifted
 from fxmend.diagnostics.wording import counted, place
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.quantization.sensitivity import (
     Costs,
     costs_of,
@@ -27,6 +26,7 @@ from fxmend.lowering.recovery.clock import Clock
 from fxmend.lowering.scenarios.samples import scenarios
 from fxmend.lowering.verification.verdict import Readings, Verdict
 from fxmend.lowering.verification.verifier import Verifier
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import constants
 from fxmend.passes.graph.marks import Mark, origin_of

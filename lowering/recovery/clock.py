@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch.fx import Node
 
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.worker.failure import Failure
 
 
 class GaveUp(Exception):

@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect, Finding, Status
 from fxmend.diagnostics.finding import Remedy
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.clock import GaveUp
 from fxmend.lowering.recovery.search import Recovery
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.findings import finding_at
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import op_name

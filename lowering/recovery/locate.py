@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import Node
 
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.cut import is_unit, owner_of
 from fxmend.lowering.recovery.minimize import minimize
+from fxmend.lowering.worker.failure import Failure
 
 Probe = Callable[[Sequence[Node]], Failure | None]
 Stretch = tuple[list[Node], Failure]

@@ -13,13 +13,13 @@ from torch.fx import Node
 
 from fxmend.diagnostics import FxmendError, InputError, Target
 from fxmend.diagnostics.files import write_whole
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.compiler.stock import lower_with_stock
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.cut import Cutter, is_unit
 from fxmend.lowering.recovery.locate import near_suspect, shrink
 from fxmend.lowering.recovery.script import Expression, made_up, script_of, spelt_out
 from fxmend.lowering.scenarios.samples import Sample
-from fxmend.lowering.stock import lower_with_stock
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.engine import Engine
 from fxmend.passes.checking.rule import Rule
 from fxmend.passes.graph.capture import Model

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxmend.diagnostics import Target
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft
 from fxmend.passes.graph.evaluate import finite_range
 from fxmend.passes.graph.qdq import is_dq, is_quantized

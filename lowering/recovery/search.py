@@ -12,14 +12,14 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.recipe import Cure
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.cut import Cutter, is_unit
 from fxmend.lowering.recovery.fixes import FINER, Fix, forms, is_coarse, last_resorts
 from fxmend.lowering.recovery.locate import around, near_suspect, shrink
 from fxmend.lowering.recovery.minimize import minimize
-from fxmend.lowering.replay import misfit, require_known
+from fxmend.lowering.recovery.replay import misfit, require_known
 from fxmend.lowering.scenarios.samples import Sample, Samples
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.engine import Engine
 from fxmend.passes.checking.rule import Rule

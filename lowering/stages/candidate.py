@@ -9,15 +9,15 @@ from typing import Any
 from fxmend.diagnostics import Finding, Report
 from fxmend.diagnostics.recipe import Cure, MethodRecipe
 from fxmend.diagnostics.report import Lifted
-from fxmend.lowering.attempt import Attempt, Result
+from fxmend.lowering.compiler.attempt import Attempt, Result
 from fxmend.lowering.quantization.lifting import Lifter, Mix
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.clock import Clock, GaveUp
-from fxmend.lowering.replay import fingerprint
+from fxmend.lowering.recovery.replay import fingerprint
 from fxmend.lowering.scenarios.declared import Declaration
 from fxmend.lowering.scenarios.given import Split, splits_of
 from fxmend.lowering.scenarios.samples import Sample, Samples
-from fxmend.lowering.settings import Settings
+from fxmend.lowering.stages.settings import Settings
 from fxmend.lowering.verification.verdict import Readings, Verdict
 from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.checking.pipeline import Context

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fxmend.lowering.attempt import Attempt, Result
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.compiler.attempt import Attempt, Result
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.clock import GaveUp
 from fxmend.lowering.recovery.search import Search
@@ -18,6 +17,7 @@ from fxmend.lowering.scenarios.samples import Origin, Sample, Samples
 from fxmend.lowering.scenarios.values import made_up_samples
 from fxmend.lowering.stages.candidate import Build, Candidate
 from fxmend.lowering.toolchain.unfit import explained
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.functional import open_draft

@@ -9,16 +9,16 @@ from fxmend.diagnostics import FxmendError, Report
 from fxmend.diagnostics.recipe import Recipe, RecipeOptions
 from fxmend.diagnostics.wording import counted
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.failure import Failure
-from fxmend.lowering.lowered import Lowered
 from fxmend.lowering.methods.buckets import Buckets, BucketSession
 from fxmend.lowering.methods.state import State
+from fxmend.lowering.programs.lowered import Lowered
 from fxmend.lowering.report.lowering import report_of, with_program
 from fxmend.lowering.scenarios.samples import has_state
-from fxmend.lowering.settings import Settings
 from fxmend.lowering.stages.candidate import Candidate
 from fxmend.lowering.stages.link import link
 from fxmend.lowering.stages.prepare import BY_REQUEST
+from fxmend.lowering.stages.settings import Settings
+from fxmend.lowering.worker.failure import Failure
 from fxmend.runtime.codes import FloatSession
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Executor, Session

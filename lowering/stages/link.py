@@ -6,10 +6,9 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fxmend.lowering.attempt import Result
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.failure import Failure
-from fxmend.lowering.jobs import Compile
+from fxmend.lowering.compiler.attempt import Result
+from fxmend.lowering.compiler.jobs import Compile
 from fxmend.lowering.methods.buckets import Buckets, BucketSession
 from fxmend.lowering.methods.state import State
 from fxmend.lowering.quantization.ends import Ends
@@ -18,6 +17,7 @@ from fxmend.lowering.stages.candidate import Candidate
 from fxmend.lowering.stages.verify import with_long_runs
 from fxmend.lowering.worker import wire
 from fxmend.lowering.worker.client import retried, submit
+from fxmend.lowering.worker.failure import Failure
 from fxmend.runtime.pte.reader import read_pte
 
 _PADDING_SHOWS = (

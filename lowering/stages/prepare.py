@@ -6,15 +6,15 @@ import functools
 from dataclasses import replace
 
 from fxmend.diagnostics import InputError
-from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import LoweringOptions
+from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.lowering.methods.state import State
 from fxmend.lowering.recovery.clock import Clock
-from fxmend.lowering.replay import check_fit
+from fxmend.lowering.recovery.replay import check_fit
 from fxmend.lowering.scenarios.declared import Declaration
 from fxmend.lowering.scenarios.eager import ModelSession
-from fxmend.lowering.settings import Settings
 from fxmend.lowering.stages.candidate import Method
+from fxmend.lowering.stages.settings import Settings
 from fxmend.partition.pins import mark_modules
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import is_random

@@ -11,8 +11,8 @@ from fxmend.lowering.quantization.lifting import Lifter, Mix, precisions_of
 from fxmend.lowering.quantization.ranges import tensor_of
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.clock import GaveUp
+from fxmend.lowering.recovery.replay import require_known
 from fxmend.lowering.recovery.search import Search
-from fxmend.lowering.replay import require_known
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.stages.candidate import Candidate
 from fxmend.lowering.stages.compile import check_toolchain

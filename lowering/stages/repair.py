@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fxmend.diagnostics import Report, Target
 from fxmend.lowering.quantization.lifting import mark_precisions
 from fxmend.lowering.recovery.minimize import minimize
-from fxmend.lowering.replay import require_known
+from fxmend.lowering.recovery.replay import require_known
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.stages.candidate import Candidate, Method
 from fxmend.lowering.verification.policy import Limits

@@ -6,10 +6,10 @@ import functools
 import math
 from dataclasses import replace
 
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.samples import Origin, Sample, Samples
 from fxmend.lowering.stages.candidate import Candidate
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.rules.float32.accumulators import accumulators
 
 _LATE_SAMPLES = 8

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from fxmend.diagnostics import InputError, Target
 from fxmend.diagnostics.errors import summarize
-from fxmend.lowering.failure import Stage
 from fxmend.lowering.scenarios.samples import (
     Answers,
     GraphSession,
@@ -34,6 +33,7 @@ from fxmend.lowering.verification.noise import noisy_runs, within_reach
 from fxmend.lowering.verification.policy import Excuse, Limits
 from fxmend.lowering.verification.ties import behind_decisions, decisions_made, nudged_runs
 from fxmend.lowering.verification.verdict import Reading, Readings, Result, Verdict, verdict_of
+from fxmend.lowering.worker.failure import Stage
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.tensors import bytes_of, describe
 from fxmend.runtime.compare import UNRELATED_DB, is_discrete, sqnr

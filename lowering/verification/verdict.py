@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fxmend.diagnostics.report import Choices, Excused, MetricScore, OutputError
-from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.scenarios.samples import Origin, Sample
 from fxmend.lowering.verification.choices import Tally
 from fxmend.lowering.verification.gauge import Ratio
 from fxmend.lowering.verification.policy import Excuse, Limits, Metric, is_too_many
+from fxmend.lowering.worker.failure import Failure, Stage
 
 
 @dataclass(frozen=True)

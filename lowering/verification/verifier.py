@@ -8,7 +8,6 @@ from typing import Any
 
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.errors import summarize
-from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.eager import ModelSession
 from fxmend.lowering.scenarios.given import extremes
@@ -27,6 +26,7 @@ from fxmend.lowering.verification.comparison import Comparison
 from fxmend.lowering.verification.noise import rounding_to_fp16
 from fxmend.lowering.verification.policy import Limits
 from fxmend.lowering.verification.verdict import Readings, Verdict, verdict_of
+from fxmend.lowering.worker.failure import Failure, Stage
 from fxmend.passes.graph.draft import Draft
 
 # An emulator does about so much work in a minute. Between the two counts, that sets the number.

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from fxmend.diagnostics import ToolchainError
-from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.toolchain.find import worker_environment
 from fxmend.lowering.toolchain.unfit import explained
 from fxmend.lowering.worker.channel import receive, send, socket_of
+from fxmend.lowering.worker.failure import Failure, Stage
 from fxmend.passes.graph.capture import log
 from fxmend.passes.graph.isolation import waiting
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from fxmend.lowering.failure import Stage
 from fxmend.lowering.worker.client import lease, retried
+from fxmend.lowering.worker.failure import Stage
 from fxmend.lowering.worker.operators import Kernels, kernels_for
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Calls, RuntimeSession

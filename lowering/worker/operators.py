@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxmend.lowering.failure import Stage
+from fxmend.lowering.worker.failure import Stage
 from fxmend.passes.graph.ops import is_custom
 from fxmend.passes.graph.tensors import values_of
 

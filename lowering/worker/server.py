@@ -36,7 +36,7 @@ def main() -> None:
 
 def _serve(control: Connection) -> None:
     try:
-        from fxmend.lowering.jobs import warm_up
+        from fxmend.lowering.compiler.jobs import warm_up
 
         warm_up()
     except Exception:
@@ -69,7 +69,7 @@ def _end(pid: int) -> int:
 
 
 def _work(jobs: Connection, log: int) -> NoReturn:
-    from fxmend.lowering.jobs import outcome_of
+    from fxmend.lowering.compiler.jobs import outcome_of
     from fxmend.lowering.worker.channel import receive, send
 
     try:

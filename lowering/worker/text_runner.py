@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from fxmend.diagnostics.errors import summarize
-from fxmend.lowering.failure import Stage
 from fxmend.lowering.worker.client import submit
+from fxmend.lowering.worker.failure import Stage
 from fxmend.lowering.worker.operators import Kernels, kernels_for
 from fxmend.runtime.pte.reader import read_pte
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 import fxmend
 from fxmend import InputError, Target
 from fxmend.diagnostics.names import order_by_name
-from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.lowering.backends.labels import Padding
+from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import fxmend
 from fxmend import InputError, Report, Target
-from fxmend.lowering.stock import lower_with_stock
+from fxmend.lowering.compiler.stock import lower_with_stock
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed

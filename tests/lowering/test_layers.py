@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 import fxmend
 from fxmend import Target
 from fxmend.cli import app
-from fxmend.lowering.attempt import Attempt
 from fxmend.lowering.backends.backend import LoweringOptions
+from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed

@@ -23,7 +23,7 @@ sys.meta_path.insert(0, Watch())
 
 
 def test_the_worker_imports_the_runtime_first():
-    code = WATCH + "from fxmend.lowering.jobs import warm_up; warm_up()"
+    code = WATCH + "from fxmend.lowering.compiler.jobs import warm_up; warm_up()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.split() == ["executorch.runtime"], result.stderr
 

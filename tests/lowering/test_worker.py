@@ -18,10 +18,10 @@ from torch import nn
 
 import fxmend
 from cases.jobs import SignalOnce, Spin, WhoAmI
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.toolchain.find import worker_environment
 from fxmend.lowering.worker import client
 from fxmend.lowering.worker.client import submit
+from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.shelf import Shelf, page_out
 from support import FP16, db, run
 

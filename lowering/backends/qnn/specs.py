@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from fxmend.diagnostics import Target
-from fxmend.lowering.failure import Stage
+from fxmend.lowering.worker.failure import Stage
 
 _SPEC = "generate_qnn_executorch_compiler_spec"
 

@@ -8,8 +8,8 @@ import os
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fxmend.lowering.failure import Stage
 from fxmend.lowering.worker.client import submit
+from fxmend.lowering.worker.failure import Stage
 from fxmend.lowering.worker.host import Host
 
 _SECONDS = 120

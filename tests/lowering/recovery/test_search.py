@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fxmend import Target
-from fxmend.lowering.failure import Failure
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.search import Search
 from fxmend.lowering.scenarios.samples import Sample
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.marks import Mark

@@ -25,9 +25,9 @@ from fxmend.diagnostics.files import check_writable, write_whole
 from fxmend.diagnostics.logs import explain_log
 from fxmend.diagnostics.recipe import Recipe
 from fxmend.lowering.backends.vulkan import BACKEND as VULKAN
-from fxmend.lowering.failure import Failure
-from fxmend.lowering.jobs import Compile, LowerToEdge
+from fxmend.lowering.compiler.jobs import Compile, LowerToEdge
 from fxmend.lowering.worker.client import Lost, retried, submit
+from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.host import Host
 from fxmend.lowering.worker.operators import kernels_for
 from fxmend.passes.graph.capture import flat_inputs

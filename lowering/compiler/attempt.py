@@ -13,8 +13,7 @@ from fxmend.diagnostics import Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.names import Names
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
-from fxmend.lowering.failure import Failure
-from fxmend.lowering.jobs import Compile, Compiled, Quantize
+from fxmend.lowering.compiler.jobs import Compile, Compiled, Quantize
 from fxmend.lowering.quantization.blocks import torchao_operators
 from fxmend.lowering.quantization.pt2e import quantize
 from fxmend.lowering.quantization.ranges import Ranges
@@ -34,6 +33,7 @@ from fxmend.lowering.verification.policy import Limits
 from fxmend.lowering.verification.verdict import Verdict
 from fxmend.lowering.worker import wire
 from fxmend.lowering.worker.client import retried, submit
+from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.operators import FindMissing, custom_operators
 from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.costs import multiply_adds

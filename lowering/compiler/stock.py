@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fxmend.diagnostics import Effect, Target
-from fxmend.lowering.attempt import Attempt, Result
 from fxmend.lowering.backends.backend import LoweringOptions
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.compiler.attempt import Attempt, Result
 from fxmend.lowering.scenarios.samples import Sample
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.functional import open_draft

@@ -25,12 +25,12 @@ from fxmend.lowering.backends.backend import LoweringOptions, Trace, backend_of
 from fxmend.lowering.backends.emit import Buffers, copy_of, write
 from fxmend.lowering.backends.nonzero import nonzero_by_rows
 from fxmend.lowering.backends.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
-from fxmend.lowering.failure import Failure, Stage
 from fxmend.lowering.quantization.pt2e import quantize
 from fxmend.lowering.quantization.ranges import Ranges
 from fxmend.lowering.toolchain.find import is_tested_executorch
 from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
+from fxmend.lowering.worker.failure import Failure, Stage
 from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.survey import Survey, survey
 from fxmend.passes.graph.contiguous import make_contiguous

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from fxmend.diagnostics import Effect, Finding, InputError, Report, Status, Target
 from fxmend.diagnostics.report import Assumption, Layer, Placement, Verification, joined
-from fxmend.lowering.attempt import Attempt
-from fxmend.lowering.failure import Failure
+from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.lowering.layers.trace import Tracer
 from fxmend.lowering.methods.buckets import Buckets, BucketSession, peers_of
 from fxmend.lowering.methods.matching import inputs_of, matched
@@ -18,11 +17,12 @@ from fxmend.lowering.recovery import findings
 from fxmend.lowering.report.shipping import with_needs
 from fxmend.lowering.report.verification import combined, excuse_notes, verification_of
 from fxmend.lowering.scenarios.samples import Origin, Samples, answers, executed, scenarios
-from fxmend.lowering.settings import Settings
 from fxmend.lowering.stages.prepare import declaration_of
+from fxmend.lowering.stages.settings import Settings
 from fxmend.lowering.verification.policy import Limits
 from fxmend.lowering.verification.verdict import Readings, Verdict
 from fxmend.lowering.verification.verifier import Verifier
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.findings import outline
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.evaluate import is_random

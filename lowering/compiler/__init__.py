@@ -1,0 +1,1 @@
+"""Quantize, compile and execute one draft, through jobs that the worker runs."""
