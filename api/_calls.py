@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fxmend._catalogue import pipeline_for
+from fxmend._catalogue import pipeline_for, prefixes_in
 from fxmend.diagnostics import FxmendError, InputError, Report, Status, Target
 from fxmend.diagnostics.errors import only_own_errors
+from fxmend.diagnostics.recipe import Recipe
 from fxmend.diagnostics.report import joined
 from fxmend.language import LanguageModel
 from fxmend.passes.checking.pipeline import Pass, Pipeline, Repaired
@@ -21,15 +22,15 @@ from fxmend.passes.graph.isolation import undisturbed
 
 if TYPE_CHECKING:
     from fxmend.lowering import Lowered
-    from fxmend.lowering.recovery.reduce import Reproducer
     from fxmend.lowering.stages.settings import Settings
     from fxmend.lowering.verification.policy import Metric
+    from fxmend.troubleshooting.reduce import Reproducer
 
 __all__ = ["LanguageModel", "diagnose", "lower", "reduce", "repair", "verify"]
 Progress = Callable[[str], None] | None
 
 
-@only_own_errors()
+@only_own_errors
 def diagnose(
     model: Any,
     inputs: Any = None,
@@ -82,7 +83,7 @@ def diagnose(
     return report.model_copy(update={"command": "diagnose", "findings": found})
 
 
-@only_own_errors()
+@only_own_errors
 def repair(
     model: Any,
     inputs: Any = None,
@@ -106,7 +107,7 @@ def repair(
         return pipeline.repair(capture(model, inputs, kwargs, dynamic_shapes, calibration), target)
 
 
-@only_own_errors()
+@only_own_errors
 def lower(
     model: Any,
     inputs: Any = None,
@@ -161,7 +162,7 @@ def lower(
         buckets: The sizes at which to lower a dynamic dimension, each as a method.
         padding: What fills an input up to its bucket: a number, or one for each input by name.
         constant_methods: Values that the program gives by name, such as a runner's metadata.
-        share_weights: On QNN, store the methods' weights once. A twin without that is verified.
+        share_weights: On QNN, store the methods' weights once. A build without that is verified.
         state_as_io: Make the state that methods share their last inputs and outputs.
         max_context_bytes: On QNN, split a partition that has more weights; 3 GiB by default.
         verify: Execute and compare. Without it, the report says that this was not done.
@@ -184,9 +185,16 @@ def lower(
         FxmendError: The model cannot be saved; `error.report` says why.
     """
     target = Target.parse(target)
+    select, ignore = None if select is None else prefixes_in(select), prefixes_in(ignore)
+    if recipe is not None:
+        recipe = Recipe.read(recipe)
+        select = recipe.options.select if select is None else select
+        ignore = ignore or recipe.options.ignore
     return _lower(
         (model, inputs, kwargs, dynamic_shapes, calibration, validation),
         target=target,
+        select=select,
+        ignore=ignore,
         pipeline=pipeline_for(target, select, ignore, rules, passes),
         metric=metric,
         mixed_precision=mixed_precision,
@@ -216,7 +224,7 @@ def lower(
     )
 
 
-@only_own_errors()
+@only_own_errors
 def verify(
     model: Any,
     program: bytes | str | os.PathLike[str],
@@ -240,9 +248,9 @@ def verify(
     quantized program. With `layers`, the tensors inside it are compared too, and the report names
     the first that departs. The other arguments mean what they mean to `lower`.
     """
-    from fxmend.lowering.programs.external import target_of, verify_program
     from fxmend.lowering.stages.settings import Settings
     from fxmend.runtime import read_pte
+    from fxmend.troubleshooting.verify import target_of, verify_program
 
     if not isinstance(program, bytes | bytearray | memoryview | str | os.PathLike):
         raise InputError(f"The program is a {type(program).__name__}. Give a .pte's path or bytes.")
@@ -267,7 +275,7 @@ def verify(
         return verify_program(models, buffer, file, settings, is_declared)
 
 
-@only_own_errors()
+@only_own_errors
 def reduce(
     model: Any,
     inputs: Any = None,
@@ -286,7 +294,7 @@ def reduce(
     With `select` or `ignore`, the chosen rules mend the model first, so that the fault which they
     leave is the one reduced.
     """
-    from fxmend.lowering.recovery.reduce import reduce_model
+    from fxmend.troubleshooting.reduce import reduce_model
 
     target = Target.parse(target)
     repairs = select is not None or ignore

@@ -11,7 +11,7 @@ from fxmend.diagnostics import InputError, Target
 from fxmend.layout import LayoutTransform
 from fxmend.partition import Delegation
 from fxmend.passes import DecomposeColIm, FoldQDQ
-from fxmend.passes.checking.pipeline import Pass, Pipeline
+from fxmend.passes.checking.pipeline import Pass, Pipeline, RuleSet
 from fxmend.passes.checking.planning import Planner
 from fxmend.passes.checking.rule import Rule
 from fxmend.passes.rules.arithmetic import Arithmetic
@@ -43,7 +43,7 @@ from fxmend.passes.rules.vulkan import Vulkan
 
 T = TypeVar("T")
 # Where a node breaks several rules, the first one's fix is applied first.
-PASSES: tuple[Pass, ...] = (
+PASSES: tuple[RuleSet, ...] = (
     Program(),
     Complex(),
     DataDependent(),
@@ -88,15 +88,15 @@ def own_preconditions() -> tuple[Rule, ...]:
     return tuple(rule for p in PASSES if isinstance(p, Planner) for rule in p.own_preconditions)
 
 
-class UserRules(Pass):
+class UserRules(RuleSet):
     """The rules that were given without a pass."""
 
 
 def pipeline_for(
     target: Target, select: Iterable[str] | None, ignore: Iterable[str], rules: Any, passes: Any
 ) -> Pipeline:
-    """The user's own rules come first, and take the place of a built-in one with the same code."""
-    rules, passes = _several(rules, Rule), _several(passes, Pass)
+    """A user's rule replaces a built-in one of its code, and a user's pass one of its class."""
+    rules, passes = _several(rules, Rule), _several(passes, RuleSet)
     own = (*passes, UserRules(preconditions=rules)) if rules else passes
     by_code: dict[str, Rule] = {}
     for rule in (
@@ -108,34 +108,43 @@ def pipeline_for(
     wanted = set(by_code) if select is None else _matching(select, by_code)
     wanted -= _matching(ignore, by_code)
     built_in = [
-        a_pass
-        for a_pass in PASSES
-        if type(a_pass) not in map(type, passes)
-        and any(r.code in wanted and r.scope.may_hold_on(target) for r in a_pass.preconditions)
+        each
+        for each in PASSES
+        if not any(isinstance(given, type(each)) for given in passes)
+        # LayoutTransform and FoldQDQ run in `lower` whichever rules are switched on.
+        if isinstance(each, Planner)
+        or any(
+            rule.code in wanted and rule.scope.may_hold_on(target) for rule in each.preconditions
+        )
     ]
-    # Those that transform go first, so that the others see what they make.
-    ordered = sorted((*own, *built_in), key=lambda a_pass: not a_pass.transforms)
-    return Pipeline(tuple(rule for code, rule in by_code.items() if code in wanted), tuple(ordered))
+    chosen = tuple(rule for code, rule in by_code.items() if code in wanted)
+    return Pipeline(chosen, (*own, *built_in))
 
 
 def _several(given: Any, kind: type[T]) -> tuple[T, ...]:
     """One rule or pass may stand for a list of one."""
-    alone = isinstance(given, Rule | Pass) or not isinstance(given, Iterable)
+    alone = isinstance(given, Rule | RuleSet) or not isinstance(given, Iterable)
     listed = (given,) if alone else tuple(given)
     for item in listed:
         if not isinstance(item, kind):
-            raise InputError(f"{item!r} is not an instance of fxmend.{kind.__name__}.")
+            name = Pass.__name__ if kind is RuleSet else kind.__name__
+            raise InputError(f"{item!r} is not an instance of fxmend.{name}.")
     return listed
+
+
+def prefixes_in(given: Any) -> tuple[str, ...]:
+    """Read rule codes or their prefixes, from a list or from a text with commas."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    return tuple(str(prefix).strip() for prefix in (given if is_list else str(given).split(",")))
 
 
 def _matching(prefixes: Iterable[str], codes: Iterable[str]) -> set[str]:
     found: set[str] = set()
-    is_list = isinstance(prefixes, Iterable) and not isinstance(prefixes, str)
-    for prefix in prefixes if is_list else str(prefixes).split(","):
-        wanted = str(prefix).strip().upper()
+    for prefix in prefixes_in(prefixes):
+        wanted = prefix.upper()
         matches = {code for code in codes if wanted == "ALL" or code.upper().startswith(wanted)}
         if not matches:
-            raise unknown_code(str(prefix), codes)
+            raise unknown_code(prefix, codes)
         found |= matches
     return found
 

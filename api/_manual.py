@@ -9,7 +9,7 @@ from fxmend.diagnostics import Effect, Target
 from fxmend.lowering.quantization.forecast import FORESEEN_LOSS
 from fxmend.lowering.recovery.findings import MET
 from fxmend.lowering.report.shipping import OLDER_QNN, SHARED_STATE, UNFIT_SPECS
-from fxmend.passes.checking.pipeline import DECLINED_TRANSFORM
+from fxmend.passes.checking.pipeline import BROKEN_POSTCONDITION, DECLINED_TRANSFORM
 from fxmend.passes.checking.rule import Rule, Scope
 
 
@@ -51,6 +51,7 @@ def entries(target: Target | None = None) -> list[Entry]:
 def met_entries() -> list[Entry]:
     """The codes that name no rule."""
     described = {**MET, "declined": DECLINED_TRANSFORM, "foreseen loss": FORESEEN_LOSS}
+    described |= {"broken postcondition": BROKEN_POSTCONDITION}
     described |= {"older QNN": OLDER_QNN, "unfit specs": UNFIT_SPECS, "shared state": SHARED_STATE}
     return [
         Entry(code=code, name=kind, effect=effect, documentation=text, scope="every target")

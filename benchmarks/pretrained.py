@@ -14,7 +14,6 @@ from real_inputs import RATE, photographs, phrases, sentences
 
 import fxmend
 from fxmend.lowering import run_program
-from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
@@ -94,7 +93,7 @@ def by_fxmend(model, target, samples):
 
 
 def by_stock(model, target, samples):
-    attempt = Attempt(fxmend.Target.parse(target), LoweringOptions(stock=True))
+    attempt = Attempt(fxmend.Target.parse(target))
     draft = attempt.quantize(open_draft(capture(model, samples[0], calibration=samples)))
     return attempt.lower(draft, []).compiled.buffer, ""
 

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
+import functools
+import inspect
 import traceback
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
     from fxmend.diagnostics.report import Report
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class FxmendError(Exception):
@@ -33,9 +39,28 @@ class ToolchainError(FxmendError):
     exit_status = 2
 
 
+def only_own_errors(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a public function raise only `FxmendError`s, and an `InputError` for a bad call."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            unknown = next((name for name in kwargs if name not in signature.parameters), "")
+            near = difflib.get_close_matches(unknown, signature.parameters, n=1)
+            hint = f" Did you mean {near[0]}?" if near else ""
+            raise InputError(f"{function.__name__}: {error}.{hint}") from None
+        with as_own_error():
+            return function(*args, **kwargs)
+
+    return guarded
+
+
 @contextlib.contextmanager
-def only_own_errors() -> Iterator[None]:
-    """At the public surface: whatever else goes wrong is an `FxmendError` too."""
+def as_own_error() -> Iterator[None]:
+    """Turn whatever else goes wrong into an `FxmendError` that names the place."""
     try:
         yield
     except FxmendError:

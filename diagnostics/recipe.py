@@ -20,7 +20,7 @@ class _Part(BaseModel, frozen=True, extra="forbid"):
     pass
 
 
-class Cure(_Part):
+class RecipeFix(_Part):
     """What was done about a node at which the toolchain failed, and how it had failed."""
 
     node: str
@@ -33,13 +33,15 @@ class Cure(_Part):
 class MethodRecipe(_Part):
     graph: str
     """Four characters for each node of the model, so that the first difference can be named."""
+    weights: str = ""
+    """A digest of the parameters, by which ranges from before more training are noticed."""
     withheld: tuple[str, ...] = ()
     """The rules whose fixes cost the model's answers."""
     precisions: dict[str, Literal["wide", "float", "cpu"]] = {}
     """By the names of `Report.graph`."""
     ranges: dict[str, tuple[FiniteFloat, FiniteFloat]] = {}
     """Of each quantized activation, by its name and bits."""
-    cures: tuple[Cure, ...] = ()
+    cures: tuple[RecipeFix, ...] = ()
 
     @field_validator("ranges")
     @classmethod
@@ -53,6 +55,8 @@ class MethodRecipe(_Part):
 class RecipeOptions(_Part):
     """Those arguments of `fxmend.lower` that shape the program."""
 
+    select: tuple[str, ...] | None = None
+    ignore: tuple[str, ...] = ()
     keep_float: tuple[str, ...] = ()
     keep_on_cpu: tuple[str, ...] = ()
     xnnpack_fallback: bool = False

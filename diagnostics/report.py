@@ -281,7 +281,7 @@ class Unfit(BaseModel, frozen=True):
 
 
 class PassRecord(BaseModel, frozen=True):
-    """What one pass did. Nodes go by their names in `Report.graph`."""
+    """What one pass or rule set did. Nodes go by their names in `Report.graph`."""
 
     name: str
     stage: Literal["aten", "edge"] = "aten"
@@ -295,8 +295,10 @@ class PassRecord(BaseModel, frozen=True):
     """The nodes that met the preconditions, and that the pass worked on."""
     fallbacks: tuple[Unfit, ...] = ()
     """Those that did not, and got the rule's fix or the pass's fallback."""
+    tidied: tuple[Unfit, ...] = ()
+    """The nodes that were rewritten as a precaution, or after another fix, with no finding."""
     reported: tuple[Unfit, ...] = ()
-    """Those that did not, and are as they were."""
+    """The nodes that break a precondition, and are as they were."""
     method: str = "forward"
 
 

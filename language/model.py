@@ -40,7 +40,7 @@ class LanguageModel:
             place of one `forward`.
     """
 
-    @only_own_errors()
+    @only_own_errors
     def __init__(
         self,
         model: Any,
@@ -85,7 +85,7 @@ class LanguageModel:
         report = with_runner_check(self._contract, lowered, settings)
         return dataclasses.replace(lowered, report=report, companions=files_of(self.tokenizer))
 
-    @only_own_errors()
+    @only_own_errors
     def generate(
         self, lowered: Lowered, prompt: Any, max_new_tokens: int = 32, forced: Sequence[int] = ()
     ) -> list[int]:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 from collections.abc import Mapping
 
+from fxmend.lowering.lowered import Lowered
 from fxmend.lowering.methods.buckets import in_buckets, peers_of
 from fxmend.lowering.methods.state import State
-from fxmend.lowering.programs.lowered import Lowered
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.samples import Samples
 from fxmend.lowering.stages import quantize
-from fxmend.lowering.stages.candidate import Candidate, Method
+from fxmend.lowering.stages.candidate import Candidate, MethodTask
 from fxmend.lowering.stages.compile import compile_candidate
 from fxmend.lowering.stages.deliver import deliver
 from fxmend.lowering.stages.prepare import prepare
 from fxmend.lowering.stages.repair import repair
 from fxmend.lowering.stages.settings import Settings
+from fxmend.lowering.stages.stale_ranges import note_stale_ranges
 from fxmend.lowering.stages.verify import failed_checks, verify, with_exact_state
 from fxmend.passes.graph.capture import Model
 
@@ -26,9 +26,8 @@ _RANK = operator.attrgetter("rank")
 
 def lower_models(given: Mapping[str, Model], settings: Settings) -> Lowered:
     models, buckets = in_buckets(given, settings.buckets, settings.padding)
-    models = {name: dataclasses.replace(model, own_passes=True) for name, model in models.items()}
     state = State(models, peers_of(buckets.values()))
-    methods, chosen = prepare(state, settings), {}
+    methods, chosen = prepare(state, settings.with_toolchain()), {}
     for number, method in enumerate(methods, 1):
         prefix = f"{method.name}, method {number} of {len(methods)}: " if len(methods) > 1 else ""
         with method.clock.within(prefix):
@@ -39,11 +38,11 @@ def lower_models(given: Mapping[str, Model], settings: Settings) -> Lowered:
     return deliver(chosen, state, buckets, list(given))
 
 
-def _lower_method(method: Method, scenarios: Scenarios | None = None) -> Candidate:
+def _lower_method(method: MethodTask, scenarios: Scenarios | None = None) -> Candidate:
     candidate = repair(method, scenarios)
-    if method.quantizes and not candidate.is_refused:
-        candidate = quantize.choose_precisions(quantize.calibrate(candidate))
-    if candidate.is_refused:
+    if method.quantizes and not candidate.refusal:
+        candidate = note_stale_ranges(quantize.choose_precisions(quantize.calibrate(candidate)))
+    if candidate.refusal:
         return candidate
     best = _compile_and_verify(candidate)
     for alternative_to in (quantize.without_optional_lifts, quantize.with_precision_to_spare):

@@ -1,7 +1,7 @@
 """Rules, passes, and the one mechanism that rewrites a graph."""
 
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass, Repaired
+from fxmend.passes.checking.pipeline import Pass, Repaired, RuleSet
 from fxmend.passes.checking.rule import Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.col_im import DecomposeColIm
@@ -17,6 +17,7 @@ __all__ = [
     "Repaired",
     "Rewrite",
     "Rule",
+    "RuleSet",
     "Scope",
     "Violation",
     "Witness",

@@ -281,3 +281,7 @@ class DecomposeColIm(Pass):
         if call.op not in (aten.im2col, aten.col2im):
             return None
         return call.rewritten(im2col if call.op is aten.im2col else col2im)
+
+    def postcondition(self, call: Call) -> Violation | None:
+        is_left = call.op in (aten.im2col, aten.col2im)
+        return Violation(f"{call.name} is left in the graph") if is_left else None

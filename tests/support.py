@@ -8,16 +8,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxmend
 from cases._model import Model
-from fxmend import Target
+from fxmend import Effect, Target
 from fxmend.diagnostics.capabilities import BACKENDS
-from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.lowering.compiler.attempt import Attempt
-from fxmend.lowering.compiler.stock import stock_outcome
+from fxmend.lowering.compiler.stock import Outcome
 from fxmend.lowering.scenarios.samples import Sample, answers
+from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.host import Host
 from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.evaluate import Runner
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
+from fxmend.passes.graph.qdq import is_quantized
 from fxmend.runtime.compare import ratios
 
 FP16, W8, W16 = "qnn:SM8650:fp16", "qnn:SM8650:8a8w", "qnn:SM8650:16a8w"
@@ -65,8 +67,33 @@ def db(want, got):
 
 
 def on_stock(model, inputs, target):
+    """Say what unmodified ExecuTorch does with a model.
+
+    It is judged by plain SQNR against eager PyTorch, so that fxmend's comparison excuses nothing.
+    """
+    target, attempt = Target.parse(target), Attempt(Target.parse(target))
     with undisturbed():
-        return stock_outcome(capture(model, inputs), Target.parse(target))
+        draft = open_draft(capture(model, inputs))
+        inputs, is_float = draft.model.inputs, not draft.analysis(is_quantized)
+        chain, least = [Runner(draft)(inputs)], 30 if is_float and not target.quantized else 15
+        try:
+            if target.quantized and is_float:
+                chain.append(Runner(draft := attempt.quantize(draft))(inputs))
+                if (lost := db(*chain)) < least:
+                    return Outcome(Effect.WRONG_RESULT, f"the q/dq graph has {lost} dB")
+            result = attempt.lower(draft, [])
+            chain += attempt.execute(result.compiled.buffer, draft, [Sample(inputs)])
+        except Failure as failure:
+            return Outcome(Effect.CRASH, str(failure))
+    pairs = list(zip(*chain[-2:], strict=False))
+    if db(*chain[-2:]) < least or any(_integers_differ(*pair) for pair in pairs if least == 30):
+        return Outcome(Effect.WRONG_RESULT, f"the program has {db(*chain[-2:])} dB")
+    left = [each.op for each in result.survey.cpu_operators if target.capabilities.delegates]
+    return Outcome(Effect.CPU_FALLBACK if left else None, ", ".join(left))
+
+
+def _integers_differ(want, got):
+    return torch.is_tensor(want) and not want.is_floating_point() and not torch.equal(want, got)
 
 
 def target_of(rule):
@@ -88,7 +115,7 @@ def codes(report):
 
 def quantized_by_stock(model, inputs, target):
     with undisturbed():
-        attempt = Attempt(Target.parse(target), LoweringOptions(stock=True))
+        attempt = Attempt(Target.parse(target))
         return attempt.quantize(open_draft(capture(model, inputs))).finish()
 
 

@@ -19,7 +19,7 @@ def doctor(
     """Check ExecuTorch, flatc and QNN by using them, and give the remedy for what fails."""
     chosen = None if target is None else Target.parse(target)
     with working(verbose=False) as progress:
-        from fxmend.lowering.doctor.examine import examine
+        from fxmend.troubleshooting.doctor.examine import examine
 
         checkup = examine(chosen, progress)
     typer.echo(checkup.model_dump_json(indent=2) if output_format is Format.JSON else str(checkup))

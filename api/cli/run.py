@@ -49,7 +49,7 @@ def run(
     with working(verbose) as progress:
         from fxmend.cli.tensor_files import flat_for, read_calls, read_inputs, write_tensors
         from fxmend.lowering.devices.choice import runner_on
-        from fxmend.lowering.programs.lowered import run_calls
+        from fxmend.lowering.lowered import run_calls
 
         calls = []
         for name, file in steps:

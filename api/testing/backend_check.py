@@ -11,7 +11,7 @@ import fxmend
 from fxmend.diagnostics import FxmendError, InputError, Target, ToolchainError
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.compiler.stock import lower_with_stock
-from fxmend.lowering.programs.lowered import run_program
+from fxmend.lowering.lowered import run_program
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft

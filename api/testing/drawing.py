@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import get_args
-from unittest import mock
 
 import torch
 
 from fxmend.diagnostics import InputError
+from fxmend.passes.graph.compat import without_attention_fast_path
 from fxmend.testing.builder import Builder
 from fxmend.testing.chooser import Chooser
 from fxmend.testing.fitting import conditioned, fitted, new_input
@@ -84,7 +84,7 @@ class Space:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             # Attention's fast path gives other strides than export sees, and `view` needs those.
-            with mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False):
+            with without_attention_fast_path():
                 return _Drawing(self, Builder(chooser, seed, self.quantized), kind).recipe(seed)
 
     def nth(self, seed: int, index: int) -> Recipe:

@@ -212,8 +212,12 @@ def signature_rows(app: AppNeeds) -> list[tuple[str, ...]]:
 def pass_rows(report: Report) -> list[tuple[str, ...]]:
     """A table of the passes that did or found something, its heading first."""
 
+    explained = {finding.code for finding in report.findings}
+
     def unfit(nodes: Sequence[Unfit]) -> str:
-        return times(Counter(node.code for node in nodes)) or "-"
+        """A code that no finding explains comes with its first node's reason."""
+        reasons = {n.code: f" ({n.reason})" for n in reversed(nodes) if n.code not in explained}
+        return times(Counter(node.code + reasons.get(node.code, "") for node in nodes)) or "-"
 
     heading: tuple[str, ...] = ("pass", "checked", "transformed", "got a fallback", "only reported")
     return [heading] + [

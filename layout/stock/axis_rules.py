@@ -15,6 +15,7 @@ from fxmend.layout.demands import LAST_AXIS_OPS, MAX_RANK, SOFTMAXES
 from fxmend.layout.stock.flood import on_device_last
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
 from fxmend.passes.forms.pieces import around_axis, joined, per_channel, take, with_size
 from fxmend.passes.graph.draft import Draft
@@ -107,11 +108,11 @@ class QuantizedCumulativeSum(NotTheLastAxis):
             return None
         if rank < 5 and call.input.shape[call.dim] == 1:
             return None
-        wrong = not _is_along_last(call)
+        message = f"cumsum works along axis {call.dim}"
+        if not _is_along_last(call):
+            return Violation(message)
         # fxmend's own pass may give the node either layout, unless it is a matrix.
-        if wrong or (call.own_passes and rank > 2):
-            return Violation(f"cumsum works along axis {call.dim}", quiet=not wrong)
-        return None
+        return Violation.precaution(message, Feature.EDGE_PASSES) if rank > 2 else None
 
 
 class SoftmaxAlongChannels(NotTheLastAxis):
@@ -180,8 +181,10 @@ class SortedIndices(Rule):
                 return Violation(message, quiet=not _is_along_last(call))
             if user.op not in CASTS and torch.int64 in (t.dtype for t in tensors_in(user.result)):
                 pending += user.users
-        if call.may_tidy and any(reader.op not in CASTS for reader in readers):
-            return Violation(f"the indices of {call.name} are read as int64", quiet=True)
+        if any(reader.op not in CASTS for reader in readers):
+            return Violation.precaution(
+                f"the indices of {call.name} are read as int64", Feature.TIDYING
+            )
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -311,7 +314,7 @@ class PadAfterLastChannel(Rule):
             return None
         last = _last_axis(call)
         # fxmend's own pass may give the node either layout.
-        for dim in (last, 1, rank - 1) if call.own_passes else (last,):
+        for dim in (last, 1, rank - 1) if call.has(Feature.EDGE_PASSES) else (last,):
             before, after = padding.amounts_of(call).get(dim, (0, 0))
             if before or after <= 0 or after > -call.input.shape[dim] % 32:
                 continue

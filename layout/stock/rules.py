@@ -14,6 +14,7 @@ from fxmend.layout.demands import laid_out_operands
 from fxmend.layout.stock.flood import RANK_EXPANDING, flood, on_device_last
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
 from fxmend.passes.forms.folding import with_operands, with_own_constants
 from fxmend.passes.forms.low_rank import repeat
@@ -144,7 +145,7 @@ class LowerRankOperand(_LayoutRule):
         message = f"{call.name} broadcasts rank {lower[0].dim()} over a channels-last tensor"
         if not on_device_last(call):
             # fxmend's own pass may then run it in either layout.
-            return Violation(message, quiet=True) if call.own_passes else None
+            return Violation.precaution(message, Feature.EDGE_PASSES)
         if any(tensor.dim() > 1 for tensor in lower):
             return Violation(message)
         # HTP does not check how the operands of a comparison broadcast.
@@ -289,7 +290,7 @@ class DeepChain(_LayoutRule):
         return Violation(f"a chain of {deepest} channels-last operators runs through {call.name}")
 
     def rewrite(self, call: Call) -> Rewrite:
-        if call.own_passes:
+        if call.has(Feature.EDGE_PASSES):
             raise Declined("fxmend's own LayoutTransform does not recurse")
         return Rewrite(fenced, call.node)
 

@@ -1,1 +1,1 @@
-"""One module or folder for each backend, and every patch of ExecuTorch."""
+"""One module or folder for each backend."""

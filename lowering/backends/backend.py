@@ -11,11 +11,13 @@ from torch.export import ExportedProgram
 
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import PassRecord
-from fxmend.lowering.backends.labels import Padding
-from fxmend.lowering.backends.pinning import honouring_pins
+from fxmend.lowering.backends.labels import BucketPadding
 from fxmend.lowering.quantization.ends import Ends
+from fxmend.lowering.toolchain.compat.edge import unchecked_edge
+from fxmend.lowering.toolchain.compat.partitioners import honouring_pins
 from fxmend.lowering.toolchain.find import require_executorch
 from fxmend.lowering.worker.host import Host
+from fxmend.passes.checking.toolchain import STOCK, Toolchain
 from fxmend.passes.graph.draft import Draft, state_of
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten
@@ -24,8 +26,7 @@ from fxmend.runtime.session import Executor
 
 @dataclass(frozen=True)
 class LoweringOptions:
-    stock: bool = False
-    """Unmodified ExecuTorch: the baseline of tests, benchmarks and campaigns."""
+    toolchain: Toolchain = STOCK
     xnnpack_fallback: bool = False
     compiler_specs: Any = None
     ends: Mapping[str, Ends] = field(default_factory=dict)
@@ -37,12 +38,12 @@ class LoweringOptions:
     dumps_tensors: bool = False
     max_context_bytes: int | None = None
     """The most bytes of weights in one QNN context, in place of the default."""
-    padding: Mapping[str, Padding] = field(default_factory=dict)
+    padding: Mapping[str, BucketPadding] = field(default_factory=dict)
     """For each method that is a bucket, what the file is to say of its padding."""
 
 
 @dataclass
-class Trace:
+class PassLog:
     """What fxmend's own passes did inside a backend's pipeline."""
 
     bytes_permuted: dict[frozenset[str], int] = field(default_factory=dict)
@@ -72,9 +73,6 @@ class Backend:
     def require_toolchain(self) -> None:
         """Raise what can be known to be missing before any work is done."""
         require_executorch(self.extra)
-
-    def notes(self) -> list[str]:
-        return []
 
     def misfits(self, specs: list[Any], target: Target) -> list[tuple[str, str]]:
         """Where a user's compiler specs and the target disagree, each with its way out."""
@@ -125,23 +123,20 @@ class Backend:
 
     def lower(
         self, programs: Mapping[str, ExportedProgram], target: Target, options: LoweringOptions
-    ) -> dict[str, tuple[Any, Trace]]:
+    ) -> dict[str, tuple[Any, PassLog]]:
         """Each method as an `EdgeProgramManager`."""
         return {name: self._lower(name, each, target, options) for name, each in programs.items()}
 
     def _lower(
         self, name: str, program: ExportedProgram, target: Target, options: LoweringOptions
-    ) -> tuple[Any, Trace]:
-        from executorch.exir import EdgeCompileConfig
+    ) -> tuple[Any, PassLog]:
         from executorch.exir import to_edge_transform_and_lower as to_edge
 
-        if options.stock:
-            return to_edge({name: program}, partitioner=self.partitioners(target)), Trace()
-        partitioners = self.own_partitioners(target)
-        # The check refuses operators outside Core ATen even where the runtime has a kernel.
-        config = EdgeCompileConfig(_check_ir_validity=False)
-        passes = self.edge_passes(program) or None
-        return to_edge({name: program}, passes, partitioners, compile_config=config), Trace()
+        if options.toolchain.is_stock:
+            return to_edge({name: program}, partitioner=self.partitioners(target)), PassLog()
+        passes, partitioners = self.edge_passes(program) or None, self.own_partitioners(target)
+        edge = to_edge({name: program}, passes, partitioners, compile_config=unchecked_edge())
+        return edge, PassLog()
 
 
 def backend_of(target: Target) -> Backend:

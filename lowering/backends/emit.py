@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from typing import IO, Any
 
-from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from fxmend.diagnostics.names import Names
 from fxmend.lowering.backends.backend import Backend, LoweringOptions
 from fxmend.lowering.backends.labels import add_labels
 from fxmend.lowering.backends.loops import expand_loops
+from fxmend.lowering.toolchain.compat.edge import edge_manager, edge_ops
 from fxmend.passes.graph.contiguous import contiguous, is_permuted
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of
 from fxmend.runtime.pte.reader import encoding_methods
-
-Buffers = Mapping[str, tuple[str, Tensor]]
-"""For a method's buffers by name, the name that all methods know, and the first value."""
 
 
 def write(
@@ -39,8 +35,10 @@ def write(
     for coded in (each for name, ends in options.ends.items() for each in ends.coded(name)):
         scale, zero_point = encoding_methods(coded.method, coded.role, coded.index)
         constants |= {scale: coded.scale, zero_point: coded.zero_point}
-    edge = _merged(edges, constants)
-    if options.stock:
+    edge = next(iter(edges.values()))
+    if len(edges) > 1 or constants:
+        edge = edge_manager({n: each.exported_program(n) for n, each in edges.items()}, constants)
+    if options.toolchain.is_stock:
         edge.to_executorch().write_to_file(file)
         return
     add_labels(edge, names, options.padding)
@@ -64,34 +62,6 @@ def write(
     edge.to_executorch(config).write_to_file(file)
 
 
-def copy_of(edge: Any, method: str, buffers: Buffers) -> Any:
-    """A method's `EdgeProgramManager` for `write` to use up. It shares the weights."""
-    from executorch.exir import EdgeCompileConfig, EdgeProgramManager
-
-    program = copy.copy(edge.exported_program(method))
-    module = program._graph_module = GraphModule(program.graph_module, copy.deepcopy(program.graph))
-    module.meta = dict(edge.exported_program(method).graph_module.meta)
-    signature = program._graph_signature = copy.deepcopy(program.graph_signature)
-    for spec in (*signature.input_specs, *signature.output_specs):
-        spec.target = buffers[spec.target][0] if spec.target in buffers else spec.target
-    program._state_dict, program._constants = (
-        dict(buffers.get(name, (name, value)) for name, value in tensors.items())
-        for tensors in (program.state_dict, program.constants)
-    )
-    return EdgeProgramManager({method: program}, None, EdgeCompileConfig(_check_ir_validity=False))
-
-
-def _merged(edges: dict[str, Any], constants: dict[str, Any]) -> Any:
-    """One `EdgeProgramManager` of several."""
-    from executorch.exir import EdgeCompileConfig, EdgeProgramManager
-
-    if len(edges) == 1 and not constants:
-        return next(iter(edges.values()))
-    programs = {name: edge.exported_program(name) for name, edge in edges.items()}
-    config = EdgeCompileConfig(_check_ir_validity=False)
-    return EdgeProgramManager(programs, constants or None, config)
-
-
 def _state(program: ExportedProgram) -> dict[Node, str]:
     signature = program.graph_signature
     written = set(signature.buffers_to_mutate.values())
@@ -101,8 +71,6 @@ def _state(program: ExportedProgram) -> dict[Node, str]:
 
 def _write_in_place(program: ExportedProgram) -> None:
     """ExecuTorch would copy a whole cache to update it, and then copy it back."""
-    from executorch.exir.dialects._ops import ops
-
     buffers = {name: node for node, name in _state(program).items()}
     output: Any = program.graph.output_node()
     for place, spec in enumerate(program.graph_signature.output_specs):
@@ -112,7 +80,7 @@ def _write_in_place(program: ExportedProgram) -> None:
         value = result.args[1] if _is(result, aten.copy) and result.args[0] is buffer else result
         readers = [user for user in buffer.users if user is not result or value is result]
         if readers == [value] and _is(value, aten.index_put) and Mark.IN_PLACE.of(value):
-            value.target = ops.edge.aten.index_put_.default
+            value.target = edge_ops().aten.index_put_.default
         elif value is not buffer:
             continue
         if value is not result:
@@ -124,8 +92,6 @@ def _write_in_place(program: ExportedProgram) -> None:
 
 def _give_contiguous(program: ExportedProgram) -> None:
     """Some of PyTorch's decompositions make the result of a permuted image channels-last."""
-    from executorch.exir.dialects._ops import ops
-
     output: Any = program.graph.output_node()
     results = list(output.args[0])
     for place, spec in enumerate(program.graph_signature.output_specs):
@@ -135,7 +101,7 @@ def _give_contiguous(program: ExportedProgram) -> None:
             order = {"dim_order": list(range(value.dim()))}  # type: ignore[union-attr]
             with program.graph.inserting_before(output):
                 results[place] = program.graph.call_function(
-                    ops.edge.dim_order_ops._to_dim_order_copy.default, (result,), order
+                    edge_ops().dim_order_ops._to_dim_order_copy.default, (result,), order
                 )
             results[place].meta = {"val": contiguous(value)}  # type: ignore[arg-type]
             spec.arg.name = results[place].name

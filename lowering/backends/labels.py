@@ -10,11 +10,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from fxmend.diagnostics.names import Names
+from fxmend.lowering.toolchain.compat.edge import add_named_data
 from fxmend.runtime.pte.labels import KEY, Label, Labels, encoded
 
 
 @dataclass(frozen=True)
-class Padding:
+class BucketPadding:
     """How an app fits a call to one bucket. Values go by their flat places, as in a draft."""
 
     fills: Mapping[int, float] = field(default_factory=dict)
@@ -25,7 +26,9 @@ class Padding:
     """Likewise for the model's outputs, which the app cuts back."""
 
     @classmethod
-    def of(cls, inputs: Sequence[Any], outputs: Sequence[Any], fills: Mapping[int, Any]) -> Padding:
+    def of(
+        cls, inputs: Sequence[Any], outputs: Sequence[Any], fills: Mapping[int, Any]
+    ) -> BucketPadding:
         """From the fake inputs and outputs of the method while its dimension is still dynamic."""
         numbers = {place: float(fill) for place, fill in fills.items()}
         return cls(numbers, _dynamic_axes(inputs), _dynamic_axes(outputs))
@@ -37,16 +40,16 @@ def _dynamic_axes(values: Sequence[Any]) -> dict[int, tuple[int, ...]]:
     return {place: each for place, each in enumerate(axes) if each}
 
 
-def add_labels(edge: Any, names: Mapping[str, Names], padding: Mapping[str, Padding]) -> None:
+def add_labels(edge: Any, names: Mapping[str, Names], padding: Mapping[str, BucketPadding]) -> None:
     """Have the `EdgeProgramManager` write them with its named data."""
     labels = {
-        method: _labels(edge.exported_program(method), each, padding.get(method, Padding()))
+        method: _labels(edge.exported_program(method), each, padding.get(method, BucketPadding()))
         for method, each in names.items()
     }
-    edge._named_data_store.add_named_data(KEY, encoded(labels))
+    add_named_data(edge, KEY, encoded(labels))
 
 
-def _labels(program: ExportedProgram, names: Names, padding: Padding) -> Labels:
+def _labels(program: ExportedProgram, names: Names, padding: BucketPadding) -> Labels:
     signature = program.graph_signature
     if len(names.inputs) != len(signature.user_inputs):
         return Labels()

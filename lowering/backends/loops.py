@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from fxmend.lowering.toolchain.compat.edge import unchecked_edge
 from fxmend.passes.forms.suppressing import in_a_loop
 from fxmend.passes.graph.ops import overload_of
 from fxmend.passes.graph.suppression import SURVIVORS
@@ -31,7 +32,7 @@ class _Loop(nn.Module):
 
 
 def _expand(module: GraphModule, node: Node) -> None:
-    from executorch.exir import EdgeCompileConfig, to_edge
+    from executorch.exir import to_edge
 
     def example(argument: Any) -> Any:
         if not isinstance(argument, Node):
@@ -39,8 +40,7 @@ def _expand(module: GraphModule, node: Node) -> None:
         return torch.zeros(argument.meta["val"].shape, dtype=argument.meta["val"].dtype)
 
     exported = torch.export.export(_Loop(), tuple(map(example, node.args)))
-    config = EdgeCompileConfig(_check_ir_validity=False)
-    loop = to_edge(exported, compile_config=config).exported_program().graph_module
+    loop = to_edge(exported, compile_config=unchecked_edge()).exported_program().graph_module
     copies: dict[Node, Any] = dict(
         zip(loop.graph.find_nodes(op="placeholder"), node.args, strict=True)
     )

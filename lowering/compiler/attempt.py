@@ -38,6 +38,7 @@ from fxmend.lowering.worker.operators import FindMissing, custom_operators
 from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.costs import multiply_adds
 from fxmend.partition.survey import Survey
+from fxmend.passes.checking.toolchain import Toolchain
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute
 from fxmend.passes.graph.functional import as_given, open_draft
@@ -77,7 +78,7 @@ class Attempt:
     timeout: float | None = None
     method: str = "forward"
     ranges: Ranges = field(default_factory=dict)
-    """Those that a recipe sets."""
+    """The activation ranges that a recipe sets."""
     graph_db: float = math.inf
     """The q/dq graph against the model. A program that is nearer to the graph is no miscompile."""
     is_alone: bool = True
@@ -86,6 +87,10 @@ class Attempt:
     device: Executor | None = None
     names: Mapping[str, Names] = field(default_factory=dict)
     """The model's, by method, for a program that may have its values in another order."""
+
+    @property
+    def toolchain(self) -> Toolchain:
+        return self.options.toolchain
 
     @property
     def executor(self) -> Executor:
@@ -101,7 +106,7 @@ class Attempt:
             given = self.execute(compiled.buffer, draft, samples)
             limits = Limits.of(draft, self.target, self.tolerance)
             good = max(limits.least, min(limits.good, self.graph_db))
-            fine = limits.fine and not self.options.stock
+            fine = limits.fine and not self.toolchain.is_stock
             limits = dataclasses.replace(limits, good=good, fine=fine, bounds_excuses=fine)
             verdict = Comparison(draft, samples, limits, rounding=self.target).judge(given)
         if verdict.failure and not (takes_loss and verdict.failure.kind == "precision"):
@@ -157,7 +162,7 @@ class Attempt:
 
         With `other_ranges`, outliers are left out if the backend's way keeps them, and else kept.
         """
-        backend, runs, stock = backend_of(self.target), draft.model.runs, self.options.stock
+        backend, runs, stock = backend_of(self.target), draft.model.runs, self.toolchain.is_stock
         if self.target.numbers.block:
             torchao_operators()
         if self.quantizer is not None:
@@ -167,7 +172,7 @@ class Attempt:
                 program, ranges = quantize(program, self.quantizer, runs, self.ranges)
         elif stock or backend.needs_pt2e(draft, self.target):
             packed, clips = self._pack(draft, "quantize"), backend.clips != other_ranges
-            job = Quantize(packed, self.target, runs, stock, clips, self.ranges)
+            job = Quantize(packed, self.target, runs, self.toolchain, clips, self.ranges)
             packed, ranges = submit(job, self.seconds(draft) * len(draft.model.samples))
             program = wire.unpack(packed)
         else:
@@ -209,7 +214,7 @@ class Attempt:
 
     def _pack(self, draft: Draft, stage: Any) -> wire.Packed:
         try:
-            untouched = self.options.stock and not draft.changed
+            untouched = self.toolchain.is_stock and not draft.changed
             return wire.dump(as_given(draft) if untouched else draft.finish(), self.shelf)
         except ToolchainError:
             raise

@@ -21,25 +21,31 @@ import torch
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.report import PassRecord
-from fxmend.lowering.backends.backend import LoweringOptions, Trace, backend_of
-from fxmend.lowering.backends.emit import Buffers, copy_of, write
-from fxmend.lowering.backends.nonzero import nonzero_by_rows
-from fxmend.lowering.backends.shortcuts import cache_operator_lists, code_on_demand, fewer_overrides
+from fxmend.lowering.backends.backend import LoweringOptions, PassLog, backend_of
+from fxmend.lowering.backends.emit import write
 from fxmend.lowering.quantization.pt2e import quantize
 from fxmend.lowering.quantization.ranges import Ranges
-from fxmend.lowering.toolchain.find import is_tested_executorch
+from fxmend.lowering.toolchain.compat.edge import Buffers, copy_of
+from fxmend.lowering.toolchain.compat.probes import failed_probes, patched
 from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
 from fxmend.lowering.worker.failure import Failure, Stage
 from fxmend.lowering.worker.shelf import Shelf
 from fxmend.partition.survey import Survey, survey
+from fxmend.passes.checking.toolchain import STOCK, Feature, Toolchain
 from fxmend.passes.graph.contiguous import make_contiguous
 from fxmend.passes.graph.domain import Run
 from fxmend.runtime.pte.overlap import with_equal_weights_once
 from fxmend.runtime.session import native_runtime
 
 _LARGE_BYTES = 2**24
-_kept: dict[str, tuple[Any, tuple[Any, Trace]]] = {}
+_WHILE_LOWERING = (
+    Feature.CODE_ON_DEMAND,
+    Feature.FEWER_OVERRIDES,
+    Feature.CACHED_OPERATOR_LISTS,
+    Feature.NONZERO_BY_ROWS,
+)
+_kept: dict[str, tuple[Any, tuple[Any, PassLog]]] = {}
 """In a worker, each method's last Edge program, and what it was made of."""
 
 
@@ -51,14 +57,21 @@ class Quantize:
     program: wire.Packed
     target: Target
     runs: Sequence[Run]
-    stock: bool = False
+    toolchain: Toolchain = STOCK
     clips: bool = False
     ranges: Ranges = field(default_factory=dict)
 
     def run(self) -> tuple[wire.Packed, Ranges]:
-        quantizer = backend_of(self.target).quantizer(self.target, self.stock, self.clips)
-        program, ranges = quantize(wire.received(self.program), quantizer, self.runs, self.ranges)
-        return wire.dump(program, self.program.shelf), ranges
+        toolchain, given = self.toolchain, wire.received(self.program)
+        quantizer = backend_of(self.target).quantizer(self.target, toolchain.is_stock, self.clips)
+        of_qnn = [Feature.NO_HADAMARD] if self.target.backend == "qnn" else []
+        with patched(toolchain, Feature.CACHED_OPERATOR_LISTS, *of_qnn):
+            program, ranges = quantize(given, quantizer, self.runs, self.ranges)
+        packed = wire.dump(program, self.program.shelf)
+        if toolchain.is_stock and len(packed.operators) > len(self.program.operators):
+            # The caller cannot load the quantizer's own operators, so their fault must show here.
+            Compile({"forward": packed}, self.target, LoweringOptions(toolchain)).run()
+        return packed, ranges
 
 
 @dataclass(frozen=True)
@@ -79,7 +92,7 @@ class Compile:
     target: Target
     options: LoweringOptions = field(default_factory=LoweringOptions)
     keeps: bool = False
-    """Whether the worker holds on to the Edge program, for the whole one that is to follow."""
+    """Whether the worker holds on to the Edge program, for the linked one that is to follow."""
     buffers: Mapping[str, Buffers] = field(default_factory=dict)
 
     def run(self) -> Compiled:
@@ -93,22 +106,18 @@ class Compile:
         return Compiled(buffer, surveys, passes, is_large and not self.keeps)
 
     def _write(self, file: IO[bytes]) -> tuple[dict[str, Survey], dict[str, list[PassRecord]]]:
-        with contextlib.ExitStack() as stack:
-            for shortcut in (code_on_demand, fewer_overrides) if is_tested_executorch() else ():
-                stack.enter_context(shortcut())
-            if not self.options.stock:
-                stack.enter_context(nonzero_by_rows())
+        with patched(self.options.toolchain, *_WHILE_LOWERING):
             edges, surveys, passes = {}, {}, {}
-            for name, (edge, trace) in self.lower().items():
-                edges[name], passes[name] = edge, trace.passes
+            for name, (edge, log) in self.lower().items():
+                edges[name], passes[name] = edge, log.passes
                 if self.keeps or self.buffers:
                     edges[name] = copy_of(edge, name, self.buffers.get(name, {}))
-                surveys[name] = survey(edge.exported_program(name), trace.bytes_permuted)
+                surveys[name] = survey(edge.exported_program(name), log.bytes_permuted)
             names = {name: packed.names for name, packed in self.methods.items()}
             write(file, edges, names, self.options, backend_of(self.target))
             return surveys, passes
 
-    def lower(self) -> dict[str, tuple[Any, Trace]]:
+    def lower(self) -> dict[str, tuple[Any, PassLog]]:
         options = dataclasses.replace(self.options, constant_methods={}, padding={})
         keys = {
             n: (packed.graph, packed.tensors, self.target, options)
@@ -122,7 +131,7 @@ class Compile:
         if not self.keeps:
             _kept.clear()
         programs = {n: wire.received(packed) for n, packed in self.methods.items() if n not in made}
-        if not options.stock:
+        if options.toolchain.has(Feature.EMITTER):
             for program in programs.values():
                 make_contiguous(program)
         made |= backend_of(self.target).lower(programs, self.target, options)
@@ -186,8 +195,7 @@ def warm_up() -> None:
         with contextlib.suppress(Exception):
             backend_of(target).partitioners(target)
             backend_of(target).quantizer(target, False)
-    if is_tested_executorch():
-        cache_operator_lists()
+    options = LoweringOptions(Toolchain(frozenset(Feature) - failed_probes().keys()))
     with contextlib.suppress(Exception):
         program = torch.export.export(torch.nn.Conv2d(1, 1, 1), (torch.ones(1, 1, 2, 2),))
-        Compile({"forward": wire.dump(program, Shelf())}, Target.parse("portable")).run()
+        Compile({"forward": wire.dump(program, Shelf())}, Target.parse("portable"), options).run()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fxmend.diagnostics import Effect, Target
-from fxmend.lowering.backends.backend import LoweringOptions
 from fxmend.lowering.compiler.attempt import Attempt, Result
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.worker.failure import Failure
@@ -27,7 +26,7 @@ class Outcome:
 
 def lower_with_stock(draft: Draft, target: Target, device: Executor | None = None) -> Result:
     """Quantize where the target asks for it, lower, execute and compare; or raise a `Failure`."""
-    attempt = Attempt(target, LoweringOptions(stock=True), device=device)
+    attempt = Attempt(target, device=device)
     if target.quantized and not draft.analysis(is_quantized):
         draft = attempt.quantize_faithfully(draft, [Sample(draft.model.samples[0])])
     return attempt.lower(draft, [Sample(draft.model.inputs or ())])

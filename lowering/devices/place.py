@@ -14,6 +14,7 @@ from typing import Protocol
 
 from fxmend.diagnostics import ToolchainError
 from fxmend.lowering.toolchain.find import worker_environment
+from fxmend.lowering.worker.scratch import scratch
 from fxmend.passes.graph.isolation import waiting
 from fxmend.runtime.pte.contents import ProgramFile
 
@@ -63,7 +64,7 @@ class Here:
 
 class _LocalFolder:
     def __init__(self, runner: Path) -> None:
-        self.runner, self.scratch = str(runner), tempfile.TemporaryDirectory(prefix="fxmend-run-")
+        self.runner, self.scratch = str(runner), tempfile.TemporaryDirectory(dir=scratch())
         self.path = Path(self.scratch.name)
         self.environment = worker_environment(self.path)
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_unflatten
 
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.wording import counted
-from fxmend.lowering.backends.labels import Padding
+from fxmend.lowering.backends.labels import BucketPadding
 from fxmend.lowering.scenarios.blends import MOST_IN_A_ROW, blends
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.eager import ModelSession
@@ -70,10 +70,12 @@ class Buckets:
         return Verifier(draft, ModelSession(draft), scenarios, of_a_bucket.limits)
 
     @property
-    def padding(self) -> dict[str, Padding]:
+    def padding(self) -> dict[str, BucketPadding]:
         """What the file is to say of each bucket."""
         outputs = values_of(self.draft.output.args[0])
-        return dict.fromkeys(self.names.values(), Padding.of(self.fakes, outputs, self.fills or {}))
+        return dict.fromkeys(
+            self.names.values(), BucketPadding.of(self.fakes, outputs, self.fills or {})
+        )
 
     @property
     def description(self) -> str:
@@ -84,20 +86,20 @@ class Buckets:
 
     def models(self) -> dict[str, Model]:
         """Each is calibrated and checked on all samples: padded, cut or continued to its size."""
-        whole = self.draft.model
-        source = whole.module or whole.program.module(check_guards=False)
+        original = self.draft.model
+        source = original.module or original.program.module(check_guards=False)
         made, least_filled = {}, self.least_filled
         for size, name in self.names.items():
             padded = [each for each in least_filled if self.pick(each) == size]
             calibration, validation = (
                 tuple(self._all_fitted(samples, size))
-                for samples in ((*whole.samples, *padded), whole.validation)
+                for samples in ((*original.samples, *padded), original.validation)
             )
-            example = self._fitted(whole.inputs or (), size)
-            static = capture(source, *tree_unflatten(example, whole.program.call_spec.in_spec))
+            example = self._fitted(original.inputs or (), size)
+            static = capture(source, *tree_unflatten(example, original.program.call_spec.in_spec))
             made[name] = dataclasses.replace(
                 static,
-                calibration=calibration if whole.calibration or padded else (),
+                calibration=calibration if original.calibration or padded else (),
                 validation=validation,
             )
         return made

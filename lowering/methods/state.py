@@ -62,7 +62,7 @@ class State:
         return _Primed(session, self.before[method])
 
     def from_the_start(self, method: str, samples: Samples) -> list[Sample]:
-        """Long runs for the whole program: those of the method alone get the calls before it."""
+        """Long runs for the linked program: those of the method alone get the calls before it."""
         return [
             dataclasses.replace(sample, lead=[*self.before[method], *sample.lead])
             if sample.fresh and not sample.state

@@ -1,1 +1,1 @@
-"""Find the nodes behind a failure that no rule foresaw, and mend them with the least loss."""
+"""Find the nodes behind a failure that no rule foresaw, and fix them with the least loss."""

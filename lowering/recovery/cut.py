@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import (
     InputKind,
@@ -25,6 +24,7 @@ from torch.utils._pytree import tree_structure
 
 from fxmend.lowering.scenarios.samples import GraphSession, Samples, simulated
 from fxmend.passes.graph.capture import Model
+from fxmend.passes.graph.compat import FakeTensorMode
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, written_placeholders
 from fxmend.passes.graph.evaluate import compute, constants, data_operands
 from fxmend.passes.graph.ops import aten

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch.fx import Node
 
 from fxmend.diagnostics import Effect, Finding, Status
 from fxmend.diagnostics.finding import Remedy
-from fxmend.lowering.recovery.clock import GaveUp
 from fxmend.lowering.recovery.search import Recovery
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.findings import finding_at
@@ -46,17 +45,17 @@ def fixed(recoveries: Mapping[Node, Recovery]) -> list[Finding]:
     ]
 
 
-def unfixed(ending: GaveUp, units: list[Node]) -> Finding:
-    suspects = [unit for unit in units if unit.name in ending.failure.suspects]
-    lossy = ending.failure.kind == "precision"
+def unfixed(failure: Failure, units: Sequence[Node] = ()) -> Finding:
+    by_name = {unit.name: unit for unit in units}
+    node = next((by_name[name] for name in failure.suspects if name in by_name), None)
+    lossy = failure.kind == "precision"
     way_out = (
         "Calibrate on more inputs, use a wider precision, or keep sensitive modules in float."
         if lossy
         else f"Write this part of the model another way. {_REPORT_IT}"
     )
-    node = next(iter([*ending.nodes, *suspects]), None)
-    help_text = f"Not mended: {ending}. {way_out}"
-    return met(node, ending.failure, status=Status.NOT_REPAIRED, help=help_text)
+    help_text = f"Not fixed: {failure.why_unfixed}. {way_out}"
+    return met(node, failure, status=Status.NOT_REPAIRED, help=help_text)
 
 
 def met(node: Node | None, failure: Failure, **fields: object) -> Finding:

@@ -1,23 +1,57 @@
-"""Whether a recipe still fits a model."""
+"""Check that a recipe still fits a model, and move fixes between a recipe and a search."""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch.nn import Parameter
 
 from fxmend.diagnostics import InputError, Target
-from fxmend.diagnostics.recipe import Recipe
+from fxmend.diagnostics.recipe import Recipe, RecipeFix
 from fxmend.diagnostics.report import GraphNode
 from fxmend.diagnostics.wording import place
+from fxmend.lowering.recovery.fixes import last_resorts, rewrites_of
+from fxmend.lowering.recovery.search import Recovery, Search
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.findings import outline
 from fxmend.passes.graph.draft import Draft
 
-_DIGITS = 4
+_DIGITS, _VALUES_DIGESTED = 4, 64
 
 
 def fingerprint(draft: Draft) -> str:
     return "".join(map(_digest, outline(draft)))
+
+
+def weights_digest(draft: Draft) -> str:
+    """Digest the parameters by evenly spaced values of each. Training changes nearly all."""
+    digest = hashlib.sha256()
+    for weight in (w.detach().flatten() for w in draft.stored.values() if isinstance(w, Parameter)):
+        digest.update(repr(weight[:: len(weight) // _VALUES_DIGESTED + 1].tolist()).encode())
+    return digest.hexdigest()[:16]
+
+
+def fixes_of(search: Search[Any]) -> tuple[RecipeFix, ...]:
+    return tuple(
+        RecipeFix(node=n.name, fix=r.fix.id, stage=f.stage, kind=f.kind, reason=f.message)
+        for n, r in search.recoveries.items()
+        for f in [r.failure]
+    )
+
+
+def adopt(search: Search[Any], cures: Sequence[RecipeFix]) -> None:
+    """Give the search the fixes that a recipe names, untried. Older recipes describe them."""
+    by_name, engine = {unit.name: unit for unit in search.units}, search.engine
+    require_known((cure.node for cure in cures), by_name, "a cure")
+    for cure in cures:
+        call = engine.call(by_name[cure.node], search.draft)
+        fixes = (*rewrites_of(call, engine.rules), *last_resorts(search.resort))
+        if not (fix := next((f for f in fixes if cure.fix in (f.id, f.description)), None)):
+            raise misfit(f"{cure.node} has no fix {cure.fix!r}")
+        search.recoveries[call.node] = Recovery(fix, Failure(cure.stage, cure.kind, cure.reason))
 
 
 def check_fit(recipe: Recipe, drafts: Mapping[str, Draft], target: Target) -> None:

@@ -29,17 +29,18 @@ from fxmend.lowering.report.verification import (
 )
 from fxmend.lowering.scenarios.sizes import guard_assumptions
 from fxmend.lowering.stages.candidate import Candidate
-from fxmend.lowering.stages.link import Program
+from fxmend.lowering.stages.link import LinkedProgram
+from fxmend.lowering.toolchain.resolve import probe_notes
 from fxmend.passes.graph.draft import state_of
 from fxmend.passes.graph.marks import Mark, origin_of
 from fxmend.runtime.pte.contents import ProgramFile
 from fxmend.runtime.pte.reader import read_pte
 
 Methods = Mapping[str, Candidate]
-_AS_TWIN = ", as a twin without shared weights, which the emulator cannot load"
+_AS_UNSHARED = ", as a build without shared weights, which the emulator cannot load"
 _WEIGHTS_APART = (
     "Each method has its own copy of the weights. share_weights stores them once, in a program that"
-    " the emulator cannot load, so that only a twin without sharing is verified."
+    " the emulator cannot load, so that only a build without sharing is verified."
 )
 _HAZARDS = (Effect.DEVICE_RISK, Effect.STAYS_FLOAT)
 
@@ -56,7 +57,7 @@ def report_of(methods: Methods) -> Report:
             "assumptions": tuple(dict.fromkeys(_assumptions(candidate))),
             "lifted": candidate.lifted,
             "graph": tuple(_placed(candidate, first)),
-            "passes": tuple(_with_own_work(record, candidate) for record in report.passes),
+            "passes": tuple(_passes(candidate)),
         }
         parts[name] = report.model_copy(update=update)
         first += len(result.survey.partitions) if result else 0
@@ -64,14 +65,14 @@ def report_of(methods: Methods) -> Report:
     return report.model_copy(update={"findings": grouped(report.findings)})
 
 
-def with_program(program: Program) -> Report:
+def with_program(program: LinkedProgram) -> Report:
     """The report, with where the program's work runs and how it compared."""
     methods, ends, file = program.methods, program.ends, read_pte(program.buffer)
     report, settings = report_of(methods), next(iter(methods.values())).method.settings
     parts = {name: _verification(each, program.executable) for name, each in methods.items()}
     verification = combined(parts, program.buckets.values())
     if verification.executed and program.executable is not program.buffer:
-        verification = verification.model_copy(update={"how": verification.how + _AS_TWIN})
+        verification = verification.model_copy(update={"how": verification.how + _AS_UNSHARED})
     notes = [note for each in ends.values() for note in each.notes]
     can_share = "share_weights" in backend_of(report.target).options and len(methods) > 1
     if can_share and not settings.share_weights:
@@ -97,9 +98,9 @@ def with_program(program: Program) -> Report:
 
 def _notes(candidate: Candidate) -> list[str]:
     of_verifier = candidate.verifier.notes if candidate.verifier else []
-    of_backend = backend_of(candidate.method.settings.target).notes()
+    of_probes = probe_notes(candidate.method.attempt.toolchain)
     excuses = excuse_notes(candidate.verdict)
-    return [*of_verifier, *candidate.notes, *candidate.build.notes, *excuses, *of_backend]
+    return [*of_verifier, *candidate.notes, *candidate.build.notes, *excuses, *of_probes]
 
 
 def _assumptions(candidate: Candidate) -> Iterable[Assumption]:
@@ -128,23 +129,25 @@ def _settled(candidate: Candidate) -> Iterable[Finding]:
         yield finding
 
 
-def _with_own_work(record: PassRecord, candidate: Candidate) -> PassRecord:
-    """A pass's record with those of its runs on the Edge graph and on each partition."""
-    result = candidate.build.result
-    runs = result.compiled.passes[candidate.method.name] if result else []
-    if not (runs := [run for run in runs if run.name == record.name]):
-        return record
-    known = {node.name for node in candidate.report.graph}
-    update: dict[str, Any] = {
-        field: tuple(dict.fromkeys(item for run in (record, *runs) for item in getattr(run, field)))
-        for field in ("preconditions", "transformed", "fallbacks")
-    }
-    update["transformed"] = tuple(name for name in update["transformed"] if name in known)
-    checked = record.checked + sum(run.checked for run in runs)
-    return record.model_copy(update=update | {"stage": "edge", "own": True, "checked": checked})
+def _passes(candidate: Candidate) -> Iterable[PassRecord]:
+    """List the records of the ATen graph, and then one for each pass that ran on the Edge graph."""
+    result, known = candidate.build.result, {node.name for node in candidate.report.graph}
+    on_edge: dict[str, list[PassRecord]] = {}
+    for run in result.compiled.passes[candidate.method.name] if result else ():
+        on_edge.setdefault(run.name, []).append(run)
+    for record in candidate.report.passes:
+        name = f"ExecuTorch's {record.name}" if record.name in on_edge else record.name
+        yield record.model_copy(update={"name": name})
+    for runs in on_edge.values():  # one for each partition
+        update: dict[str, Any] = {
+            field: tuple(dict.fromkeys(item for run in runs for item in getattr(run, field)))
+            for field in ("preconditions", "transformed", "fallbacks")
+        }
+        update["transformed"] = tuple(name for name in update["transformed"] if name in known)
+        yield runs[0].model_copy(update=update | {"checked": sum(run.checked for run in runs)})
 
 
-def _state(program: Program) -> Iterable[StateBuffer]:
+def _state(program: LinkedProgram) -> Iterable[StateBuffer]:
     for buffer in program.state.buffers:
         for method, name in buffer.names.items():
             result = program.methods[method].build.result
@@ -232,5 +235,5 @@ def _verification(candidate: Candidate, buffer: bytes) -> Verification:
     outputs, executed = _outputs(candidate), candidate.build.samples
     held_out = tuple(filter(None, [held_out_score(candidate.readings)]))
     return verification_of(verifier, candidate.verdict, outputs, executed, *where).model_copy(
-        update={"held_out": held_out, "is_fitted": method.quantizes and not method.recipe}
+        update={"held_out": held_out, "is_fitted": method.is_fitted}
     )

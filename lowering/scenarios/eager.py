@@ -46,7 +46,7 @@ class ModelSession:
         own = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), list(inputs))
         args, kwargs = tree_unflatten(self._with_strings(own), self.model.program.call_spec.in_spec)
         with torch.no_grad(), _as_exported():
-            outputs = tree_leaves(self.twin(*args, **kwargs))
+            outputs = tree_leaves(self.copied(*args, **kwargs))
         written = [value for value, writes in zip(own, self.writes, strict=True) if writes]
         return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), [*written, *outputs])
 
@@ -71,7 +71,7 @@ class ModelSession:
         for tensor in (*self.source.buffers(), *self.source.parameters()) if given else ():
             if type(tensor) in (Tensor, nn.Parameter) and place_of(tensor) in given:
                 memo[id(tensor)] = given[place_of(tensor)]
-        self.twin: nn.Module = copy.deepcopy(self.source, memo)
+        self.copied: nn.Module = copy.deepcopy(self.source, memo)
 
     def _start(self) -> None:
         """Copy the model. One that has state is tried, since a closure would defeat the copy."""

@@ -7,28 +7,28 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fxmend.diagnostics import Finding, Report
-from fxmend.diagnostics.recipe import Cure, MethodRecipe
+from fxmend.diagnostics.recipe import MethodRecipe, RecipeFix
 from fxmend.diagnostics.report import Lifted
 from fxmend.lowering.compiler.attempt import Attempt, Result
 from fxmend.lowering.quantization.lifting import Lifter, Mix
 from fxmend.lowering.recovery import findings
-from fxmend.lowering.recovery.clock import Clock, GaveUp
-from fxmend.lowering.recovery.replay import fingerprint
+from fxmend.lowering.recovery.clock import Clock
+from fxmend.lowering.recovery.replay import fingerprint, weights_digest
 from fxmend.lowering.scenarios.declared import Declaration
 from fxmend.lowering.scenarios.given import Split, splits_of
 from fxmend.lowering.scenarios.samples import Sample, Samples
 from fxmend.lowering.stages.settings import Settings
 from fxmend.lowering.verification.verdict import Readings, Verdict
 from fxmend.lowering.verification.verifier import Verifier
-from fxmend.passes.checking.pipeline import Context
-from fxmend.passes.checking.rule import Rule
+from fxmend.lowering.worker.failure import Failure
+from fxmend.passes.checking.engine import Engine
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.marks import Mark, origin_of
 from fxmend.passes.graph.qdq import is_quantized
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodTask:
     """All that stays the same while one method is lowered."""
 
     original: Draft
@@ -52,9 +52,20 @@ class Method:
         return self.settings.recipe.methods[self.name] if self.settings.recipe else None
 
     @property
+    def has_stale_ranges(self) -> bool:
+        """Whether the recipe's ranges were calibrated for other weights."""
+        known = self.recipe.weights if self.recipe and self.recipe.ranges else ""
+        return known not in ("", self.original.analysis(weights_digest))
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether anything is fitted to the samples, so that some of them must be held out."""
+        recalibrates = self.has_stale_ranges and not self.attempt.ranges
+        return self.quantizes and (not self.recipe or recalibrates)
+
+    @property
     def splits(self) -> list[Split]:
-        """Only quantizing fits anything to the samples, and a replay fits nothing."""
-        return splits_of(self.original) if self.quantizes and not self.recipe else [Split()]
+        return splits_of(self.original) if self.is_fitted else [Split()]
 
 
 @dataclass(frozen=True)
@@ -62,39 +73,39 @@ class Build:
     """What compiling gave. `result` is None where no program could be made."""
 
     samples: Samples = ()
-    """Those that were executed."""
+    """The samples that the program was executed on."""
     result: Result | None = None
     met: tuple[Finding, ...] = ()
     """The findings that no rule foresaw."""
     loss: Finding | None = None
     """Where rounding loses too much of the draft. It stands only if the model's check fails."""
     notes: tuple[str, ...] = ()
-    cures: tuple[Cure, ...] = ()
+    fixes: tuple[RecipeFix, ...] = ()
 
 
 @dataclass(frozen=True)
 class Candidate:
     """One way of lowering a method, as far as it has come. Backtracking is `max` by `rank`."""
 
-    method: Method
+    method: MethodTask
     draft: Draft
-    context: Context
+    engine: Engine
     report: Report
-    """That of the rules."""
-    is_refused: bool = False
-    """No later stage can make a program of it."""
+    """The findings of the rules."""
+    refusal: Failure | None = None
+    """Why no later stage can make a program of it."""
     not_executed: str | None = None
     """Why the program will not be executed, if so."""
     verifier: Verifier | None = None
     simulated: Readings = field(default_factory=dict)
-    """The draft against the model."""
+    """How the draft, simulated in PyTorch, compares with the model on each sample."""
     notes: tuple[str, ...] = ()
     why_lost: str = "the backend's rounding loses it, at no single operator"
     """What to say if the answers fall short."""
 
     # From quantizing.
     quantizer_findings: tuple[Finding, ...] = ()
-    quantizer_cures: tuple[Cure, ...] = ()
+    quantizer_fixes: tuple[RecipeFix, ...] = ()
     lifter: Lifter | None = None
     mix: Mix | None = None
     precisions: Mapping[str, Any] = field(default_factory=dict)
@@ -112,17 +123,17 @@ class Candidate:
         """The draft that the program was made of, with all its fixes."""
         return self.build.result.draft if self.build.result else self.draft
 
-    @property
-    def rules(self) -> list[Rule]:
-        withheld = self.context.engine.withheld
-        return [rule for rule in self.method.settings.pipeline.rules if rule.code not in withheld]
+    def new_engine(self) -> Engine:
+        """Make an engine for the recovery loop, without the rules whose fixes were withheld."""
+        rules = [rule for rule in self.engine.rules if rule.code not in self.engine.withheld]
+        return Engine(rules, self.engine.target, self.engine.toolchain)
 
     @property
     def is_rewritten(self) -> bool:
         """Whether rules made some of its nodes, which another release may name otherwise."""
-        return bool(self.context.engine.fixed)
+        return bool(self.engine.fixed)
 
-    def recipe_fixes(self, of_quantizer: bool) -> list[Cure]:
+    def recipe_fixes(self, of_quantizer: bool) -> list[RecipeFix]:
         """A fault at a node that has another name by now is searched for again."""
         cures = self.method.recipe.cures if self.method.recipe else ()
         names = {node.name for node in self.draft.operations}
@@ -152,21 +163,23 @@ class Candidate:
         """The findings that no rule foresaw."""
         met, failure = [*self.quantizer_findings, *self.build.met], self.verdict.failure
         if failure and not any(finding.stands for finding in met):
-            met.append(self.build.loss or findings.unfixed(GaveUp(self.why_lost, failure), []))
+            unfixed = findings.unfixed(replace(failure, why_unfixed=self.why_lost))
+            met.append(self.build.loss or unfixed)
         return met
 
     @property
     def recipe(self) -> MethodRecipe:
         return MethodRecipe(
             graph=fingerprint(self.method.original),
-            withheld=tuple(self.context.engine.withheld),
+            weights=self.method.original.analysis(weights_digest),
+            withheld=tuple(self.engine.withheld),
             precisions=dict(self.precisions),
             ranges=dict(self.lowered.model.ranges),
-            cures=(*self.quantizer_cures, *self.build.cures),
+            cures=(*self.quantizer_fixes, *self.build.fixes),
         )
 
     def judged(self, readings: Readings) -> Candidate:
-        """The candidate with these readings too, in place of earlier ones of the same samples."""
+        """Add these readings, in place of earlier ones of the same samples, and judge again."""
         assert self.verifier
         readings = {**self.readings, **readings}
         return replace(self, readings=readings, verdict=self.verifier.verdict(readings))

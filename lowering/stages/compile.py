@@ -1,23 +1,23 @@
-"""From a repaired or quantized draft to a program, recovering from what the backend does."""
+"""Compile a repaired or quantized draft, and recover from the backend's faults."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from dataclasses import dataclass, replace
 
 import torch
 
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.compiler.attempt import Attempt, Result
-from fxmend.lowering.recovery import findings
-from fxmend.lowering.recovery.clock import GaveUp
+from fxmend.lowering.recovery import findings, tuning
+from fxmend.lowering.recovery.replay import adopt, fixes_of
 from fxmend.lowering.recovery.search import Search
 from fxmend.lowering.scenarios.samples import Origin, Sample, Samples
 from fxmend.lowering.scenarios.values import made_up_samples
 from fxmend.lowering.stages.candidate import Build, Candidate
 from fxmend.lowering.toolchain.unfit import explained
 from fxmend.lowering.worker.failure import Failure
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.functional import open_draft
@@ -32,7 +32,7 @@ def compile_candidate(candidate: Candidate, takes_loss: bool, also: Samples = ()
     """
     method, draft, report = candidate.method, candidate.draft, candidate.report
     if method.quantizes:
-        report = method.settings.pipeline.run_again(draft, candidate.context, report)
+        report = method.settings.pipeline.run_again(draft, candidate.engine, report)
     backend_of(method.settings.target).prepare(draft)
     samples, notes = _samples_to_execute(candidate)
     method.clock.say("lowering and executing" if samples else "lowering")
@@ -81,8 +81,10 @@ class _Compiler:
         return self.attempt.lower(draft, samples, self.takes_loss)
 
     def with_state_inside(self, draft: Draft, samples: Samples) -> Result | None:
-        """A program whose delegate keeps its caches, if one can be made and verified."""
-        if not (self.attempt.is_alone and samples):
+        """Lower with the KV caches inside the delegate, if that can be done and verified."""
+        if not (
+            self.attempt.is_alone and samples and self.attempt.toolchain.has(Feature.EDGE_PASSES)
+        ):
             return None
         draft, names = backend_of(self.attempt.target).with_state_inside(draft)
         inside = replace(self.attempt, options=replace(self.attempt.options, state_inside=names))
@@ -99,32 +101,26 @@ class _Compiler:
 def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build:
     """Faults are searched for with the state on the CPU. A fixed draft may then keep it inside."""
     method, target = candidate.method, compiler.attempt.target
-    search = Search(
-        candidate.draft,
-        samples,
-        compiler.lower,
-        compiler.operators_left,
-        Mark.CPU,
-        target,
-        candidate.rules,
-        method.clock,
-    )
-    search.adopt(candidate.recipe_fixes(of_quantizer=False))
-    first, adopted = search.whole(), dict(search.recoveries)
-    try:
-        if result := compiler.with_state_inside(first, samples):
-            draft = first
-        else:
-            toolchain = functools.partial(check_toolchain, compiler.attempt, bool(samples))
-            draft, result = search.run(toolchain)
-    except GaveUp as ending:
-        return _given_up(search, ending, compiler.attempt)
-    draft, result = search.widen(draft, result, lambda made: made.verdict.margin)
+    engine, count = candidate.new_engine(), compiler.operators_left
+    search = Search(candidate.draft, samples, compiler.lower, count, Mark.CPU, engine, method.clock)
+    adopt(search, candidate.recipe_fixes(of_quantizer=False))
+    first, adopted = search.fixed_model(), dict(search.recoveries)
+
+    def first_aid(failure: Failure) -> tuning.Solution | None:
+        check_toolchain(compiler.attempt, bool(samples), failure)
+        return tuning.with_finer_activations(search, failure)
+
+    inside = compiler.with_state_inside(first, samples)
+    solution = (first, inside) if inside else search.run(first_aid)
+    if isinstance(solution, Failure):
+        return _given_up(search, solution, compiler.attempt)
+    draft, result = solution = tuning.with_wider_margin(search, solution)
     pinned = {node.name for node in search.draft.operations if Mark.CPU.of(node)}
     refused = {op.node: op.reason for op in result.survey.cpu_operators if op.node not in pinned}
     if refused and target.capabilities.explains_refusals:
-        draft, result = search.win_back(draft, result, refused)
-    notes, is_changed = [], search.recoveries != adopted
+        draft, result = tuning.with_fewer_fallbacks(search, solution, refused)
+    notes = [f"{search.own_error}. That is a bug in fxmend."] if search.own_error else []
+    is_changed = search.recoveries != adopted
     if smaller := _without_small_partitions(draft, result, method.settings.min_partition_operators):
         try:
             draft, result, is_changed = smaller, compiler.lower(smaller, samples), True
@@ -133,22 +129,22 @@ def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build
     if is_changed:
         result = compiler.with_state_inside(draft, samples) or result
     met = tuple(findings.fixed(search.recoveries))
-    return Build(samples, result, met, notes=tuple(notes), cures=tuple(search.cures))
+    return Build(samples, result, met, notes=tuple(notes), fixes=fixes_of(search))
 
 
-def _given_up(search: Search[Result], ending: GaveUp, attempt: Attempt) -> Build:
+def _given_up(search: Search[Result], failure: Failure, attempt: Attempt) -> Build:
     """A program that only loses precision is still made, for the model's check to judge."""
-    met, finding = tuple(findings.fixed(search.recoveries)), findings.unfixed(ending, search.units)
-    build = Build(search.samples, met=(*met, finding), cures=tuple(search.cures))
-    if ending.failure.kind == "precision":
+    met, finding = tuple(findings.fixed(search.recoveries)), findings.unfixed(failure, search.units)
+    build = Build(search.samples, met=(*met, finding), fixes=fixes_of(search))
+    if failure.kind == "precision":
         with contextlib.suppress(Failure):
-            result = attempt.lower(search.whole(), search.samples, takes_loss=True)
+            result = attempt.lower(search.fixed_model(), search.samples, takes_loss=True)
             return replace(build, result=result, met=met, loss=finding)
     return build
 
 
 def _without_small_partitions(draft: Draft, result: Result, least: int) -> Draft | None:
-    """The draft with those partitions pinned to the CPU that do not pay for their boundaries."""
+    """Pin those partitions to the CPU that are too small to pay for their boundaries."""
     small = {i for i, part in enumerate(result.survey.partitions) if part.operators < least}
     if not small:
         return None

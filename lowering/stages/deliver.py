@@ -9,9 +9,9 @@ from fxmend.diagnostics import FxmendError, Report
 from fxmend.diagnostics.recipe import Recipe, RecipeOptions
 from fxmend.diagnostics.wording import counted
 from fxmend.lowering.backends.backend import backend_of
+from fxmend.lowering.lowered import Lowered
 from fxmend.lowering.methods.buckets import Buckets, BucketSession
 from fxmend.lowering.methods.state import State
-from fxmend.lowering.programs.lowered import Lowered
 from fxmend.lowering.report.lowering import report_of, with_program
 from fxmend.lowering.scenarios.samples import has_state
 from fxmend.lowering.stages.candidate import Candidate

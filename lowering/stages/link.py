@@ -27,7 +27,7 @@ _PADDING_SHOWS = (
 
 
 @dataclass(frozen=True)
-class Program:
+class LinkedProgram:
     """The file of all methods."""
 
     methods: Mapping[str, Candidate]
@@ -46,7 +46,9 @@ class Program:
         return answers(BucketSession(primed, self.buckets), samples, name)
 
 
-def link(chosen: Mapping[str, Candidate], state: State, buckets: Mapping[str, Buckets]) -> Program:
+def link(
+    chosen: Mapping[str, Candidate], state: State, buckets: Mapping[str, Buckets]
+) -> LinkedProgram:
     results = {name: c.build.result for name, c in chosen.items() if c.build.result}
     first, settings = next(iter(results.values())), next(iter(chosen.values())).method.settings
     ends = {name: _ends_of(result) for name, result in results.items() if settings.quantized_io}
@@ -58,7 +60,7 @@ def link(chosen: Mapping[str, Candidate], state: State, buckets: Mapping[str, Bu
     compilation = Compile(packed, settings.target, options, buffers=buffers)
     is_done = len(chosen) == 1 and options == first.options
     buffer = first.compiled.buffer if is_done else _compiled(compilation, chosen)
-    program = Program(chosen, state, buckets, ends, compilation, buffer, buffer)
+    program = LinkedProgram(chosen, state, buckets, ends, compilation, buffer, buffer)
     if not is_done:
         if name := state.unshared_in(read_pte(buffer)):
             raise Failure("lower", "mismatch", f"the memory plan gives each its own {name}")
@@ -84,16 +86,16 @@ def _packed(candidate: Candidate, result: Result, ends: Mapping[str, Ends]) -> w
 
 
 def _compiled(compilation: Compile, chosen: Mapping[str, Candidate]) -> bytes:
-    next(iter(chosen.values())).method.clock.say("lowering the whole program")
+    next(iter(chosen.values())).method.clock.say("linking the methods")
     seconds = sum(each.method.attempt.seconds(each.lowered) for each in chosen.values())
     return submit(compilation, seconds).buffer
 
 
-def _checked(candidate: Candidate, program: Program) -> Candidate:
+def _checked(candidate: Candidate, program: LinkedProgram) -> Candidate:
     name, verifier, samples = candidate.method.name, candidate.verifier, candidate.build.samples
     if not (verifier and samples):
         return candidate
-    candidate.method.clock.say(f"executing {name} in the whole program")
+    candidate.method.clock.say(f"executing {name} in the linked program")
     given = retried(functools.partial(program.execute, candidate, samples, name))
     if candidate.verdict.failure and not candidate.verdict.failure.is_wrong_result:
         return candidate
@@ -104,7 +106,7 @@ def _checked(candidate: Candidate, program: Program) -> Candidate:
     )
 
 
-def _with_padded_calls(program: Program, buckets: Buckets) -> Program:
+def _with_padded_calls(program: LinkedProgram, buckets: Buckets) -> LinkedProgram:
     """Hold the calls between the buckets against the model on inputs as they were."""
     name = buckets.names[buckets.sizes[0]]
     candidate = program.methods[name]

@@ -13,7 +13,7 @@ from fxmend.lowering.recovery.clock import Clock
 from fxmend.lowering.recovery.replay import check_fit
 from fxmend.lowering.scenarios.declared import Declaration
 from fxmend.lowering.scenarios.eager import ModelSession
-from fxmend.lowering.stages.candidate import Method
+from fxmend.lowering.stages.candidate import MethodTask
 from fxmend.lowering.stages.settings import Settings
 from fxmend.partition.pins import mark_modules
 from fxmend.passes.graph.draft import Draft
@@ -25,7 +25,7 @@ from fxmend.passes.graph.tensors import tensors_in
 BY_REQUEST = "kept there on request"
 
 
-def prepare(state: State, settings: Settings) -> list[Method]:
+def prepare(state: State, settings: Settings) -> list[MethodTask]:
     drafts = state.drafts
     if taken := sorted(drafts.keys() & settings.constant_methods.keys()):
         raise InputError(f"{taken[0]} is both a method and a constant method. Rename one.")
@@ -35,10 +35,11 @@ def prepare(state: State, settings: Settings) -> list[Method]:
         check_fit(settings.recipe, drafts, settings.target)
     mark_modules(drafts.values(), settings.keep_float, Mark.FLOAT, BY_REQUEST)
     mark_modules(drafts.values(), settings.keep_on_cpu, Mark.CPU, BY_REQUEST)
-    options = LoweringOptions(False, settings.xnnpack_fallback, settings.compiler_specs)
+    toolchain = settings.pipeline.toolchain
+    options = LoweringOptions(toolchain, settings.xnnpack_fallback, settings.compiler_specs)
     options = replace(options, max_context_bytes=settings.max_context_bytes)
     if len(drafts) == 1:
-        # The method's own program is then the whole one, and is not lowered a second time.
+        # The method's own program is then the linked one, and is not lowered a second time.
         options = replace(options, constant_methods=settings.constant_methods)
     shared = Attempt(
         settings.target, options, settings.tolerance, settings.quantizer, settings.timeout
@@ -49,7 +50,9 @@ def prepare(state: State, settings: Settings) -> list[Method]:
     for name, draft in drafts.items():
         ranges = settings.recipe.methods[name].ranges if settings.recipe else {}
         attempt = replace(shared, method=name, ranges=ranges)
-        method = Method(draft, settings, attempt, clock, None)
+        method = MethodTask(draft, settings, attempt, clock, None)
+        if method.has_stale_ranges and draft.model.calibration:
+            method = replace(method, attempt=replace(attempt, ranges={}))
         can_compare = draft.model.inputs is not None and not any(map(is_random, draft.operations))
         if can_compare and (settings.verify or method.quantizes):
             method = replace(method, declaration=declaration_of(state, attempt, method.quantizes))

@@ -10,14 +10,14 @@ from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.quantization.lifting import Lifter, Mix, precisions_of
 from fxmend.lowering.quantization.ranges import tensor_of
 from fxmend.lowering.recovery import findings
-from fxmend.lowering.recovery.clock import GaveUp
-from fxmend.lowering.recovery.replay import require_known
+from fxmend.lowering.recovery.replay import adopt, fixes_of, require_known
 from fxmend.lowering.recovery.search import Search
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.stages.candidate import Candidate
 from fxmend.lowering.stages.compile import check_toolchain
 from fxmend.lowering.stages.repair import EXPORT_DIFFERS
 from fxmend.lowering.verification.verifier import Verifier
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.marks import Mark
 
@@ -40,17 +40,17 @@ def calibrate(candidate: Candidate) -> Candidate:
         draft.model = verifier.declared.for_calibration(draft.model)
     samples = [Sample(draft.model.samples[0])]
     faithfully = functools.partial(attempt.quantize_faithfully, rounds=False)
-    search = Search(
-        draft, samples, faithfully, lambda _: 0, Mark.FLOAT, target, candidate.rules, method.clock
-    )
-    search.adopt(candidate.recipe_fixes(of_quantizer=True))
-    try:
-        floats, quantized = search.run(functools.partial(check_toolchain, attempt, False))
-    except GaveUp as ending:
-        if ending.failure.kind != "precision":
-            met = (*findings.fixed(search.recoveries), findings.unfixed(ending, search.units))
-            return replace(candidate, is_refused=True, quantizer_findings=met)
-        quantized = attempt.quantize(floats := search.whole())
+    engine = candidate.new_engine()
+    search = Search(draft, samples, faithfully, lambda _: 0, Mark.FLOAT, engine, method.clock)
+    adopt(search, candidate.recipe_fixes(of_quantizer=True))
+    outcome = search.run(functools.partial(check_toolchain, attempt, False))
+    if not isinstance(outcome, Failure):
+        floats, quantized = outcome
+    elif outcome.kind == "precision":
+        quantized = attempt.quantize(floats := search.fixed_model())
+    else:
+        met = (*findings.fixed(search.recoveries), findings.unfixed(outcome, search.units))
+        return replace(candidate, refusal=outcome, quantizer_findings=met)
     known = [*map(tensor_of, quantized.model.ranges), *(n.name for n in quantized.graph.nodes)]
     if not candidate.is_rewritten:
         require_known(map(tensor_of, attempt.ranges), known, "a range")
@@ -61,7 +61,7 @@ def calibrate(candidate: Candidate) -> Candidate:
         candidate,
         draft=quantized,
         quantizer_findings=tuple(findings.fixed(search.recoveries)),
-        quantizer_cures=tuple(search.cures),
+        quantizer_fixes=fixes_of(search),
         lifter=_lifter(candidate, floats, verifier) if verifier else None,
     )
 

@@ -10,12 +10,13 @@ from fxmend.lowering.quantization.lifting import mark_precisions
 from fxmend.lowering.recovery.minimize import minimize
 from fxmend.lowering.recovery.replay import require_known
 from fxmend.lowering.scenarios.declared import Scenarios
-from fxmend.lowering.stages.candidate import Candidate, Method
+from fxmend.lowering.stages.candidate import Candidate, MethodTask
 from fxmend.lowering.verification.policy import Limits
 from fxmend.lowering.verification.verdict import Readings
 from fxmend.lowering.verification.verifier import Verifier
+from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.engine import Engine
-from fxmend.passes.checking.pipeline import Context, Pipeline
+from fxmend.passes.checking.pipeline import Pipeline
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, state_of
 from fxmend.passes.graph.evaluate import is_random
 from fxmend.passes.graph.functional import open_draft
@@ -27,12 +28,12 @@ EXPORT_DIFFERS = "the exported graph already differs from the model in eager mod
 @dataclass(frozen=True)
 class Repair:
     draft: Draft
-    context: Context
+    engine: Engine
     report: Report
 
 
-def repair(method: Method, scenarios: Scenarios | None = None) -> Candidate:
-    """The first candidate of a method: its draft with the rules' fixes, held against the model."""
+def repair(method: MethodTask, scenarios: Scenarios | None = None) -> Candidate:
+    """Apply the rules' fixes to a method, and compare the repaired graph with the model."""
     method.clock.say("repairing")
     original, settings, recipe = method.original, method.settings, method.recipe
     pipeline, declaration = settings.pipeline, method.declaration
@@ -42,15 +43,15 @@ def repair(method: Method, scenarios: Scenarios | None = None) -> Candidate:
     withheld = recipe.withheld if recipe else ()
     made = repaired(original, pipeline, settings.target, withheld, "the recipe withholds it")
     fatal = {rule.code for rule in pipeline.rules if rule.stops_lowering}
-    candidate = Candidate(method, made.draft, made.context, made.report)
-    if any(finding.stands and finding.code in fatal for finding in made.report.findings):
-        return replace(candidate, is_refused=True)
+    candidate = Candidate(method, made.draft, made.engine, made.report)
+    if stop := next((f for f in made.report.findings if f.stands and f.code in fatal), None):
+        return replace(candidate, refusal=Failure("lower", "exception", stop.message))
     if declaration and scenarios:
         verifier = Verifier(original, declaration.model, scenarios, _limits(method, made.draft))
         readings = verifier.simulate(made.draft)
         if not recipe:
             made, readings = _drop_harmful_fixes(made, readings, pipeline, verifier)
-        candidate = Candidate(method, made.draft, made.context, made.report)
+        candidate = Candidate(method, made.draft, made.engine, made.report)
         candidate = replace(candidate, verifier=verifier, simulated=readings)
         if verifier.verdict(readings).failure:
             candidate = replace(candidate, why_lost=EXPORT_DIFFERS)
@@ -64,7 +65,7 @@ def repair(method: Method, scenarios: Scenarios | None = None) -> Candidate:
 def repaired(
     original: Draft, pipeline: Pipeline, target: Target, withheld: Iterable[str] = (), why: str = ""
 ) -> Repair:
-    """A new draft of the same model, with the same marks. `withheld` are codes that get no fix."""
+    """Repair a new draft of the model, with the same marks. The codes `withheld` get no fix."""
     draft = open_draft(original.model)
     draft.drop_string_inputs()
     marks = {
@@ -73,12 +74,12 @@ def repaired(
     for node in draft.operations:
         node.meta |= {"custom": marks[node.name]} if node.name in marks else {}
     _drop_unread_state(draft)
-    context = Context(Engine(pipeline.rules, target))
-    context.engine.withheld = dict.fromkeys(withheld, why)
-    return Repair(draft, context, pipeline.run(draft, context))
+    engine = pipeline.engine(target)
+    engine.withheld = dict.fromkeys(withheld, why)
+    return Repair(draft, engine, pipeline.run(draft, engine))
 
 
-def _limits(method: Method, draft: Draft) -> Limits:
+def _limits(method: MethodTask, draft: Draft) -> Limits:
     settings = method.settings
     if method.quantizes and settings.quantizer is None:
         limits = Limits.of_quantizing(settings.target, settings.tolerance)
@@ -87,7 +88,7 @@ def _limits(method: Method, draft: Draft) -> Limits:
     return replace(limits, metric=settings.metric)
 
 
-def _why_not_execute(method: Method, draft: Draft) -> str | None:
+def _why_not_execute(method: MethodTask, draft: Draft) -> str | None:
     if not method.settings.verify:
         return "verification was switched off"
     if method.original.model.inputs is None:
@@ -103,13 +104,13 @@ def _drop_harmful_fixes(
 ) -> tuple[Repair, Readings]:
     """Undo the rule fixes that make the graph disagree with the model, found by bisection."""
     failure = verifier.verdict(readings).failure
-    codes = list(dict.fromkeys(code for code, _ in repair.context.engine.fixed))
+    codes = list(dict.fromkeys(code for code, _ in repair.engine.fixed))
     if not (failure and codes):
         return repair, readings
 
     def without(some: list[str]) -> Repair:
         why = f"with it, {failure}"
-        return repaired(verifier.original, pipeline, repair.context.target, some, why)
+        return repaired(verifier.original, pipeline, repair.engine.target, some, why)
 
     def passes(some: list[str]) -> bool:
         return not verifier.verdict(verifier.simulate(without(some).draft)).failure
@@ -121,7 +122,7 @@ def _drop_harmful_fixes(
 
 
 def _drop_unread_state(draft: Draft) -> None:
-    """No call can tell whether it was written. transformers keeps one such for each layer."""
+    """Drop the buffers that are written and never read. transformers has one in each layer."""
     for name, buffer in state_of(draft).items():
         users = [user for user in buffer.users if user.target is not ASSERT_METADATA]
         is_unread = len(users) == 1 and users[0].target is aten.copy_.default

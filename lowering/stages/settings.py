@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, InstanceOf, ValidationError
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fxmend.diagnostics import InputError, Target
+from fxmend.diagnostics import InputError, Target, ToolchainError
 from fxmend.diagnostics.recipe import Recipe
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.devices.choice import runner_on
 from fxmend.lowering.devices.runner import Runner
+from fxmend.lowering.toolchain.resolve import resolve_toolchain
 from fxmend.passes.checking.pipeline import Pipeline
+from fxmend.passes.checking.toolchain import Feature
 
 _Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
 _METRIC = "Give as metric a function of the model's and the program's outputs, and its floor."
@@ -23,6 +26,9 @@ _METRIC = "Give as metric a function of the model's and the program's outputs, a
 class Settings(BaseModel, frozen=True):
     target: Target
     pipeline: InstanceOf[Pipeline]
+    select: tuple[str, ...] | None = None
+    ignore: tuple[str, ...] = ()
+    """These two have chosen the pipeline's rules, and are kept for the recipe."""
     verify: bool = True
     strict: bool = False
     layers: bool = False
@@ -51,9 +57,9 @@ class Settings(BaseModel, frozen=True):
 
     @classmethod
     def checked(cls, device: Any = None, runner: Any = None, **given: Any) -> Settings:
-        if given.get("recipe") is not None:
-            recipe = given["recipe"] = Recipe.read(given["recipe"])
-            given |= {key: value for key, value in recipe.options if not given.get(key)}
+        if recipe := given.get("recipe"):
+            options = recipe.options.model_dump(exclude={"select", "ignore"})
+            given |= {key: value for key, value in options.items() if not given.get(key)}
         try:
             settings = cls(**given)
         except ValidationError as error:
@@ -67,6 +73,13 @@ class Settings(BaseModel, frozen=True):
         if device is not None and not settings.verify:
             raise InputError("verify=False executes nothing on the device. Leave one of them out.")
         return settings.model_copy(update={"device": runner_on(device, runner, settings.target)})
+
+    def with_toolchain(self) -> Settings:
+        """Probe the installed ExecuTorch, and give the settings whose pipeline goes on into it."""
+        toolchain = resolve_toolchain(self.target, self.pipeline.passes)
+        if self.quantized_io and (why := dict(toolchain.failed_probes).get(Feature.EDGE_PASSES)):
+            raise ToolchainError(f"This ExecuTorch does not allow quantized_io on QNN ({why}).")
+        return self.model_copy(update={"pipeline": replace(self.pipeline, toolchain=toolchain)})
 
     def _conflict(self) -> str | None:
         name = self.target.name

@@ -1,4 +1,4 @@
-"""Hold a compiled program against the model, and find what a failed check asks of the next try."""
+"""Compare a compiled program with the model, and say what the next candidate must change."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def with_long_runs(candidate: Candidate, buffer: bytes, samples: Samples) -> Can
 
 
 def failed_checks(verified: Candidate) -> list[Sample]:
-    """The calls that the program fails on, and that the search for faults has not yet seen."""
+    """List the calls that the program fails on, and that the recovery loop has not yet seen."""
     found = [probe for probe in verified.failed_probes if probe.typical]
     if verified.verifier and _fails_only_late(verified):
         late = verified.verifier.long_runs
@@ -57,7 +57,7 @@ def failed_checks(verified: Candidate) -> list[Sample]:
 
 
 def with_exact_state(verified: Candidate) -> Scenarios | None:
-    """Scenarios by which all state that adds up is kept in float32, if a stream asks for that."""
+    """Give scenarios that keep all accumulating state in float32, if a long stream has failed."""
     if not (verified.verifier and _fails_only_late(verified)):
         return None
     declared = verified.verifier.declared

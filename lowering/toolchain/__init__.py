@@ -1,1 +1,1 @@
-"""Find ExecuTorch and QNN, and say why they are unfit."""
+"""Find ExecuTorch and QNN, probe what they allow, and say why they are unfit."""

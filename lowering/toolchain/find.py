@@ -6,18 +6,10 @@ import importlib.util
 import os
 from pathlib import Path
 
-from packaging.version import Version
-
 from fxmend.diagnostics.target import installed_executorch
 from fxmend.lowering.toolchain.unfit import UnfitToolchain
 
-# The release whose passes fxmend's own were tested inside.
-TESTED_EXECUTORCH = Version("1.6.0")
 HOST_LIBRARIES = Path("lib", "x86_64-linux-clang")
-
-
-def is_tested_executorch() -> bool:
-    return Version(Version(installed_executorch() or "0").public) == TESTED_EXECUTORCH
 
 
 def qnn_libraries() -> Path | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fxmend.lowering.verification import policy
 
 
-class Tally(NamedTuple):
+class ChoiceCount(NamedTuple):
     """Of `total` choices, `same` are the model's. `changed` of the others are not ties."""
 
     total: int = 0
@@ -18,17 +18,19 @@ class Tally(NamedTuple):
     changed: int = 0
 
     @classmethod
-    def sum(cls, tallies: Iterable[Tally]) -> Tally:
+    def sum(cls, tallies: Iterable[ChoiceCount]) -> ChoiceCount:
         return cls(*map(sum, zip(*tallies, strict=True)))
 
 
-def equal_integers(want: Tensor, got: Tensor) -> Tally:
-    """Those that differ are judged as near-ties or errors, and not counted here again."""
-    return Tally(want.numel(), int((want == got).sum()))
+def equal_integers(want: Tensor, got: Tensor) -> ChoiceCount:
+    """Count the equal integers. The others are judged as near-ties or errors elsewhere."""
+    return ChoiceCount(want.numel(), int((want == got).sum()))
 
 
-def top_classes(want: Tensor, got: Tensor, axis: int, kept: Tensor, is_classifier: bool) -> Tally:
-    """`kept` are the places that hold neither a fill nor NaN."""
+def top_classes(
+    want: Tensor, got: Tensor, axis: int, kept: Tensor, is_classifier: bool
+) -> ChoiceCount:
+    """Count the rows with the same top class. `kept` marks what is neither a fill nor NaN."""
     want, got = want.double().nan_to_num(), got.double().nan_to_num()
     chosen = got.argmax(axis, keepdim=True)
     gap = want.amax(axis, keepdim=True) - want.gather(axis, chosen)
@@ -36,4 +38,4 @@ def top_classes(want: Tensor, got: Tensor, axis: int, kept: Tensor, is_classifie
     centred = (want - (want * kept).sum(axis, keepdim=True) / count) * kept
     spread = (centred.square().sum(axis, keepdim=True) / count).sqrt()
     margin = policy.TIED_LOGITS if is_classifier else policy.CLEAR_LOGITS
-    return Tally(gap.numel(), int((gap == 0).sum()), int((gap > margin * spread).sum()))
+    return ChoiceCount(gap.numel(), int((gap == 0).sum()), int((gap > margin * spread).sum()))

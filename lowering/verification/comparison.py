@@ -32,7 +32,13 @@ from fxmend.lowering.verification.gauge import Gauge, Ratio
 from fxmend.lowering.verification.noise import noisy_runs, within_reach
 from fxmend.lowering.verification.policy import Excuse, Limits
 from fxmend.lowering.verification.ties import behind_decisions, decisions_made, nudged_runs
-from fxmend.lowering.verification.verdict import Reading, Readings, Result, Verdict, verdict_of
+from fxmend.lowering.verification.verdict import (
+    OutputResult,
+    Reading,
+    Readings,
+    Verdict,
+    verdict_of,
+)
 from fxmend.lowering.worker.failure import Stage
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.tensors import bytes_of, describe
@@ -104,11 +110,11 @@ class Comparison:
         ]
 
     def judge(self, given: Answers, stage: Stage = "execute") -> Verdict:
-        """`given` holds the answers to all the samples."""
+        """Give the verdict on `given`, which holds the outputs for all the samples."""
         return verdict_of(self.read(self.samples, given), self.limits, stage)
 
     def read(self, samples: Samples, given: Any) -> Readings:
-        """`given` may be an iterator, so that no more than one answer is held at a time."""
+        """Compare each sample's outputs. `given` may be an iterator, which bounds the memory."""
         return {s: self._reading(s, got) for s, got in zip(samples, given, strict=True)}
 
     def _place_of(self, sample: Sample) -> tuple[tuple[Sample, ...], int]:
@@ -123,22 +129,26 @@ class Comparison:
         wants = self.expected(sample)
         if len(given) != len(wants) or len(wants) != len(self.results):
             what = f"has {len(given)} results, not {len(wants)},"
-            return Reading([Result("the program", Ratio(UNRELATED_DB), what, is_wrong=True)])
+            return Reading([OutputResult("the program", Ratio(UNRELATED_DB), what, is_wrong=True)])
         results = list(self._results(sample, wants, given))
         is_scored = self.limits.metric and sample.typical and not any(r.is_wrong for r in results)
         return Reading(results, self._score(wants, given) if is_scored else None)
 
-    def _results(self, sample: Sample, wants: list[Any], given: list[Any]) -> Iterator[Result]:
+    def _results(
+        self, sample: Sample, wants: list[Any], given: list[Any]
+    ) -> Iterator[OutputResult]:
         for place, (name, want, got) in enumerate(zip(self.results, wants, given, strict=True)):
             if (describe(want) or want) != (describe(got) or got):
                 what = f"is {describe(got) or got}, not {describe(want) or want}"
-                yield Result(name, Ratio(UNRELATED_DB), what, is_wrong=True)
+                yield OutputResult(name, Ratio(UNRELATED_DB), what, is_wrong=True)
             elif isinstance(want, Tensor):
                 yield self._result(sample, place, name, want, got)
             else:
-                yield Result(name, Ratio(sqnr(want, got)))
+                yield OutputResult(name, Ratio(sqnr(want, got)))
 
-    def _result(self, sample: Sample, place: int, name: str, want: Tensor, got: Tensor) -> Result:
+    def _result(
+        self, sample: Sample, place: int, name: str, want: Tensor, got: Tensor
+    ) -> OutputResult:
         """Each excuse is tried only while the answer falls short without it."""
         limits, gauge, node = self.limits, self.gauges_for(sample)[place], self.results[name]
         scenario, call = self._place_of(sample)
@@ -171,7 +181,7 @@ class Comparison:
         figure = answer.figure
         if is_wrong:
             figure = f"is wrong ({figure})" + (answer.ratio.where and f" in {answer.ratio.where}")
-        return Result(
+        return OutputResult(
             name,
             answer.ratio,
             figure,

@@ -1,4 +1,4 @@
-"""Measure a float result whole and by regions, since large values hide the errors of small ones."""
+"""Measure an output's SQNR overall and by regions, since large values hide small ones' errors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.lowering.verification import policy, regions
-from fxmend.lowering.verification.choices import Tally, equal_integers, top_classes
+from fxmend.lowering.verification.choices import ChoiceCount, equal_integers, top_classes
 from fxmend.lowering.verification.fills import fills_of, worst_fill_error
 from fxmend.lowering.verification.policy import Limits
 from fxmend.passes.graph.marks import origin_of
@@ -24,15 +24,17 @@ _LEAST_POWER = 1e-200
 
 @dataclass(frozen=True)
 class Ratio:
+    """The SQNR of an output, or of one region of it."""
+
     db: float
     where: str = ""
-    """The region, or nothing for the whole."""
+    """The region. It is empty for the entire output."""
     slack: float = 0.0
-    """How far the region may lie below the limit of the whole."""
+    """How many dB the region may lie below the floor."""
 
     @classmethod
     def of_noise(cls, share: float, where: str = "", slack: float = 0.0) -> Ratio:
-        """From the noise's share of the signal's power."""
+        """Compute the SQNR from the noise's share of the signal's power."""
         db = -10 * math.log10(share) if share else EQUAL_DB
         return cls(round(min(EQUAL_DB, max(UNRELATED_DB, db)), 1), where, slack)
 
@@ -69,7 +71,7 @@ class _View:
 
 
 class Gauge:
-    """Measures one result, of which `wants` are some usual values."""
+    """Measures the SQNR of one output. `wants` are some of the model's usual values of it."""
 
     def __init__(self, result: Any, wants: Sequence[Any], limits: Limits) -> None:
         self.limits, self.views = limits, [_View(torch.tensor(1), [""])]
@@ -100,7 +102,7 @@ class Gauge:
         return other
 
     def worst(self, want: Tensor, got: Tensor, resolution: float = 0.0) -> Ratio:
-        """The ratio that lies nearest to its limit. No value counts as below `resolution`."""
+        """Give the SQNR that is nearest to its floor. No value counts as below `resolution`."""
         if is_discrete(want):
             return Ratio(EQUAL_DB if torch.equal(want, got) else UNRELATED_DB)
         if want.is_complex():
@@ -125,14 +127,14 @@ class Gauge:
             ratios = [r for r in ratios if not r.slack or r.score < self.limits.least]
         return min(ratios, key=lambda ratio: (ratio.score, ratio.where))
 
-    def choices(self, want: Tensor, got: Tensor) -> Tally | None:
-        """The equal integers, or the rows with the same top class."""
+    def choices(self, want: Tensor, got: Tensor) -> ChoiceCount | None:
+        """Count the equal integers, or the rows with the same top class."""
         if self.class_axis is not None and want.numel():
             return top_classes(want, got, self.class_axis, _split(want)[1], self.is_classifier)
         return equal_integers(want, got) if is_discrete(want) and want.numel() else None
 
     def projection(self, want: Tensor, generator: torch.Generator) -> Tensor:
-        """Random weights. An error times these, summed and squared, is about its share of noise."""
+        """Draw weights whose dot product with an error, squared, estimates its noise share."""
         values, kept = _split(want)
         total = torch.zeros_like(values)
         for view, signal in self._signals(values, kept, 0.0 if values.any() else policy.TINY):

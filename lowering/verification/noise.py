@@ -25,7 +25,7 @@ _APPROXIMATED = ops("sigmoid tanh gelu silu gru gru_cell lstm lstm_cell rnn_tanh
 
 
 def noisy_runs(draft: Draft, samples: Samples, half: bool) -> list[Answers]:
-    """The first run only rounds."""
+    """Simulate the draft several times with rounding noise at each node. The first only rounds."""
     generator, runs = torch.Generator().manual_seed(0), []
     for number in range(policy.NOISY_RUNS):
         noise = _Noise(draft, half, generator, strength=min(number, 1))

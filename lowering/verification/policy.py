@@ -30,7 +30,7 @@ class Floors(NamedTuple):
 
 
 def floors_of(numbers: Precision) -> Floors:
-    """Each lies about 20 dB below what one layer keeps in that format.
+    """Give a format's SQNR floors, each about 20 dB below what one layer keeps in it.
 
     Weights of 4 bits lose the most whatever the activations have, so they set the floor alone.
     """
@@ -159,7 +159,7 @@ class Limits:
 
     @classmethod
     def of(cls, draft: Draft, target: Target, tolerance: float | None = None) -> Limits:
-        """For a program against the draft that it was made of."""
+        """Give the limits for a program against the draft that it was made of."""
         quantized = draft.analysis(is_quantized)
         numbers = INT8 if quantized and not target.quantized else target.numbers
         good, least, _ = floors_of(numbers)
@@ -173,7 +173,7 @@ class Limits:
 
     @classmethod
     def of_quantizing(cls, target: Target, tolerance: float | None = None) -> Limits:
-        """For a quantized program against the float model."""
+        """Give the limits for a quantized program against the float model."""
         if tolerance is not None:
             return cls(tolerance, tolerance, target.numbers, fine=True, is_given=True)
         floors = floors_of(target.numbers)

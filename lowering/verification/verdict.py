@@ -1,4 +1,4 @@
-"""From what was measured on each sample to a verdict."""
+"""Decide from the SQNR and the choices on each sample whether a program is right."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 
 from fxmend.diagnostics.report import Choices, Excused, MetricScore, OutputError
 from fxmend.lowering.scenarios.samples import Origin, Sample
-from fxmend.lowering.verification.choices import Tally
+from fxmend.lowering.verification.choices import ChoiceCount
 from fxmend.lowering.verification.gauge import Ratio
 from fxmend.lowering.verification.policy import Excuse, Limits, Metric, is_too_many
 from fxmend.lowering.worker.failure import Failure, Stage
 
 
 @dataclass(frozen=True)
-class Result:
+class OutputResult:
     """One output, or one input that was written, on one sample."""
 
     name: str
@@ -26,7 +26,7 @@ class Result:
     """How it differs, for a message."""
     is_wrong: bool = False
     """No rounding explains the error."""
-    choices: Tally | None = None
+    choices: ChoiceCount | None = None
     is_classifier: bool = False
     excused: Mapping[Excuse, int] = field(default_factory=dict)
     elements: int = 1
@@ -36,9 +36,9 @@ class Result:
 
 @dataclass(frozen=True)
 class Reading:
-    """One call."""
+    """How the outputs of one call compare with the reference's."""
 
-    results: Sequence[Result]
+    results: Sequence[OutputResult]
     score: float | None = None
     """The user's metric."""
 
@@ -48,7 +48,7 @@ class Reading:
 
 
 Readings = Mapping[Sample, Reading]
-Results = Mapping[Sample, Result]
+Results = Mapping[Sample, OutputResult]
 """One output on several samples."""
 
 
@@ -99,8 +99,8 @@ def verdict_of(readings: Readings, limits: Limits, stage: Stage = "execute") -> 
     return Verdict(outputs, gravest, min(margins), metric, excused)
 
 
-def by_output(readings: Readings) -> dict[str, dict[Sample, Result]]:
-    found: dict[str, dict[Sample, Result]] = {}
+def by_output(readings: Readings) -> dict[str, dict[Sample, OutputResult]]:
+    found: dict[str, dict[Sample, OutputResult]] = {}
     for sample, reading in readings.items():
         for result in reading.results:
             found.setdefault(result.name, {})[sample] = result
@@ -108,7 +108,7 @@ def by_output(readings: Readings) -> dict[str, dict[Sample, Result]]:
 
 
 def mean_db(results: Results) -> float:
-    """The ratio of the mean noise, as it is held against the floor."""
+    """Give the SQNR of the mean noise, which a quantized program's floor applies to."""
     noise = statistics.fmean(10 ** (-result.ratio.score / 10) for result in results.values())
     return -10 * math.log10(noise)
 
@@ -117,14 +117,14 @@ def choices_of(results: Results) -> Choices | None:
     first = next(iter(results.values()))
     if not (tallies := [result.choices for result in results.values() if result.choices]):
         return None
-    total = Tally.sum(tallies)
+    total = ChoiceCount.sum(tallies)
     is_index = first.choices is not None and first.choices.total == first.elements
     kind = "value" if is_index else "top class" if first.is_classifier else "largest element"
     return Choices(kind=kind, same=total.same, total=total.total)
 
 
 def score_of(readings: Readings, metric: Metric) -> MetricScore:
-    """The mean over the samples of one origin, of that which scores lowest."""
+    """Average the user's metric over the samples of each origin, and give the lowest mean."""
     function, floor = metric
     scores: dict[Origin, list[float]] = {}
     for sample, reading in readings.items():
@@ -139,13 +139,13 @@ def score_of(readings: Readings, metric: Metric) -> MetricScore:
 
 
 def _by_origin(results: Results) -> list[Results]:
-    """The user's own samples first."""
+    """Group the results by where their samples come from, the user's own first."""
     groups = ({s: r for s, r in results.items() if s.origin is origin} for origin in Origin)
     return list(filter(None, groups))
 
 
 def _nearest_limit(results: Results, limits: Limits) -> tuple[OutputError, str]:
-    """The worst sample or the mean, whichever lies nearer to its own limit."""
+    """Give the SQNR of the worst sample or of the mean, whichever is nearer to its own floor."""
     sample, worst = min(results.items(), key=lambda item: item[1].ratio.score)
     leeway = limits.leeway_among(len(results))
     db, required = worst.ratio.db, round(limits.least - leeway - worst.ratio.slack, 1)
@@ -182,7 +182,7 @@ def _too_many_changes(results: Results, limits: Limits) -> Iterator[tuple[float,
     def too_large(share: float) -> float:
         return 20 * math.log10(allowed / share)  # the share of changes grows as the noise does
 
-    tally = Tally.sum([Tally(), *(r.choices for r in results.values() if r.choices)])
+    tally = ChoiceCount.sum([ChoiceCount(), *(r.choices for r in results.values() if r.choices)])
     if not limits.is_given and is_too_many(tally.changed, tally.total, allowed):
         what = f"{first.name} has another top class in {tally.changed:,} of {tally.total:,} rows"
         yield too_large(tally.changed / tally.total), f"{what}, on {on}"

@@ -1,4 +1,4 @@
-"""Hold each form of one method against the user's own model, over the declared domain."""
+"""Compare each graph and program of a method with the user's model, over the declared domain."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ _EXECUTED, _EXECUTED_IN_ORDER = (4, 16), (16, 256)
 
 
 class Verifier:
-    """`original` is the draft of `model`, as it was opened."""
+    """Chooses the samples to check on, and judges answers to them by those of the eager `model`.
+
+    `original` is the model's draft before any fix.
+    """
 
     def __init__(
         self, original: Draft, model: ModelSession, declared: Scenarios, limits: Limits
@@ -50,12 +53,12 @@ class Verifier:
             self.comparison = self._comparison()
 
     def simulate(self, draft: Draft, session: GraphSession | None = None) -> Readings:
-        """The draft's answers to all samples, against the model's."""
+        """Run the draft in PyTorch on all samples, and compare its outputs with the model's."""
         given = simulated(session or GraphSession(draft), self.samples)
         return self.comparison.read(self.samples, given)
 
     def read(self, samples: Samples, given: Iterable[list[Any]]) -> Readings:
-        """Made-up samples and probes are left out, since the app may give no such inputs."""
+        """Compare outputs with the model's, except on made-up inputs, which no app may give."""
         known = {*self.samples, *self.long_runs}
         return {
             sample: self.comparison.read([sample], [got])[sample]
@@ -67,7 +70,7 @@ class Verifier:
         return verdict_of(readings, self.limits, stage)
 
     def failed_probes(self, execute: Callable[[Samples], Answers]) -> Iterator[Sample]:
-        """The probes that the program fails on, each called alone. One of a kind for each input."""
+        """Call each probe alone, and yield those that fail, one of a kind for each input."""
         limits = replace(self.limits, least=self.limits.least - self.limits.leeway)
         failed = set()
         for probe in self.declared.coverage.probes:
@@ -84,7 +87,7 @@ class Verifier:
                 yield probe
 
     def chosen(self, draft: Draft, readings: Readings, half: bool) -> list[Sample]:
-        """The samples to execute: all of a few, else the worst and the extremes."""
+        """Choose the samples to execute: all of a few, else the worst and the extremes."""
         least, most = _EXECUTED_IN_ORDER if self.with_state else _EXECUTED
         count = min(most, max(least, int(_WORK // max(1, work_of(draft)))))
         reachable = [sample for sample in self.samples if sample.origin is not Origin.STREAM]
@@ -107,7 +110,7 @@ class Verifier:
         return Comparison(self.original, [*self.samples, *self.long_runs], self.limits, self.model)
 
     def _answered(self, samples: list[Sample]) -> list[Sample]:
-        """Without the scenarios that the model itself refuses, which is an error for validation."""
+        """Drop the scenarios on which the model itself raises. For validation, that is an error."""
         kept: list[Sample] = []
         for scenario in scenarios(samples, self.with_state):
             try:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import pickle
+import pkgutil
 import socket
+import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor
+
+from fxmend.passes.checking.planning import Planner
+from fxmend.passes.graph.compat import OpOverload, OpOverloadPacket
 
 
 def send(connection: Connection, value: Any, seconds: float | None = None) -> None:
@@ -27,19 +35,40 @@ def receive(connection: Connection, seconds: float | None = None) -> Any:
 
 def socket_of(connection: Connection, seconds: float | None = None) -> socket.socket:
     """With a time limit of its own, whatever `socket.setdefaulttimeout` says."""
-    twin = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-    twin.settimeout(seconds and min(seconds, 1e9))
-    return twin
+    duplicate = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    duplicate.settimeout(seconds and min(seconds, 1e9))
+    return duplicate
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """torch's own way saves all of a view's storage, and cannot load `uint16`."""
+        if isinstance(value, Planner):
+            return pickle.loads, (_with_its_code(value),)
+        # torch's own way saves all of a view's storage, and cannot load `uint16`.
         if type(value) is not Tensor or not value.numel():
             return NotImplemented
         dense = value.detach().clone().resolve_conj()
         data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
         return _tensor, (pickle.PickleBuffer(data), dense.dtype, dense.shape, dense.stride())
+
+
+class _CodePickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, OpOverload | OpOverloadPacket):
+            return pkgutil.resolve_name, (f"torch:ops.{value}",)
+        return super().reducer_override(value)
+
+
+def _with_its_code(planner: Planner) -> bytes:
+    """Pickle a pass with the user's own classes in it, which a worker may be unable to import."""
+    names = {type(each).__module__ for each in (planner, *planner.own_preconditions)}
+    names -= cloudpickle.list_registry_pickle_by_value()
+    with io.BytesIO() as file, contextlib.ExitStack() as stack:
+        for name in (n for n in names if n in sys.modules and not n.startswith("fxmend.")):
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        _CodePickler(file).dump(planner.model_copy(update={"preconditions": ()}))
+        return file.getvalue()
 
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:

@@ -23,6 +23,7 @@ from fxmend.lowering.toolchain.find import worker_environment
 from fxmend.lowering.toolchain.unfit import explained
 from fxmend.lowering.worker.channel import receive, send, socket_of
 from fxmend.lowering.worker.failure import Failure, Stage
+from fxmend.lowering.worker.scratch import scratch
 from fxmend.passes.graph.capture import log
 from fxmend.passes.graph.isolation import waiting
 
@@ -52,7 +53,7 @@ class _Server:
 
     def __init__(self) -> None:
         self.owner, self.settings = os.getpid(), _settings()
-        self.scratch = Path(tempfile.mkdtemp(prefix="fxmend-"))
+        self.scratch = Path(tempfile.mkdtemp(prefix="server-", dir=scratch()))
         self.control, theirs = Pipe()
         self.idle: list[Worker] = []
         self.lock = threading.Lock()

@@ -10,6 +10,8 @@ from fxmend.diagnostics.recipe import Kind, Stage
 
 @dataclass(eq=False)
 class Failure(Exception):
+    """An attempt raises it. A search returns it and a candidate holds it, as a value."""
+
     stage: Stage
     kind: Kind
     message: str
@@ -19,6 +21,8 @@ class Failure(Exception):
     db: float | None = None
     sample: str = ""
     """The name of the sample on which a result is wrong."""
+    why_unfixed: str = ""
+    """Why the search for a fix ended without one."""
 
     def __reduce__(self) -> tuple[type[Failure], tuple[object, ...]]:
         return Failure, astuple(self)

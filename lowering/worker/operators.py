@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Graph
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxmend.lowering.worker.failure import Stage
+from fxmend.passes.graph.compat import OpOverload, has_meta_kernel
 from fxmend.passes.graph.ops import is_custom
 from fxmend.passes.graph.tensors import values_of
 
@@ -61,7 +61,7 @@ class Operator:
         if self.name in _defined:
             _defined.pop(self.name)._destroy()
         elif hasattr(getattr(torch.ops, namespace), name):
-            if not torch._C._dispatch_has_kernel_for_dispatch_key(self.name, "Meta"):
+            if not has_meta_kernel(self.name):
                 self._give_shapes(torch.library.Library(namespace, "FRAGMENT"))
             return
         library = torch.library.Library(namespace, "FRAGMENT")

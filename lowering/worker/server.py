@@ -10,17 +10,22 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
 
 def main() -> None:
-    control, caller, scratch = Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
+    control, caller, scratch = Connection(int(sys.argv[1])), int(sys.argv[2]), Path(sys.argv[3])
     sys.path += [entry for entry in sys.argv[4:] if entry not in sys.path]
 
     def leave(*_: object) -> NoReturn:
-        shutil.rmtree(scratch, ignore_errors=True)
+        # The caller's socket closes a moment before the caller is gone.
+        time.sleep(0.2)
+        is_orphan = os.getppid() != caller
+        shutil.rmtree(scratch.parent if is_orphan else scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
         raise SystemExit
 

@@ -6,9 +6,7 @@ import ctypes
 import hashlib
 import os
 import secrets
-import shutil
 import sys
-import tempfile
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fxmend.diagnostics import ToolchainError
+from fxmend.lowering.worker.scratch import remove_if_own, scratch
 
 LEAST_BYTES = 2**16
 """A smaller tensor is not worth a file."""
@@ -35,8 +34,8 @@ class Shelf:
     """The folder goes with the object that was made here. A worker's copy does not own it."""
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.gettempdir(), f"fxmend-weights-{secrets.token_hex(8)}")
-        weakref.finalize(self, _remove, self.folder, os.getpid())
+        self.folder = Path(scratch(), f"weights-{secrets.token_hex(8)}")
+        weakref.finalize(self, remove_if_own, self.folder, os.getpid())
 
     def put(self, tensor: Tensor) -> Shelved:
         data = tensor.detach().reshape(-1).view(torch.uint8).numpy().data
@@ -66,8 +65,3 @@ def page_out() -> None:
     for storage in _mapped if sys.platform == "linux" else ():
         start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
         ctypes.CDLL(None).madvise(start, size, _MADV_PAGEOUT)
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if owner == os.getpid():
-        shutil.rmtree(folder, ignore_errors=True)

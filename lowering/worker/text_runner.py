@@ -13,6 +13,7 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.worker.client import submit
 from fxmend.lowering.worker.failure import Stage
 from fxmend.lowering.worker.operators import Kernels, kernels_for
+from fxmend.lowering.worker.scratch import scratch
 from fxmend.runtime.pte.reader import read_pte
 
 Prompts = Sequence[tuple[list[int], int | None]]
@@ -31,7 +32,7 @@ def converse(
         Failure: The runner raised an error, crashed or hung.
     """
     kernels = kernels_for(read_pte(buffer).calls["cpu_kernels"])
-    with tempfile.TemporaryDirectory(prefix="fxmend-") as folder:
+    with tempfile.TemporaryDirectory(dir=scratch()) as folder:
         program, tokenizer = Path(folder, "model.pte"), Path(folder, "tokenizer.json")
         program.write_bytes(buffer)
         tokenizer.write_text(_tokenizer_of_ids(vocabulary), encoding="utf-8")

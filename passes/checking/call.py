@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.capabilities import Precision
+from fxmend.passes.checking.toolchain import STOCK, Feature, Toolchain
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import (
     NoValues,
@@ -43,8 +44,10 @@ class Call:
     tuples. `call["weight"]` is the graph node instead, which a `Rewrite` takes.
     """
 
-    def __init__(self, node: Node, draft: Draft, target: Target) -> None:
-        self.node, self.draft, self.target = node, draft, target
+    def __init__(
+        self, node: Node, draft: Draft, target: Target, toolchain: Toolchain = STOCK
+    ) -> None:
+        self.node, self.draft, self.target, self.toolchain = node, draft, target, toolchain
         self.op = family_of(node.target)
 
     @functools.cached_property
@@ -89,7 +92,7 @@ class Call:
         return self.node.meta.get(WRITE)
 
     def at(self, node: Node) -> Call:
-        return Call(node, self.draft, self.target)
+        return Call(node, self.draft, self.target, self.toolchain)
 
     def producer(self, name: str = "input") -> Call:
         """What computes an operand, seen through q/dq pairs and copies that change nothing."""
@@ -129,15 +132,9 @@ class Call:
         """The node's own number format: that of the encodings around it, or the one it will get."""
         return precision_of(self.draft, self.node, self.target)
 
-    @property
-    def own_passes(self) -> bool:
-        """Whether fxmend's passes will get the graph, and not the stock ones."""
-        return self.draft.model.own_passes
-
-    @property
-    def may_tidy(self) -> bool:
-        """Whether the user does not expect the graph back as it came."""
-        return self.draft.changed or self.own_passes
+    def has(self, feature: Feature | None) -> bool:
+        """Whether the toolchain has the feature. Any graph that a fix has changed may be tidied."""
+        return self.toolchain.has(feature) or (feature is Feature.TIDYING and self.draft.changed)
 
     @property
     def is_quantized(self) -> bool:

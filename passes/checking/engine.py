@@ -19,6 +19,7 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.damage import error_with
 from fxmend.passes.checking.findings import finding_at
 from fxmend.passes.checking.rule import Rule, Violation, is_checked
+from fxmend.passes.checking.toolchain import STOCK, Toolchain
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import NoValues
 from fxmend.passes.graph.marks import Mark, origin_of
@@ -63,9 +64,10 @@ class Walk:
 class Engine:
     """A set of rules at work on one model, with the account of all that they found and did."""
 
-    def __init__(self, rules: Iterable[Rule], target: Target) -> None:
-        self.target = target
-        self.rules = [rule for rule in rules if rule.scope.may_hold_on(target)]
+    def __init__(self, rules: Iterable[Rule], target: Target, toolchain: Toolchain = STOCK) -> None:
+        self.target, self.toolchain = target, toolchain
+        in_scope = (rule for rule in rules if rule.scope.may_hold_on(target))
+        self.rules = [rule for rule in in_scope if not toolchain.has(rule.handled_by)]
         self.findings: dict[tuple[str, str], Finding] = {}
         """By code and origin."""
         self.checked: dict[str, set[str]] = defaultdict(set)
@@ -82,6 +84,9 @@ class Engine:
     def unchecked(self) -> tuple[Unchecked, ...]:
         return tuple(Unchecked(code=code, reason=why) for code, why in self._unchecked.items())
 
+    def call(self, node: Node, draft: Draft) -> Call:
+        return Call(node, draft, self.target, self.toolchain)
+
     def check(self, draft: Draft) -> Walk:
         """The graph is walked again only once it has changed."""
         return draft.analysis(self.walk)
@@ -92,10 +97,10 @@ class Engine:
             rules = self._rules_for(node)
             if not rules or (node.op == "call_function" and not _is_live(node)):
                 continue
-            call, origin = Call(node, draft, self.target), origin_of(node)
+            call, origin = self.call(node, draft), origin_of(node)
             for rule in rules:
                 try:
-                    if not rule.scope.holds_at(call):
+                    if not (_counts(rule, call) and rule.scope.holds_at(call)):
                         continue
                     self.checked[rule.code].add(origin)
                     violation = rule.check(call)
@@ -105,14 +110,9 @@ class Engine:
                     self._unchecked.setdefault(rule.code, why)
                     walk.unknown.append(ViolationAt(rule, node, Violation(why)))
                 else:
-                    if violation and self._effect_matters(rule, node, violation):
+                    if violation and _counts(violation, call) and _matters(rule, node, violation):
                         walk.violations.append(ViolationAt(rule, node, violation))
         return walk
-
-    @staticmethod
-    def _effect_matters(rule: Rule, node: Node, violation: Violation) -> bool:
-        """A node that the user pinned to the CPU may fall back."""
-        return (violation.effect or rule.effect) is not Effect.CPU_FALLBACK or not Mark.CPU.of(node)
 
     def _rules_for(self, node: Node) -> list[Rule]:
         op = family_of(node.target) if node.op == "call_function" else node.op
@@ -161,7 +161,10 @@ class Engine:
                     fix = fix.model_copy(update={"exact": False})
                 repaired = {"status": Status.REPAIRED, "fix": fix}
                 self.findings[key] = known.model_copy(update=repaired)
-        for found in (v for v in violations if not v.violation.quiet):
+        # A check that now raises does not show that its earlier finding has gone.
+        unproven = first.keys() - self.fixed.keys()
+        standing = [v for v in self._repaired.unknown if _key(v) in unproven]
+        for found in standing + [v for v in violations if not v.violation.quiet]:
             code = found.rule.code
             why = self.withheld.get(code) or self._declined.get((code, found.node))
             prefix = f"The fix was not applied: {why}. " if why else ""
@@ -177,7 +180,7 @@ class Engine:
             if node._erased or node in fixed or not rule.has_fix or refused:
                 continue
             try:
-                apply(draft, node, rule.rewrite(Call(node, draft, self.target)), rule.exact)
+                apply(draft, node, rule.rewrite(self.call(node, draft)), rule.exact)
             except (Declined, NoValues) as reason:
                 self._declined[rule.code, node] = str(reason)
             except Exception as error:
@@ -202,6 +205,16 @@ class Engine:
             about=" ".join(rule.documentation.split()),
             certain=rule.certain and is_checked(self.target.executorch),
         )
+
+
+def _counts(subject: Rule | Violation, call: Call) -> bool:
+    """Whether a rule or a violation concerns the toolchain that the graph goes on into."""
+    return (not subject.needs or call.has(subject.needs)) and not call.has(subject.handled_by)
+
+
+def _matters(rule: Rule, node: Node, violation: Violation) -> bool:
+    """A node that the user pinned to the CPU may fall back."""
+    return (violation.effect or rule.effect) is not Effect.CPU_FALLBACK or not Mark.CPU.of(node)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from fxmend.diagnostics import Effect, Source, Target
 from fxmend.diagnostics.capabilities import BackendName, Precision, PrecisionName
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.damage import Damage
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.ops import Ops
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
@@ -95,6 +96,15 @@ class Violation:
     """Why a fix that is exact elsewhere is not so here, to follow the words of the remedy."""
     source: Source | None = None
     """Where the fault lies, if that is not the node's line."""
+    needs: Feature | None = None
+    """It counts only on a toolchain with this feature."""
+    handled_by: Feature | None = None
+    """It does not count on a toolchain with this feature."""
+
+    @classmethod
+    def precaution(cls, message: str, needs: Feature = Feature.PRECAUTIONS) -> Violation:
+        """Make a quiet violation, which is worth a fix only on a toolchain with this feature."""
+        return cls(message, quiet=True, needs=needs)
 
 
 class Rule(BaseModel, frozen=True):
@@ -110,6 +120,10 @@ class Rule(BaseModel, frozen=True):
     exact: bool = True
     certain: bool = True
     """False for a fault that may be gone in the runtime that the app has."""
+    handled_by: Feature | None = None
+    """A toolchain with this feature deals with the fault by itself, so the rule is skipped."""
+    needs: Feature | None = None
+    """The rule is skipped unless the toolchain has this feature."""
     stops_lowering: bool = False
     """No way of lowering mends it, so `lower` refuses a model in which it stands."""
     help: str = "Write the operator another way, or let `fxmend lower` find a form that works."

@@ -6,11 +6,11 @@ import functools
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fxmend.passes.checking.call import Call
+from fxmend.passes.graph.compat import decomposition_table
 from fxmend.passes.graph.ops import ops, overload_of
 from fxmend.passes.graph.tensors import tensors_of
 from fxmend.passes.rewriting.rewrite import Rewrite

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._higher_order_ops import scan
+
+from fxmend.passes.graph.compat import scan
 
 # Up to here, torchvision keeps classes apart by shifting their boxes, which rounds them.
 _MOST_SHIFTED = 1000

@@ -11,17 +11,16 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.export._unlift import _check_input_constraints_for_graph
 from torch.export.graph_signature import InputKind
 from torch.utils._pytree import MappingKey, SequenceKey, tree_leaves, tree_map_only
 
 from fxmend.diagnostics.errors import InputError, summarize
 from fxmend.diagnostics.names import Names
+from fxmend.passes.graph.compat import check_input_constraints, with_stack_filter
 from fxmend.passes.graph.containers import register_output_dataclasses
 from fxmend.passes.graph.domain import Domain, Run
 from fxmend.passes.graph.frozen import Frozen
@@ -46,8 +45,6 @@ class Model:
     calibration: tuple[tuple[Any, ...], ...] = ()
     from_module: bool = False
     """Whether ExecuTorch would get the user's own module, and export it strictly itself."""
-    own_passes: bool = False
-    """Whether the graph goes on into fxmend's passes, and not back to the user and stock's."""
     module: nn.Module | None = None
     """What was exported, unless the user did that."""
     validation: tuple[tuple[Any, ...], ...] = ()
@@ -177,7 +174,7 @@ def flat_inputs(
         # The check's messages spell a path as an argument's place, and then its name.
         paths: list[Any] = [(SequenceKey(1), MappingKey(name)) for name in parameters.names]
         named = list(zip(paths, values, strict=True))
-        _check_input_constraints_for_graph(expected, named, program.range_constraints)
+        check_input_constraints(expected, named, program.range_constraints)
         for node, value in zip(expected, values, strict=True):
             if isinstance(value, Tensor) and value.dtype != node.meta["val"].dtype:
                 raise ValueError(f"{node.name} is {value.dtype}, not {node.meta['val'].dtype}")
@@ -270,12 +267,9 @@ def _export(
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)  # by these tensors
     # One tensor given twice would be traced as one input.
     args, kwargs = tree_map_only(Tensor, dense_like, (args, kwargs))
-    whole_stacks = mock.patch.object(
-        torch.fx.proxy.TracerBase, "_filter_traceback_frames", _model_frames, create=True
-    )
     try:
         with (
-            whole_stacks,
+            with_stack_filter(_model_frames),
             batched_nms_as_operator(),
             register_output_dataclasses(model),
             _graph_dumps_logged(),

@@ -10,9 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._export.verifier import TrainingIRVerifier
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import (
     InputKind,
@@ -25,6 +22,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxmend.passes.graph.capture import Model
+from fxmend.passes.graph.compat import FakeTensorMode, TrainingIRVerifier, detect_fake_mode
 from fxmend.passes.graph.ops import arguments_of, aten, family_of, overload_of
 from fxmend.passes.graph.tensors import values_of
 
@@ -226,8 +224,8 @@ def _copied(graph: Graph) -> Graph:
     copies: dict[Node, Node] = {}
     duplicate.output(duplicate.graph_copy(graph, copies))
     # fx renames a node that is called as a builtin is, such as `input`.
-    for node, twin in copies.items():
-        twin.name = node.name
+    for node, copied in copies.items():
+        copied.name = node.name
     return duplicate
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from fxmend.diagnostics.errors import summarize
 from fxmend.passes.graph.domain import Run
 from fxmend.passes.graph.draft import Draft, state_of, written_placeholders
+from fxmend.passes.graph.isolation import OwnRandomNumbers, may_draw
 from fxmend.passes.graph.ops import FILLS_LIKE, arguments_of, aten, family_of, ops, overload_of
 from fxmend.passes.graph.qdq import is_blockwise, is_dq
 from fxmend.passes.graph.tensors import is_static, tensors_in
@@ -36,7 +38,8 @@ def compute(node: Node, values: Mapping[Node, Any]) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     if node.target is aten.view.default:
         return aten.reshape.default(*args)  # rewrites do not keep strides
-    with torch.no_grad():
+    draws = may_draw(node.target) and is_random(node)
+    with torch.no_grad(), OwnRandomNumbers() if draws else contextlib.nullcontext():
         value = node.target(*args, **kwargs)  # type: ignore[operator]
     # Whatever lay in that memory, NaN too, would become a constant of the program.
     return value.zero_() if getattr(node.target, "overloadpacket", None) in _EMPTY else value

@@ -11,7 +11,6 @@ import inspect
 import linecache
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +20,8 @@ from torch.fx.node import map_arg
 
 from fxmend.diagnostics import InputError, Source
 from fxmend.passes.graph.attributes import Attributes, values_kept
+from fxmend.passes.graph.compat import with_training_flag
+from fxmend.passes.graph.isolation import may_draw
 from fxmend.passes.graph.ops import arguments_of, family_of, ops, overload_of
 from fxmend.passes.graph.replaying import Call, Replay
 from fxmend.passes.graph.source import TORCH_FOLDER
@@ -46,7 +47,9 @@ class Frozen:
         """The attributes that `forward` changes, and that a later call's answers depend on."""
         if not self._has_changed:
             return []
-        return Replay(self.module, self._example, _written_parameters(self.program)).deciding()
+        draws = any(may_draw(node.target) for node in self.program.graph.nodes)
+        written = _written_parameters(self.program)
+        return Replay(self.module, self._example, written, draws).deciding()
 
     @functools.cached_property
     def differs_from_eval(self) -> bool:
@@ -112,8 +115,7 @@ def _noting_training_reads(model: nn.Module, reads: list[Source]) -> Iterator[No
     def put(module: nn.Module, value: Any) -> None:
         module.__dict__["training"] = value
 
-    watched = mock.patch.object(nn.Module, "training", property(get, put), create=True)
-    with watched if paths else contextlib.nullcontext():
+    with with_training_flag(property(get, put)) if paths else contextlib.nullcontext():
         yield
 
 

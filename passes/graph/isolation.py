@@ -7,9 +7,11 @@ import logging
 import threading
 import warnings
 from collections.abc import Iterator
-from unittest import mock
+from typing import Any
 
 import torch
+
+from fxmend.passes.graph.compat import TorchDispatchMode
 
 # torch traces through process-wide state, so one thread at a time may work on graphs.
 _TRACING = threading.Lock()
@@ -29,12 +31,12 @@ class _Turn(threading.local):
         with contextlib.ExitStack() as stack:
             stack.enter_context(_TRACING)
             stack.enter_context(warnings.catch_warnings())
-            stack.enter_context(torch.random.fork_rng(devices=[]))
             # Choosing NNPACK would put a guard on a dynamic batch.
             stack.enter_context(torch.backends.nnpack.flags(False))
             warnings.simplefilter("ignore")
-            for name in _LOUD:
-                stack.enter_context(mock.patch.object(logging.getLogger(name), "disabled", True))
+            for logger in map(logging.getLogger, _LOUD):
+                stack.callback(setattr, logger, "disabled", logger.disabled)
+                logger.disabled = True
             self.held = stack.pop_all()
 
     def give_up(self) -> None:
@@ -48,7 +50,7 @@ _turn = _Turn()
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Work on graphs without another thread, a printed warning or a change to torch's seed."""
+    """Work on graphs without another thread or a printed warning."""
     if _turn.held:
         yield
         return
@@ -61,7 +63,7 @@ def undisturbed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def waiting() -> Iterator[None]:
-    """Let other threads work meanwhile, with the process's warning filters and seed restored."""
+    """Let other threads work meanwhile, with the process's warning filters restored."""
     if not _turn.held:
         yield
         return
@@ -81,3 +83,28 @@ def on_threads(most: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def may_draw(operator: Any) -> bool:
+    """Whether an operator draws random numbers, with some arguments at least."""
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+class OwnRandomNumbers(TorchDispatchMode):
+    """While open, this thread draws from a seeded generator, and leaves the process's alone.
+
+    Restoring the process's generator afterwards would make other threads repeat their numbers.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        family, kwargs = op.overloadpacket, kwargs or {}
+        if not may_draw(op):
+            return op(*args, **kwargs)
+        schemas = (getattr(family, name)._schema for name in family.overloads())
+        if kwargs.get("generator") or all("Generator" not in str(each) for each in schemas):
+            return op(*args, **kwargs)
+        return family(*args, **kwargs | {"generator": self.generator})

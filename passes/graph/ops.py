@@ -8,8 +8,9 @@ from importlib.resources import files
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
+
+from fxmend.passes.graph.compat import OpOverload, OpOverloadPacket
 
 aten: Any = torch.ops.aten
 Ops = frozenset[Any]

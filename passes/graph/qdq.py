@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # registers the q/dq operators
 from torch.fx import Node
 
 from fxmend.passes.graph.draft import Draft

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxmend.passes.graph.attributes import Attributes, Change, values_kept
+from fxmend.passes.graph.isolation import OwnRandomNumbers
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 # Past any warm-up that a counter may wait for, and a multiple of the usual periods.
@@ -24,11 +25,14 @@ _ROUNDING = 1e-5
 class Replay:
     """Makes calls on the model itself, which a copy could not stand for where a closure holds it.
 
-    `written` are the parameters that a call writes to. All is as it was after each run.
+    `written` are the parameters that a call writes to. All is as it was after each run. A model
+    that `draws` random numbers gets the same ones in each call.
     """
 
-    def __init__(self, model: nn.Module, example: Call, written: Sequence[Tensor]) -> None:
-        self.model, self.attributes = model, Attributes(model)
+    def __init__(
+        self, model: nn.Module, example: Call, written: Sequence[Tensor], draws: bool
+    ) -> None:
+        self.model, self.attributes, self.draws = model, Attributes(model), draws
         self.tensors = [*self.attributes.tensors, *written]
         self.changed: dict[str, None] = {}
         for other in (_varied(example), example):
@@ -70,8 +74,7 @@ class Replay:
 
     def _answer(self, call: Call) -> list[Any]:
         args, kwargs = tree_map_only(Tensor, _copy, call)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with torch.no_grad(), OwnRandomNumbers() if self.draws else contextlib.nullcontext():
             results = self.model(*args, **kwargs)
         return tree_map_only(Tensor, _copy, tree_leaves((results, args, kwargs)))
 

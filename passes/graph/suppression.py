@@ -11,11 +11,12 @@ import functools
 import importlib
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fxmend.passes.graph.compat import with_code
 
 _TORCHVISION = "torchvision.ops.boxes"
 
@@ -54,18 +55,12 @@ def _(
 BATCHED_NMS, SURVIVORS = torch.ops.fxmend.batched_nms.default, torch.ops.fxmend.survivors.default
 
 
-@contextlib.contextmanager
-def batched_nms_as_operator() -> Iterator[None]:
-    """The model may hold the function under any name, so its code is what is replaced."""
+def batched_nms_as_operator() -> Any:
+    """While open, torchvision's `batched_nms` is exported as one operator."""
     if _TORCHVISION not in sys.modules:
-        yield
-        return
-    function, code = sys.modules[_TORCHVISION].batched_nms, _original().__code__
-    function.__code__ = _as_operator.__code__
-    try:
-        yield
-    finally:
-        function.__code__ = code
+        return contextlib.nullcontext()
+    _original()  # remembered before it is replaced
+    return with_code(sys.modules[_TORCHVISION].batched_nms, _as_operator)
 
 
 def _as_operator(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Any:

@@ -30,7 +30,7 @@ from fxmend.passes.rewriting.encodings import encode_new_tensors
 from fxmend.passes.rewriting.equivalence import check_types, check_values
 from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
 from fxmend.passes.rewriting.sharing import share
-from fxmend.passes.rewriting.tracing import fake_of, results_of, trace
+from fxmend.passes.rewriting.tracing import is_about_a_dynamic_size, results_of, trace
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
     except (Declined, NoValues) as reason:
         raise Declined(str(reason)) from None
     except Exception as error:
-        if not is_static([fake_of(draft, operand) for operand in [node, *operands]]):
+        if is_about_a_dynamic_size(error):
             raise Declined("it would specialize a dynamic dimension") from error
         raise Declined(f"it cannot be traced ({summarize(error)})") from error
     added = _splice(draft, node, template, operands, folded, rewrite.selects)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.export import default_decompositions
 from torch.fx import GraphModule, Node
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
@@ -71,6 +73,12 @@ def _no_new_guards(draft: Draft, fakes: list[Any]) -> Iterator[None]:
     shapes: Any = draft.fake_mode.shape_env
     with shapes.error_on_new_guards() if dynamic else contextlib.nullcontext():
         yield
+
+
+def is_about_a_dynamic_size(error: Exception) -> bool:
+    """Whether a trace failed since it needed a fixed number in the place of a dynamic size."""
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    return symbolic_shapes.__file__ in files or "SymInt" in str(error)
 
 
 def results_of(template: GraphModule) -> list[Node]:

@@ -14,8 +14,9 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.bounds import Bounds, proven_bounds
 from fxmend.passes.graph.evaluate import NoValues
@@ -345,7 +346,7 @@ class FusedTanh(Rule):
             with contextlib.suppress(NoValues):
                 if call.values().square().mean().sqrt() < _FUSED_ERROR * 10 ** (30 / 20):
                     return Violation(message)
-        return Violation(message, quiet=True) if call.may_tidy else None
+        return Violation.precaution(message, Feature.TIDYING)
 
 
 class Interpolation(Rule):
@@ -384,7 +385,7 @@ def _order(x: Tensor) -> list[int]:
     return [dim for dim in x.dim_order() if x.shape[dim] != 1]
 
 
-class Arithmetic(Pass):
+class Arithmetic(RuleSet):
     preconditions: tuple[Rule, ...] = (
         ScaledElu(),
         DroppedAlpha(),

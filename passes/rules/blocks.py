@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.ops import Ops, ops
@@ -150,7 +150,7 @@ class BlocksWithoutDelegate(Rule):
         return Violation("the weight is quantized in blocks") if _block_of(call) else None
 
 
-class Blocks(Pass):
+class Blocks(RuleSet):
     preconditions: tuple[Rule, ...] = (
         GroupSize(),
         GroupsAcrossRows(),

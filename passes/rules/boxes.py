@@ -13,6 +13,7 @@ from torch.fx import Node
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import Rule, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.suppressing import in_blocks
 from fxmend.passes.graph.marks import Mark
@@ -97,19 +98,19 @@ class Suppression(Rule):
         if call.node.target is not BATCHED_NMS and str(call.node.target) != NMS:
             return None
         rounds = call.target.quantized or call.target.numbers.float_bits == 16
-        limit = _ROUNDED if rounds and not call.own_passes else ""
+        limit = _ROUNDED if rounds and not call.has(Feature.EMITTER) else ""
         return Violation(f"{call.name} has no kernel", limit=limit)
 
     def rewrite(self, call: Call) -> Rewrite:
         most = largest_size(call.scores.shape[0])
         if math.isinf(most):
             raise Declined("the number of boxes has no bound")
-        if most > _MOST_IN_BLOCKS and not call.own_passes:
+        if most > _MOST_IN_BLOCKS and not call.has(Feature.EMITTER):
             raise Declined(f"it may get {most:,.0f} boxes")
         boxes, scores, *classes, threshold = call.arguments.values()
         for node in (call.node, *_shift_by_class(boxes)):
             for mark in (Mark.CPU, Mark.FLOAT):
                 mark.set(node, "boxes are suppressed in fp32")
-        form = SURVIVORS if call.own_passes else in_blocks
+        form = SURVIVORS if call.has(Feature.EMITTER) else in_blocks
         given = boxes, scores, next(iter(classes), None), threshold
         return Rewrite(_suppressed, form, int(most), *given).selecting()

@@ -8,6 +8,7 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.engine import PLACEHOLDER
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.draft import written_placeholders
 from fxmend.passes.graph.ops import (
@@ -58,13 +59,14 @@ class UnreadBuffer(Rule):
     ops: Ops = frozenset({PLACEHOLDER})
     effect: Effect = Effect.CRASH
     scope: Scope = QNN
+    handled_by: Feature | None = Feature.PARTITIONER
     help: str = "Use `fxmend lower`, which drops the buffer or keeps it on the CPU."
     witness = Witness(
         lambda x, last: (last.copy_(x.sum(0)), x.relu())[1], (2, 4), last=lambda: torch.zeros(4)
     )
 
     def check(self, call: Call) -> Violation | None:
-        if call.own_passes or not call.is_stored or not call.users:
+        if not call.is_stored or not call.users:
             return None
         if all(u.op is aten.copy and u.node.args[1] is not call.node for u in call.users):
             return Violation(f"the buffer {call.draft.specs[call.node].target} is never read")

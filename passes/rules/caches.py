@@ -11,8 +11,9 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.attention import over_filled_rows
 from fxmend.passes.forms.pieces import raised, with_size
@@ -83,7 +84,7 @@ class AttentionCopiesCache(Rule):
         if call.target.backend == "xnnpack":
             return Violation(message)
         is_grouped = shapes[0][1] != shapes[1][1]
-        return Violation(message, quiet=True) if is_grouped and call.own_passes else None
+        return Violation.precaution(message) if is_grouped else None
 
     def rewrite(self, call: Call) -> Rewrite:
         if call.is_quantized:
@@ -141,11 +142,12 @@ class AttentionReadsEmptyRows(Rule):
     ops: Ops = ops("scaled_dot_product_attention")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = Scope(backend="xnnpack")
+    needs: Feature | None = Feature.EMITTER
     remedy: str = "reads only the filled rows, with the kernel of ExecuTorch's LLM runner"
     exact: bool = False
 
     def check(self, call: Call) -> Violation | None:
-        if not (call.own_passes and Mark.LLM_KERNELS.of(call.node)) or call.is_quantized:
+        if not Mark.LLM_KERNELS.of(call.node) or call.is_quantized:
             return None
         if call.is_causal or call.dropout_p or call["attn_mask"] is None:
             return None
@@ -206,10 +208,11 @@ class UpdateCopiesCache(Rule):
     ops: Ops = ops("index_put")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = Scope(backend=("xnnpack", "vulkan", "portable"))
+    needs: Feature | None = Feature.EMITTER
     remedy: str = "writes the rows with index_copy, which `fxmend lower` runs in place"
 
     def check(self, call: Call) -> Violation | None:
-        if not (call.own_passes and _is_state(call.at(call["input"]))) or call.accumulate:
+        if not _is_state(call.at(call["input"])) or call.accumulate:
             return None
         given = [index for index in call.indices if index is not None]
         is_rows = len(given) == 1 and given[0].dim() == 1 and given[0].dtype is torch.int64
@@ -222,7 +225,7 @@ class UpdateCopiesCache(Rule):
         return x.index_copy(dim, torch.where(index < 0, index + x.shape[dim], index), rows)
 
 
-class Caches(Pass):
+class Caches(RuleSet):
     preconditions: tuple[Rule, ...] = (
         AttentionReadsEmptyRows(),
         AttentionCopiesCache(),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
@@ -11,11 +10,11 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.damage import Damage
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.folding import with_operands
-from fxmend.passes.graph.evaluate import NoValues
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import CASTS, MOVES, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
@@ -96,15 +95,10 @@ class CastToBool(Rule):
     def check(self, call: Call) -> Violation | None:
         if call.result.dtype is not torch.bool or call.input.dtype is torch.bool:
             return None
-        if call.may_tidy:
-            # Other inputs may hold other numbers than the examples do.
-            with contextlib.suppress(NoValues):
-                return Violation(
-                    "numbers other than 0 and 1 are cast to bool", quiet=_is_binary(call)
-                )
-        return (
-            None if _is_binary(call) else Violation("numbers other than 0 and 1 are cast to bool")
-        )
+        message = "numbers other than 0 and 1 are cast to bool"
+        # Other inputs may hold other numbers than the examples do.
+        is_harmless = _is_binary(call)
+        return Violation.precaution(message, Feature.TIDYING) if is_harmless else Violation(message)
 
     def rewrite(self, call: Call) -> Rewrite:
         return Rewrite(torch.ne, call["input"], 0)
@@ -255,7 +249,7 @@ def _looked_up(x: Tensor, low: int, high: int, dtype: torch.dtype) -> Tensor:
     return table.index_select(0, places - low if low else places).reshape(x.shape)
 
 
-class Casts(Pass):
+class Casts(RuleSet):
     preconditions: tuple[Rule, ...] = (
         CastRounds(),
         NonBlockingCast(),

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import Rule, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.fourier import Pair, overlap_added, short_time, transform
@@ -281,5 +281,5 @@ _FORMS: dict[Any, Callable[..., Any]] = {
 }
 
 
-class Complex(Pass):
+class Complex(RuleSet):
     preconditions: tuple[Rule, ...] = (ComplexNumbers(),)

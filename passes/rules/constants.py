@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.damage import Damage
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import IMAGE, Witness
 from fxmend.passes.forms.convolving import is_transposed
 from fxmend.passes.forms.folding import fold, is_compact, with_own_constants, with_stored_constants
@@ -259,9 +260,10 @@ class ComputedConstant(_FoldingRule):
     code: str = "CST006"
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = Scope(backend=("qnn", "xnnpack", "vulkan"))
+    needs: Feature | None = Feature.TIDYING
 
     def check(self, call: Call) -> Violation | None:
-        if not call.may_tidy or not call.is_constant:
+        if not call.is_constant:
             return None
         if is_compact(call) or _is_shared_weight_view(call):
             return None
@@ -282,7 +284,7 @@ def _is_shared_weight_view(call: Call) -> bool:
     return call.producer().is_stored and len(call.producer().node.users) > 1
 
 
-class FoldConstants(Pass):
+class FoldConstants(RuleSet):
     preconditions: tuple[Rule, ...] = (
         DecomposedAmongWeights(),
         UnboundWeight(),

@@ -12,8 +12,9 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
 from fxmend.passes.col_im import im2col
 from fxmend.passes.forms.convolving import (
@@ -234,9 +235,8 @@ class WindowInThePadding(Rule):
             wrong = False
         else:
             wrong = not pointwise and (min if is_depthwise(call) else max)(strides) == 1
-        if wrong or call.may_tidy:
-            return Violation(f"a window of {call.name} lies wholly in the padding", quiet=not wrong)
-        return None
+        message = f"a window of {call.name} lies wholly in the padding"
+        return Violation(message) if wrong else Violation.precaution(message, Feature.TIDYING)
 
     def rewrite(self, call: Call) -> Rewrite:
         image, geometry = self._whole(call)
@@ -358,7 +358,7 @@ def _as_batch_of_one(target: Any, x: Tensor, *arguments: Any) -> Tensor:
     return result.reshape(result.shape[1:])
 
 
-class Convolutions(Pass):
+class Convolutions(RuleSet):
     preconditions: tuple[Rule, ...] = (
         KernelFromInput(),
         GroupedVolume(),

@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute, value_of
@@ -144,11 +145,12 @@ class IndicesByColumn(Rule):
     code: str = "DAT004"
     ops: Ops = ops("nonzero nonzero_numpy argwhere where")
     effect: Effect = Effect.WRONG_RESULT
+    handled_by: Feature | None = Feature.NONZERO_BY_ROWS
     help: str = "Use `fxmend lower`, which traces it by rows."
     witness = Witness(lambda x: x.relu().nonzero(), (3, 4), target="portable")
 
     def check(self, call: Call) -> Violation | None:
-        if call.own_passes or not depends_on_data(call.result) or len(call.node.args) > 1:
+        if not depends_on_data(call.result) or len(call.node.args) > 1:
             return None
         message = f"the indices of {call.name} are traced in another order than they are written"
         if not isinstance(call.result, Tensor):
@@ -265,7 +267,7 @@ def _scanned(body: GraphModule, carried: list[Any], sequences: list[Any], fixed:
     return [*carried, *(torch.stack(each) for each in zip(*made, strict=True))]
 
 
-class DataDependent(Pass):
+class DataDependent(RuleSet):
     preconditions: tuple[Rule, ...] = (
         RoutedRows(),
         Suppression(),

@@ -12,6 +12,7 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.ops import Ops, aten, ops
 from fxmend.passes.rewriting.rewrite import Rewrite
@@ -30,11 +31,12 @@ class TakenForHadamard(Rule):
     ops: Ops = ops("linear matmul conv2d")
     effect: Effect = Effect.CRASH
     scope: Scope = Scope(backend="qnn", quantized=True, since="1.5")
+    handled_by: Feature | None = Feature.NO_HADAMARD
     remedy: str = "gives it a bias of zeros, at which the pass stops"
     witness = Witness(F.linear, (6, 1), weight=lambda: torch.full((1, 1), 0.7))
 
     def check(self, call: Call) -> Violation | None:
-        if call.own_passes or not call.will_be_quantized or call.get("bias") is not None:
+        if not call.will_be_quantized or call.get("bias") is not None:
             return None
         weight = call.producer("other" if call.op is aten.matmul else "weight")
         shape = tuple(weight.result.shape)

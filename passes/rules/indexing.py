@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import raised, take, with_size
@@ -359,7 +359,7 @@ def _put_from_start(doubtful: list[bool], x: Tensor, indices: list[Any], *rest: 
     return aten.index_put.default(x, indices, *rest)
 
 
-class Indexing(Pass):
+class Indexing(RuleSet):
     preconditions: tuple[Rule, ...] = (
         IndexTensors(),
         GatherOfBooleans(),

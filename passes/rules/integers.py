@@ -11,8 +11,9 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.folding import fold
 from fxmend.passes.graph.bounds import (
@@ -43,7 +44,7 @@ _FEW_ELEMENTS, _BITS_FOR_FEW, _BITS_FOR_MANY = 4096, 8, 3
 
 def goes_to_cpu(call: Call) -> bool:
     """Whether `lower` keeps the node on the CPU, so that no form for the NPU is wanted."""
-    if not call.own_passes or call.target.backend != "qnn":
+    if not call.has(Feature.PARTITIONER) or call.target.backend != "qnn":
         return False
     kept = call.node in call.analysis(cpu_integers) or call.node in call.analysis(float32_nodes)
     return kept or bool(Mark.CPU.of(call.node))
@@ -61,10 +62,11 @@ class ExactOnCpu(Rule):
     code: str = "INT001"
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
+    needs: Feature | None = Feature.PARTITIONER
     remedy: str = "keeps it on the CPU"
 
     def check(self, call: Call) -> Violation | None:
-        if Mark.CPU.of(call.node) or not call.own_passes:
+        if Mark.CPU.of(call.node):
             return None
         why = call.analysis(cpu_integers).get(call.node)
         return Violation(why, quiet=True) if why else None
@@ -268,11 +270,12 @@ class BeyondInt32(Rule):
     code: str = "INT004"
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN
+    handled_by: Feature | None = Feature.INT64_ON_CPU
     help: str = "Use `fxmend lower`, or bring the integers within int32 before the model."
     witness = Witness(lambda t: t[1:] + t[:-1], lambda: torch.randint(2**40, (8,)))
 
     def check(self, call: Call) -> Violation | None:
-        if call.own_passes or call.is_constant or not isinstance(call.result, Tensor):
+        if call.is_constant or not isinstance(call.result, Tensor):
             return None
         # One finding where they start. The CPU's own sums are int64.
         sources = [call.at(operand) for operand in call.node.all_input_nodes]
@@ -360,7 +363,7 @@ def _joint_shape(x: Tensor, other: Tensor) -> Any:
     return torch.broadcast_shapes(x.shape, other.shape)
 
 
-class Integers(Pass):
+class Integers(RuleSet):
     preconditions: tuple[Rule, ...] = (
         ExactOnCpu(),
         DivisionInFloat(),

@@ -15,7 +15,7 @@ from torch.fx import Node
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.damage import Damage
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import raised, take
@@ -234,10 +234,10 @@ class WhollyMaskedRow(Rule):
         masks, message = source.once(_sampled), "the mask hides every key from some queries"
         if not all(mask.any(-1).all() for mask in masks):
             return Violation(message)
-        if source.is_constant or call.precision.quantized or not call.own_passes:
+        if source.is_constant or call.precision.quantized:
             return None
         rows_differ = any(m.dim() > 1 and bool((m != m[..., :1, :]).any()) for m in masks)
-        return Violation(message, quiet=True) if rows_differ else None
+        return Violation.precaution(message) if rows_differ else None
 
     def rewrite(self, call: Call) -> Rewrite:
         return call.rewritten(_with_cleared_rows)
@@ -271,5 +271,5 @@ def _is_cleared(call: Call) -> bool:
     return factor.op is aten.amax or (factor.is_constant and factor.result.shape[-1:] == (1,))
 
 
-class Masks(Pass):
+class Masks(RuleSet):
     preconditions: tuple[Rule, ...] = (WhollyMaskedRow(), MaskedAttention(), MaskTakesTheRange())

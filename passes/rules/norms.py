@@ -13,7 +13,7 @@ from torch.fx import Node
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.damage import Damage
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.convolving import is_transposed
@@ -349,7 +349,7 @@ class BatchNormsInARow(Rule):
         return by_running_statistics(call)
 
 
-class Norms(Pass):
+class Norms(RuleSet):
     preconditions: tuple[Rule, ...] = (
         BatchNormStatistics(),
         BatchStatistics(),

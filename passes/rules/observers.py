@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.folding import with_own_constants
 from fxmend.passes.graph.ops import CONVOLUTIONS, Ops, aten, call_by_name, ops
@@ -31,6 +32,7 @@ class RangeOfNewRows(Rule):
     ops: Ops = _UPDATES
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = QNN_QUANTIZED
+    handled_by: Feature | None = Feature.QUANTIZER
     help: str = "Calibrate with MinMaxObserver, as `fxmend lower` does."
     witness = Witness(
         lambda x, table, at: table.index_put((at,), x.tanh()),
@@ -40,7 +42,7 @@ class RangeOfNewRows(Rule):
     )
 
     def check(self, call: Call) -> Violation | None:
-        if call.own_passes or not (call.will_be_quantized and is_float(call.node)):
+        if not (call.will_be_quantized and is_float(call.node)):
             return None
         new = call.producer("source" if call.op is aten.index_copy else "values")
         clipped = clipped_share(call.values(), *new.value_range())
@@ -127,5 +129,5 @@ def _span(call: Call) -> float:
     return max(high, 0) - min(low, 0)
 
 
-class Observers(Pass):
+class Observers(RuleSet):
     preconditions: tuple[Rule, ...] = (RangeOfNewRows(), TensorUpdatedTwice(), SharedBias())

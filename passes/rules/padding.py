@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import joined, pad_amounts, take, take_each, with_size
@@ -213,7 +213,7 @@ class PaddedIntegers(Rule):
         return by_cat(call)
 
 
-class Padding(Pass):
+class Padding(RuleSet):
     preconditions: tuple[Rule, ...] = (
         NegativePad(),
         PadWithoutBuilder(),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.kernels import adaptive_maxima_with_places
@@ -341,7 +341,7 @@ class PaddedAverage(Rule):
         return Rewrite(gathered_averages, image, margins, _windows(_fixed(call)), *counting)
 
 
-class Pooling(Pass):
+class Pooling(RuleSet):
     preconditions: tuple[Rule, ...] = (
         MaxPoolWindows(),
         UnevenAdaptiveMax(),

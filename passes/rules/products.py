@@ -13,8 +13,9 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition
 from fxmend.passes.forms.folding import LARGEST_CONSTANT
@@ -89,10 +90,11 @@ class WideProductOnOldChip(Rule):
         second: Any = call.node.args[1]
         if call.is_quantized and not (is_dq(second) and Encoding.of(second).is_wide):
             return None
-        if call.will_be_quantized and call.own_passes:
-            return None
         effect = None if call.op is aten.matmul else Effect.CPU_FALLBACK
-        return Violation(f"{call.name} multiplies 16-bit tensors, which needs HTP v73", effect)
+        message = f"{call.name} multiplies 16-bit tensors, which needs HTP v73"
+        return Violation(
+            message, effect, handled_by=Feature.QUANTIZER if call.will_be_quantized else None
+        )
 
     def rewrite(self, call: Call) -> Rewrite:
         second: Any = call.node.args[1]
@@ -342,7 +344,7 @@ class ProductWithoutWeight(Rule):
         return rows.reshape(*x.shape[:-1], other.shape[-1])
 
 
-class Products(Pass):
+class Products(RuleSet):
     preconditions: tuple[Rule, ...] = (
         VectorOperand(),
         WideProductOnOldChip(),

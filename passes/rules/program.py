@@ -16,8 +16,9 @@ from fxmend.diagnostics import Effect
 from fxmend.diagnostics.wording import size
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.engine import PLACEHOLDER
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import IMAGE, Witness, conv
 from fxmend.passes.forms.folding import with_own_constants
 from fxmend.passes.graph.draft import Draft
@@ -96,6 +97,7 @@ class TooLargeForOneContext(Rule):
     ops: Ops = frozenset({PLACEHOLDER})
     effect: Effect = Effect.DEVICE_RISK
     scope: Scope = QNN
+    handled_by: Feature | None = Feature.PARTITIONER
     help: str = (
         "`fxmend lower` splits the model into several contexts. In your own script, use fewer bits"
         " or export the model in parts."
@@ -105,8 +107,6 @@ class TooLargeForOneContext(Rule):
         elements, numbers = call.analysis(_stored_elements), call.target.numbers
         bits = numbers.weight_bits or numbers.float_bits or 32
         after = elements.get(call.node, 0) * bits // 8
-        if call.own_passes:
-            return None  # its partitioner splits the model
         if after <= _CONTEXT_BYTES or after - call.result.numel() * bits // 8 > _CONTEXT_BYTES:
             return None
         total = max(elements.values()) * bits // 8
@@ -137,6 +137,7 @@ class ChannelsLastInput(Rule):
     ops: Ops = frozenset({PLACEHOLDER})
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = Scope(backend=("qnn", "xnnpack", "vulkan"))
+    handled_by: Feature | None = Feature.EMITTER
     help: str = "Export and run with contiguous inputs, or use `fxmend lower`."
     witness = Witness(
         lambda x, conv: conv(x),
@@ -148,7 +149,7 @@ class ChannelsLastInput(Rule):
         value = call.result
         if call.is_stored or not isinstance(value, Tensor) or not is_channels_last(value):
             return None
-        if call.own_passes or all(map(Mark.CPU.of, call.node.users)):
+        if all(map(Mark.CPU.of, call.node.users)):
             return None
         message = f"the input {call.node.target} is in channels-last memory format"
         if call.target.backend == "qnn":
@@ -291,13 +292,14 @@ class LongIntegersOfRankFive(Rule):
     ops: Ops = frozenset({PLACEHOLDER})
     effect: Effect = Effect.CRASH
     scope: Scope = QNN
+    handled_by: Feature | None = Feature.SUPPORT_CHECK
     help: str = "Pass the input as int32 or with fewer axes, or use `fxmend lower`."
     witness = Witness(lambda x: x.flatten() + 1, lambda: torch.randint(4, (2, 3, 2, 3, 2)))
 
     def check(self, call: Call) -> Violation | None:
         if call.is_stored or rank_of(call.node) != 5 or call.result.dtype is not torch.int64:
             return None
-        if call.own_passes or not call.users:
+        if not call.users:
             return None
         return Violation(f"the input {call.node.target} is int64 and has rank 5")
 
@@ -312,18 +314,19 @@ class LongResultOfRankFive(Rule):
     ops: Ops = RESHAPES | ops("argmax argmin")
     effect: Effect = Effect.CRASH
     scope: Scope = QNN
+    handled_by: Feature | None = Feature.SUPPORT_CHECK
     help: str = "Return it as int32 or with fewer axes, or use `fxmend lower`."
     witness = Witness(lambda x: x.argmax(1).reshape(2, 1, 1, 5, 3), (2, 8, 15))
 
     def check(self, call: Call) -> Violation | None:
         if rank_of(call.node) != 5 or call.result.dtype is not torch.int64:
             return None
-        if call.own_passes or call.draft.output not in call.node.users:
+        if call.draft.output not in call.node.users:
             return None
         return Violation("an output is int64 and has rank 5")
 
 
-class Program(Pass):
+class Program(RuleSet):
     preconditions: tuple[Rule, ...] = (
         MutatedBuffer(),
         UnreadBuffer(),

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.convolving import with_explicit_padding
@@ -305,7 +305,7 @@ class DiagonalOfInnerAxes(Rule):
         return planes.flatten().reshape(planes.shape).diagonal(offset, -2, -1)
 
 
-class Quantizer(Pass):
+class Quantizer(RuleSet):
     preconditions: tuple[Rule, ...] = (
         LostWrite(),
         SharedObserver(),
@@ -315,7 +315,7 @@ class Quantizer(Pass):
     )
 
 
-class Annotation(Pass):
+class Annotation(RuleSet):
     """The last resort for an operator in a graph to be quantized, after its own rules."""
 
     preconditions: tuple[Rule, ...] = (NotAnnotated(),)

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.marks import Mark
@@ -212,7 +212,7 @@ class ExpOfLargeNegative(Rule):
         if bool(((values < -90) & (values > -170)).any()):
             return Violation(message)
         near = source.value_range()[0] * _HEADROOM < LEAST_EXPONENT
-        return Violation(message, quiet=True) if near or call.own_passes else None
+        return Violation(message, quiet=True) if near else Violation.precaution(message)
 
     def rewrite(self, call: Call) -> Rewrite:
         return call.rewritten(_of_clamped, call.node.target)
@@ -222,5 +222,5 @@ def _of_clamped(target: Any, x: Tensor) -> Tensor:
     return target(x.clamp(min=LEAST_EXPONENT))
 
 
-class Ranges(Pass):
+class Ranges(RuleSet):
     preconditions: tuple[Rule, ...] = (SquaresOutOfRange(), ExpOfLargeNegative())

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition
 from fxmend.passes.forms.folding import fold, is_compact
@@ -70,7 +71,7 @@ class RankAboveFive(Rule):
     def _check_reshape(self, call: Call, message: str) -> Violation | None:
         """A reshape to a high rank goes once its readers are mended, and reshapes in a row fuse."""
         if rank_of(call.node) <= 5 and call.producer().op in RESHAPES:
-            return Violation(message, quiet=True) if call.may_tidy else None
+            return Violation.precaution(message, Feature.TIDYING)
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
@@ -93,7 +94,7 @@ def _pixel_unshuffle_like(call: Call) -> bool:
 def _is_recomposed(call: Call) -> bool:
     if not _pixel_unshuffle_like(call):
         return False
-    changed = call.may_tidy or call.target.quantized
+    changed = call.has(Feature.TIDYING) or call.target.quantized
     return _has_square_blocks(call) and permutation_of(call.node) == _UNSHUFFLE and not changed
 
 
@@ -184,7 +185,7 @@ class LeakyAfterRankFive(Rule):
         return None
 
 
-class Ranks(Pass):
+class Ranks(RuleSet):
     preconditions: tuple[Rule, ...] = (
         FalsePixelUnshuffle(),
         RankAboveFive(),

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.pieces import raised
@@ -144,5 +144,5 @@ def _by_rows(x: Tensor, gain: Tensor | None, eps: float | None) -> Tensor:
     return F.rms_norm(x.reshape(-1, x.shape[-1]), x.shape[-1:], gain, eps).reshape(x.shape)
 
 
-class Recomposed(Pass):
+class Recomposed(RuleSet):
     preconditions: tuple[Rule, ...] = (GatedRmsNorm(), TallRmsNorm())

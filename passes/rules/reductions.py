@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.folding import with_operands
@@ -261,7 +261,7 @@ def _pooled(x: Tensor, dim: int, keepdim: bool) -> Tensor:
     return pooled.reshape(x.amax(dim, keepdim).shape)
 
 
-class Reductions(Pass):
+class Reductions(RuleSet):
     preconditions: tuple[Rule, ...] = (
         PlaceInWholeTensor(),
         ExtremeWithIndices(),

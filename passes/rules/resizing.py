@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.interpolating import Filter, interpolated, kernels_fuse
@@ -149,7 +149,7 @@ class ResizeWithoutBuilder(ByTaps):
         )
 
 
-class Resizing(Pass):
+class Resizing(RuleSet):
     preconditions: tuple[Rule, ...] = (
         NearestPicksOthers(),
         FractionalScale(),

@@ -13,6 +13,7 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.col_im import col2im
 from fxmend.passes.forms.convolving import (
@@ -61,7 +62,7 @@ class WideOutputPadding(Rule):
         one_channel = call.weight.shape[:2] == (1, 1) and not call.precision.quantized
         if depthwise or (past_the_kernel and (call.groups > 1 or one_channel)):
             return Violation(f"{message} and groups={call.groups}")
-        return Violation(message, quiet=True) if past_the_kernel and call.may_tidy else None
+        return Violation.precaution(message, Feature.TIDYING) if past_the_kernel else None
 
     def rewrite(self, call: Call) -> Rewrite:
         return by_geometry(_padded_afterwards, call, spatial(call, "output_padding"))

@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, QNN_FLOAT, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.bounds import Bounds, is_integer, proven_bounds
 from fxmend.passes.graph.ops import Ops, aten, call_by_name, ops
@@ -149,14 +150,15 @@ class InfinityTest(Rule):
     ops: Ops = ops("isinf")
     effect: Effect = Effect.CRASH
     scope: Scope = QNN_FLOAT
+    handled_by: Feature | None = Feature.SUPPORT_CHECK
     help: str = "Pass a mask in place of infinities, or use `fxmend lower`."
     witness = Witness(lambda x: x.masked_fill(x.isinf(), 0.0), (3, 5))
 
     def check(self, call: Call) -> Violation | None:
-        return None if call.own_passes or call.is_constant else Violation("HTP has no isinf")
+        return None if call.is_constant else Violation("HTP has no isinf")
 
 
-class Truth(Pass):
+class Truth(RuleSet):
     preconditions: tuple[Rule, ...] = (
         ComparedTruth(),
         LogicOfNumbers(),

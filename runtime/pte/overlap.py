@@ -25,21 +25,23 @@ def with_equal_weights_once(buffer: bytes) -> bytes:
     constants = program.table(_CONSTANT_SEGMENT, "the constants")
     if not spans or constants.number(0, Uint32Flags) or spans[0][0]:
         return buffer
-    offsets, twins = constants.numbers(1, Uint64Flags), {}
+    offsets, duplicates = constants.numbers(1, Uint64Flags), {}
     for index in {named.number(1, Uint32Flags) for named in program.tables(_NAMED_DATA)}:
         at, size = spans[index]
         for offset in offsets if index and size >= _LEAST_BYTES else ():
             if offset + size <= spans[0][1] and buffer.startswith(
                 data[at : at + size], start + offset
             ):
-                twins[index] = offset
-    if not twins:
+                duplicates[index] = offset
+    if not duplicates:
         return buffer
     head, kept, removed, done = bytearray(buffer[:start]), [], 0, 0
     for index, (at, size) in sorted(enumerate(spans), key=lambda each: each[1]):
         if at:
-            struct.pack_into("<Q", head, segments[index].place(0), twins.get(index, at - removed))
-        if index in twins:
+            struct.pack_into(
+                "<Q", head, segments[index].place(0), duplicates.get(index, at - removed)
+            )
+        if index in duplicates:
             # Whole pages go, so that the later segments keep their alignment.
             kept.append(data[done:at])
             done, removed = at + size // _PAGE * _PAGE, removed + size // _PAGE * _PAGE

@@ -11,8 +11,9 @@ import fxmend
 from fxmend import InputError, Target
 from fxmend.diagnostics.names import order_by_name
 from fxmend.lowering.backends.backend import LoweringOptions
-from fxmend.lowering.backends.labels import Padding
+from fxmend.lowering.backends.labels import BucketPadding
 from fxmend.lowering.compiler.attempt import Attempt
+from fxmend.lowering.toolchain.resolve import resolve_toolchain
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
@@ -62,6 +63,7 @@ def by_stock(model, args, kwargs):
 
 
 def compiled(model, *given, **options):
+    options.setdefault("toolchain", resolve_toolchain(Target.parse("portable"), ()))
     with undisturbed():
         attempt = Attempt(Target.parse("portable"), LoweringOptions(**options))
         return attempt.lower(open_draft(capture(model.eval(), *given)), []).compiled.buffer
@@ -156,9 +158,16 @@ def test_the_file_states_a_padding():
     shapes = ({0: torch.export.Dim("n", max=8)},)
     dynamic = open_draft(capture(nn.Linear(4, 3), LEFT, None, shapes))
     fakes = values_of((dynamic.inputs, dynamic.output.args[0]))
-    padding = {"forward": Padding.of(*fakes, {0: -torch.inf})}
+    padding = {"forward": BucketPadding.of(*fakes, {0: -torch.inf})}
     file = read_pte(compiled(nn.Linear(4, 3), LEFT, padding=padding))
     (given,), (result,) = file.methods[0].inputs, file.methods[0].outputs
     assert (given.padding, given.padded_axes) == (-torch.inf, (0,))
     assert (result.padding, result.padded_axes) == (None, (0,))
     assert "float32[2, 4], padded with -inf along axis 0, named input" in render(file)
+
+
+@pytest.mark.parametrize("call", [fxmend.diagnose, fxmend.repair, fxmend.lower])
+def test_an_unknown_keyword_is_the_callers_mistake(call):
+    with pytest.raises(fxmend.InputError, match=r"calibraton.*calibration") as error:
+        call(torch.nn.ReLU(), torch.ones(2), "xnnpack", calibraton=[])
+    assert "a bug in fxmend" not in str(error.value)

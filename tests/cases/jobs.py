@@ -1,8 +1,12 @@
 """Jobs that do to a worker what the world outside might."""
 
 import os
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
+
+from fxmend.lowering.toolchain.compat.probes import PATCHES, failed_probes
 
 
 @dataclass
@@ -41,3 +45,22 @@ class Spin:
         self.file.with_suffix(".new").rename(self.file)
         while True:
             pass
+
+
+class ProbeWithChanges:
+    """Probes once for each name that a patch relies on, with that name gone or changed."""
+
+    stage = "lower"
+
+    def run(self):
+        outcomes = []
+        for feature, patch in PATCHES.items():
+            for name, *parameters in map(str.split, patch.relies_on):
+                owner, _, last = name.replace(":", ":.").rpartition(".")
+                owner = pkgutil.resolve_name(owner.replace(":.", ":"))
+                with mock.patch.object(owner, last, lambda other: None):
+                    if not parameters:
+                        delattr(owner, last)
+                    outcomes.append((feature, failed_probes.__wrapped__()))
+                    setattr(owner, last, None)
+        return outcomes

@@ -8,7 +8,7 @@ from torch import nn
 import fxmend
 from fxmend import Target
 from fxmend.lowering.compiler.stock import lower_with_stock
-from fxmend.lowering.programs.lowered import run_program
+from fxmend.lowering.lowered import run_program
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed

@@ -45,7 +45,7 @@ def convolutions():
 def by_stock(model, x, target, dumps=False):
     """Unchecked, as an export script makes it."""
     with undisturbed():
-        attempt = Attempt(Target.parse(target), LoweringOptions(stock=True, dumps_tensors=dumps))
+        attempt = Attempt(Target.parse(target), LoweringOptions(dumps_tensors=dumps))
         draft = open_draft(capture(model, (x,)))
         draft = attempt.quantize(draft) if attempt.target.quantized else draft
         return attempt.lower(draft, []).compiled.buffer
@@ -81,24 +81,26 @@ def test_other_weights_are_found_in_the_program_itself(build, path, target):
         assert last.db < 30 and last.own_db > 50
 
 
-def test_a_miscompiled_operator_is_found_in_a_twin():
+def test_a_miscompiled_operator_is_found_in_a_debug_build():
     model, x = blocks()
     model[6].alpha = 4
     report = fxmend.verify(model, by_stock(model, x, FP16), [(x,)], layers=True)
     first = report.first_departure
     assert (first.op, first.source.module) == ("add", "6") and "alpha=" in first.source.text
-    assert "a twin" in report.notes[-1] and f"first that departs is {first.node}" in str(report)
+    assert "a debug build" in report.notes[-1] and f"first that departs is {first.node}" in str(
+        report
+    )
 
 
 @pytest.mark.vulkan
-def test_on_vulkan_a_twin_gives_every_tensor():
+def test_on_vulkan_a_debug_build_gives_every_tensor():
     model, x = convolutions()
     model[6][0] = nn.Conv2d(4, 4, 3, padding=1, groups=2)
     report = fxmend.verify(model, by_stock(model, x, "vulkan"), [(x,)], layers=True)
     assert [layer.source.module for layer in report.layers if layer.departs] == ["6.0"]
 
 
-def test_no_layer_is_blamed_where_no_twin_is_as_wrong():
+def test_no_layer_is_blamed_where_no_debug_build_is_as_wrong():
     model, x = nn.Sequential(Block(), Block()), blocks()[1]
     buffer = by_stock(with_other_weights(model, "1.down"), x, FP16)
     report = fxmend.verify(model, buffer, [(x,)], layers=True)

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import fxmend
 from fxmend.cli import app
-from fxmend.lowering.doctor.checks import ReadQnnVersion
 from fxmend.lowering.worker.client import submit
+from fxmend.troubleshooting.doctor.checks import ReadQnnVersion
 from support import FP16, W8, Specs, module
 
 X = torch.linspace(-1, 1, 16).view(2, 8)

@@ -146,7 +146,7 @@ def test_qnn_shares_weights_on_request_and_says_what_was_executed():
     )
     apart, shared = (fxmend.lower(*arguments, FP16, share_weights=on) for on in (False, True))
     assert len(shared.buffer) < 0.7 * len(apart.buffer) and "share_weights" in str(apart.report)
-    assert shared.report.ok and "twin" in shared.report.verification.how
+    assert shared.report.ok and "without shared weights" in shared.report.verification.how
     x = arguments[1]["four"]
     assert db(run(model, (x,)), shared.run_method("four", x)) > 50
 

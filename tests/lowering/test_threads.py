@@ -1,5 +1,6 @@
 """Threads may share a program and a session."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -47,3 +48,19 @@ def test_closing_ends_the_calls_of_other_threads_cleanly(lowered):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(until_closed, range(3)))
     assert torch.equal(lowered.run(x)[0], x * 2)
+
+
+def test_diagnose_neither_rewinds_nor_advances_the_random_numbers():
+    drawn = []
+
+    def forward(x):
+        other = threading.Thread(target=lambda: drawn.append(torch.rand(4)))
+        other.start()
+        other.join()
+        return x + torch.rand_like(x)
+
+    torch.manual_seed(1)
+    fxmend.diagnose(module(forward), torch.ones(4), "xnnpack")
+    drawn.append(torch.rand(4))
+    torch.manual_seed(1)
+    assert len(drawn) > 1 and all(torch.equal(each, torch.rand(4)) for each in drawn)

@@ -10,7 +10,7 @@ import fxmend
 from cases import runs
 from cases.founding import vulkan_add
 from fxmend import Target
-from fxmend.lowering.doctor.examine import examine
+from fxmend.troubleshooting.doctor.examine import examine
 from support import db, in_order, module, run
 
 pytestmark = pytest.mark.vulkan

@@ -126,12 +126,15 @@ def leftovers(folder):
     return list((folder / "tmp").glob("fxmend-*"))
 
 
-@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_the_end_of_a_script_leaves_no_process_and_no_file(sign, tmp_path):
     source = """
         from pathlib import Path
         from cases.jobs import Spin
         from fxmend.lowering.worker.client import submit
+        from fxmend.lowering.worker.shelf import Shelf
+        import torch
+        (shelf := Shelf()).put(torch.ones(9))
         submit(Spin(Path("pid").absolute()), 600)
     """
     with script(source, tmp_path, from_stdin=False) as process:
@@ -144,6 +147,25 @@ def test_the_end_of_a_script_leaves_no_process_and_no_file(sign, tmp_path):
         assert process.returncode != 0
         assert errors.splitlines()[-1:] == (["KeyboardInterrupt"] if sign == signal.SIGINT else [])
     wait_until(lambda: is_gone(worker) and is_gone(server))
+    assert leftovers(tmp_path) == []
+
+
+def test_a_later_run_clears_what_a_killed_one_left_and_spares_a_running_one(tmp_path):
+    source = """
+        import sys, time
+        from fxmend.lowering.worker.scratch import scratch
+        print(scratch(), flush=True)
+        time.sleep(600)
+    """
+    with script(source, tmp_path, from_stdin=False) as killed:
+        folder = Path(killed.stdout.readline().strip())
+        command = [sys.executable, "-c", textwrap.dedent(source).replace("600", "0")]
+        environment = os.environ | {"TMPDIR": str(folder.parent)}
+        subprocess.run(command, env=environment, check=True)
+        assert leftovers(tmp_path) == [folder]
+        killed.kill()
+        killed.wait()
+        subprocess.run(command, env=environment, check=True)
     assert leftovers(tmp_path) == []
 
 

@@ -78,7 +78,7 @@ def put_pair_after(node, encoding):
 def test_folding_and_putting_back_changes_no_bit(graph_module):
     x, graph = torch.randn(3, 4) * 3, graph_module.graph
     before = graph_module(x)
-    plan, _ = FoldQDQ().planned(graph, lambda node: node.op == "get_attr")
+    plan, _ = FoldQDQ().planned(graph, lambda node: node.op == "get_attr", fxmend.Target.parse(W8))
     nodes = apply_fold(
         graph, plan, lambda tensor, _: graph.call_function(aten.clone.default, (tensor,))
     )

@@ -1,5 +1,6 @@
 """A pass checks its preconditions first, and the report says what it did with each node."""
 
+import dataclasses
 import json
 
 import pytest
@@ -9,7 +10,8 @@ from torch import nn
 
 import fxmend
 from fxmend import Effect, Pass, Rule, Scope, Violation
-from fxmend.passes import DecomposeColIm
+from fxmend.layout import LayoutTransform
+from fxmend.passes import DecomposeColIm, FoldQDQ
 from support import FP16, W8, module, operators, quantized_by_stock
 
 aten = torch.ops.aten
@@ -125,3 +127,116 @@ class NeedsCodes(AnyConvolution):
 def test_the_check_after_quantizing_keeps_what_it_could_not_check(two_convolutions):
     report = fxmend.lower(*two_convolutions, "xnnpack:int8", rules=[NeedsCodes()]).report
     assert [each.code for each in report.unchecked] == ["OWN002"]
+
+
+class RaisesLater(Rule):
+    """It has no fix, and its check raises once another rule has rewritten the operand."""
+
+    code: str = "OWN003"
+    ops: frozenset = frozenset({aten.tanh})
+    effect: Effect = Effect.CRASH
+
+    def check(self, call):
+        return {"relu": Violation("a tanh of a relu")}[call.producers[0].name]
+
+
+class NoRelu(Rule):
+    code: str = "OWN004"
+    ops: frozenset = frozenset({aten.relu})
+    effect: Effect = Effect.CRASH
+
+    def check(self, call):
+        return Violation("a relu")
+
+    @staticmethod
+    def fix(x):
+        return x.clamp(min=0)
+
+
+def test_a_finding_stands_where_its_check_raises_on_a_later_walk():
+    model, rules = module(lambda x: x.relu().tanh()), [RaisesLater(), NoRelu()]
+    report = fxmend.repair(model, torch.randn(3), FP16, rules=rules, select=["OWN"]).report
+    assert {f.code: f.stands for f in report.findings} == {"OWN003": True, "OWN004": False}
+    assert not report.ok
+
+
+class ForgetsToWork(DecomposeColIm):
+    def transform(self, call):
+        return None
+
+
+def test_a_pass_that_breaks_its_postcondition_is_reported(windows):
+    report = ForgetsToWork()(torch.export.export(*windows)).report
+    (broken,) = (finding for finding in report.findings if finding.code == "PAS002")
+    assert broken.nodes == ("im2col",) and "is left in the graph" in broken.message
+    assert not report.ok
+
+
+class DropsPermutes(LayoutTransform):
+    def work(self, edge, unfit):
+        changed = super().work(edge, unfit)
+        edge.plan = dataclasses.replace(edge.plan, permutes=())
+        return changed
+
+
+class DropsEncodings(FoldQDQ):
+    def work(self, edge, unfit):
+        changed = super().work(edge, unfit)
+        edge.plan = dataclasses.replace(edge.plan, encodings={})
+        return changed
+
+
+@pytest.mark.parametrize("planner", [DropsPermutes(), DropsEncodings()])
+def test_a_plan_that_breaks_its_postcondition_is_refused(two_convolutions, planner):
+    with pytest.raises(fxmend.FxmendError, match="breaks its postcondition"):
+        planner.plan(quantized_by_stock(*two_convolutions, W8))
+
+
+class NoTanhInChannelsLast(Rule):
+    code: str = "OWN005"
+    ops: frozenset = frozenset({aten.tanh})
+    effect: Effect = Effect.CRASH
+
+    def check(self, call):
+        return Violation("a tanh")
+
+
+def test_the_users_own_layout_transform_is_the_one_that_runs(two_convolutions):
+    own = LayoutTransform(own_preconditions=(NoTanhInChannelsLast(),))
+    usual, changed = (
+        fxmend.lower(*two_convolutions, FP16, select=[], passes=passes).report
+        for passes in ([], [own])
+    )
+    assert [each.name for each in usual.passes] == ["FoldQDQ", "LayoutTransform"]
+    assert "tanh" in record(usual, "LayoutTransform").transformed
+    done = record(changed, "LayoutTransform")
+    assert [unfit.code for unfit in done.fallbacks] == ["OWN005"] and "tanh" not in done.transformed
+    assert changed.ok and changed.verified
+
+
+def test_each_fallback_in_a_record_has_its_finding(windows):
+    report = fxmend.lower(*windows, W8).report
+    fallbacks = {u.code for each in report.passes if each.stage == "aten" for u in each.fallbacks}
+    assert fallbacks and fallbacks <= {finding.code for finding in report.findings}
+
+
+class Untraceable(NoRelu):
+    @staticmethod
+    def fix(x):
+        raise KeyError("a bug in the fix")
+
+
+class Specializes(NoRelu):
+    @staticmethod
+    def fix(x):
+        return torch.stack([x[row].clamp(min=0) for row in range(len(x))])
+
+
+@pytest.mark.parametrize(
+    ("rule", "why"), [(Untraceable(), "a bug in the fix"), (Specializes(), "dynamic dimension")]
+)
+def test_a_dynamic_dimension_is_blamed_only_for_its_own_errors(rule, why):
+    shapes, x = (({0: torch.export.Dim("n", max=9)},),), torch.randn(3, 2)
+    options = {"dynamic_shapes": shapes, "rules": [rule], "select": ["OWN"]}
+    (finding,) = fxmend.repair(module(torch.relu), x, "xnnpack", **options).report.findings
+    assert why in finding.help

@@ -3,7 +3,6 @@
 from typing import Any
 
 from fxmend.diagnostics import Target
-from fxmend.diagnostics.target import installed_executorch
 from fxmend.lowering.backends.backend import Backend, LoweringOptions
 from fxmend.lowering.backends.qnn.caches import with_caches_inside
 from fxmend.lowering.backends.qnn.specs import CheckSpecs
@@ -38,13 +37,6 @@ class Qnn(Backend):
         super().require_toolchain()
         find.require_qnn_libraries()
 
-    def notes(self) -> list[str]:
-        note = (
-            f"fxmend's own passes were tested in ExecuTorch {find.TESTED_EXECUTORCH}, so with"
-            f" {installed_executorch()} the repaired model went through the stock passes."
-        )
-        return [] if find.is_tested_executorch() else [note]
-
     def misfits(self, specs: list[Any], target: Target) -> list[tuple[str, str]]:
         return submit(CheckSpecs(specs, target), _SPEC_SECONDS)
 
@@ -55,7 +47,7 @@ class Qnn(Backend):
             Mark.FLOAT.set(node, Mark.FLOAT.of(node) or "it was not quantized")
 
     def with_state_inside(self, draft: Draft) -> tuple[Draft, tuple[str, ...]]:
-        return with_caches_inside(draft) if find.is_tested_executorch() else (draft, ())
+        return with_caches_inside(draft)
 
     def widens(self, target: Target) -> bool:
         return True
@@ -64,9 +56,11 @@ class Qnn(Backend):
         return draft  # its pipeline tags them
 
     def last_passes(self, options: LoweringOptions) -> list[Any]:
-        from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo
+        if not options.ends:
+            return []
+        from fxmend.lowering.toolchain.compat.qnn.passes import BuildQuantIo
 
-        return [BuildQuantIo()] if options.ends else []
+        return [BuildQuantIo()]
 
     def quantizer(self, *arguments: Any) -> Any:
         from fxmend.lowering.backends.qnn.quantizer import quantizer

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from typing import Any
-from unittest import mock
 
-from executorch.backends.qualcomm import _passes
 from executorch.backends.qualcomm.quantizer.observers.concat_observer import ConcatObserver
 from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch.fx import GraphModule, Node
-from torch.fx.passes.infra.pass_base import PassResult
 
 import fxmend.lowering.backends.qnn.pipeline  # noqa: F401  (sets QNN up)
 from fxmend.diagnostics import Target
@@ -27,15 +23,6 @@ _LARGE_TABLE, _LARGE_TIED_TABLE = 2**23, 2**20
 class _Quantizer(QnnQuantizer):
     block: int | None = None
     has_headroom = False
-
-    def transform_for_annotation(self, model: Any) -> Any:
-        # RecomposeHadamard adds a custom operator, which the caller could neither load nor run.
-        # Any positive 1x1 weight is a Hadamard matrix to it.
-        recompose = getattr(_passes, "RecomposeHadamard", None)
-        with contextlib.ExitStack() as stack:
-            if recompose:
-                stack.enter_context(mock.patch.object(recompose, "call", _unchanged))
-            return super().transform_for_annotation(model)
 
     def annotate(self, model: GraphModule) -> Any:
         if block := self.block:
@@ -115,7 +102,3 @@ def _takes_blocks(node: Node, block: int) -> bool:
     weight = node.all_input_nodes[1]
     features = weight.meta["val"].shape[-1]
     return weight.op == "get_attr" and features > block and features % block == 0
-
-
-def _unchanged(_pass: Any, module: Any) -> PassResult:
-    return PassResult(module, False)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
+from fxmend.lowering.toolchain.compat.edge import edge_ops
 from fxmend.partition.xnnpack import normalized
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import constants
@@ -38,11 +39,9 @@ def join_partitions(draft: Draft) -> None:
 
 def with_inferred_sizes(module: GraphModule) -> PassResult:
     """On the Edge graph, write each view and unsqueeze as a view with -1 for its dynamic size."""
-    from executorch.exir.dialects._ops import ops
-
-    view = ops.edge.aten.view_copy.default
+    view = edge_ops().aten.view_copy.default
     for node in module.graph.nodes:
-        if node.target in (view, ops.edge.aten.unsqueeze_copy.default) and not Mark.CPU.of(node):
+        if node.target in (view, edge_ops().aten.unsqueeze_copy.default) and not Mark.CPU.of(node):
             value = node.meta["val"]
             sizes = [size if isinstance(size, int) else -1 for size in value.shape]
             if sizes.count(-1) == 1 and 0 not in sizes and value.dtype is torch.float32:

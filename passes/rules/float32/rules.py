@@ -12,8 +12,9 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import data_operands
@@ -90,10 +91,11 @@ class KeptInFloat32(Rule):
 
     code: str = "RNG003"
     effect: Effect = Effect.WRONG_RESULT
+    needs: Feature | None = Feature.PARTITIONER
     remedy: str = "keeps it in float32"
 
     def check(self, call: Call) -> Violation | None:
-        marks = _marks_for_float32(call) if call.own_passes else []
+        marks = _marks_for_float32(call)
         if all(mark.of(call.node) for mark in marks):
             return None
         why = call.analysis(float32_nodes).get(call.node)
@@ -199,5 +201,5 @@ class LostNan(Rule):
         return None
 
 
-class Float32(Pass):
+class Float32(RuleSet):
     preconditions: tuple[Rule, ...] = (KeptInFloat32(), WideState(), LostNan())

@@ -1,11 +1,11 @@
 """What Vulkan's partitioner accepts and its runtime cannot do. Nearly all lowers without a word."""
 
-from fxmend.passes.checking.pipeline import Pass
+from fxmend.passes.checking.pipeline import RuleSet
 from fxmend.passes.checking.rule import Rule
 from fxmend.passes.rules.vulkan import elements, newer, weights, windows
 
 
-class Vulkan(Pass):
+class Vulkan(RuleSet):
     preconditions: tuple[Rule, ...] = (
         weights.UnstoredWeight(),
         weights.NormArguments(),

@@ -12,6 +12,7 @@ from torch.fx import Node
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import VULKAN, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.low_rank import lowered_rank
@@ -111,11 +112,11 @@ class NegativePlaces(Rule):
             return Violation(f"gather has dim={call.dim}") if call.dim < 0 else None
         if lone_index(call) is None or len(call.indices) > 1:
             return None
+        message, index = "an index is negative", call["indices"][0]
+        if _is_negative(call, index):
+            return Violation(message)
         # A later index may be negative where no sample's is.
-        is_seen = _is_negative(call, call["indices"][0])
-        if is_seen or (call.own_passes and not call.at(call["indices"][0]).is_constant):
-            return Violation("an index is negative", quiet=not is_seen)
-        return None
+        return None if call.at(index).is_constant else Violation.precaution(message)
 
     def rewrite(self, call: Call) -> Rewrite:
         if call.op is aten.gather:
@@ -159,7 +160,7 @@ class Quotient(Rule):
             return None
         is_seen = any(_is_negative(call, operand) for operand in call.node.args[:2])
         message = f"{call.name} has a negative operand"
-        return Violation(message, quiet=not is_seen) if is_seen or call.own_passes else None
+        return Violation(message) if is_seen else Violation.precaution(message)
 
     def rewrite(self, call: Call) -> Rewrite:
         mode = call.get("rounding_mode") if call.op is aten.div else "floor"
@@ -191,11 +192,12 @@ class NegativeBase(Rule):
     ops: Ops = ops("pow")
     effect: Effect = Effect.WRONG_RESULT
     scope: Scope = VULKAN
+    handled_by: Feature | None = Feature.PARTITIONER
     help: str = "Give the exponent as a number, or use `fxmend lower`, which runs it on the CPU."
     witness = Witness(torch.pow, (3, 5), lambda: torch.randint(3, (3, 5)).float())
 
     def check(self, call: Call) -> Violation | None:
-        if call.node.target is not aten.pow.Tensor_Tensor or call.own_passes:
+        if call.node.target is not aten.pow.Tensor_Tensor:
             return None
         return Violation("pow has a negative base") if _is_negative(call, call["input"]) else None
 
@@ -274,11 +276,8 @@ class InfinitePadding(Rule):
                 if _sums_padding(user, each.node):
                     is_spared = any(p.op in _LEAVE_NO_ZERO for p in call.producers)
                     message = f"{user.name} sums over the padding that {call.name} made infinite"
-                    return (
-                        Violation(message, quiet=is_spared)
-                        if call.may_tidy or not is_spared
-                        else None
-                    )
+                    needs = Feature.TIDYING if is_spared else None
+                    return Violation(message, quiet=is_spared, needs=needs)
                 is_plain = is_elementwise(user.node) and user.op is not aten.div
                 # A broadcast reads the first value of a texel alone.
                 is_kept = (

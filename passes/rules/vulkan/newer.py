@@ -15,6 +15,7 @@ from torch import Tensor
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.folding import with_operands
@@ -126,13 +127,14 @@ class GridSampleMode(_Newer):
 
     code: str = "VLK023"
     ops: Ops = ops("grid_sampler grid_sampler_2d")
+    handled_by: Feature | None = Feature.PARTITIONER
     help: str = "Use those arguments, or `fxmend lower`, which runs it on the CPU."
     witness = Witness(
         lambda x, grid: F.grid_sample(x, grid, align_corners=False), (1, 3, 4, 5), (1, 3, 3, 2)
     )
 
     def check(self, call: Call) -> Violation | None:
-        if call.own_passes or not is_unfit_grid_sample(call.arguments):
+        if not is_unfit_grid_sample(call.arguments):
             return None
         return Violation("grid_sample pads with zeros, or does not align its corners")
 

@@ -17,7 +17,7 @@ from cases.founding import stereo_upsampler_dilated
 from fxmend import FxmendError, InputError, ToolchainError
 from fxmend.cli import app
 from fxmend.lowering.devices.choice import runner_on
-from fxmend.lowering.programs.lowered import run_calls
+from fxmend.lowering.lowered import run_calls
 from support import FP16, build, db, module, run
 
 RUNNERS = {"xnnpack": "executor_runner", FP16: "qnn_executor_runner"}

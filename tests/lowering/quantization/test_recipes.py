@@ -85,7 +85,7 @@ def test_cures_and_options_are_replayed():
     x, steps = torch.randn(1, 2, 8, 8), []
     first = fxmend.lower(model, x, FP16, select=[], keep_on_cpu="stem")
     (cure,) = first.recipe["methods"]["forward"]["cures"]
-    again = fxmend.lower(model, x, FP16, select=[], recipe=first.recipe, progress=steps.append)
+    again = fxmend.lower(model, x, FP16, recipe=first.recipe, progress=steps.append)
     assert cure["node"] == "im2col" and not any("probe" in step for step in steps)
     assert again.report.ok and again.report.placement == first.report.placement
     bare = first.recipe
@@ -93,6 +93,16 @@ def test_cures_and_options_are_replayed():
     with pytest.raises(fxmend.FxmendError) as refusal:
         fxmend.lower(model, x, FP16, select=[], recipe=bare)
     assert "replayed with no search" in str(refusal.value.report)
+
+
+def test_ranges_from_before_more_training_are_calibrated_again():
+    model, samples = detector()
+    recipe = fxmend.lower(model, samples[0], W8, calibration=samples).recipe
+    model.cls.weight.data *= 8
+    again = fxmend.lower(model, samples[0], W8, calibration=samples, recipe=recipe)
+    assert again.report.ok and any("calibrated again" in note for note in again.report.notes)
+    blind = fxmend.lower(model, samples[0], W8, recipe=recipe).report
+    assert not blind.ok and any("may be stale" in note for note in blind.notes)
 
 
 def edited(**fields):

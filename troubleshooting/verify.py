@@ -9,7 +9,6 @@ from dataclasses import replace
 from fxmend.diagnostics import Effect, Finding, InputError, Report, Status, Target
 from fxmend.diagnostics.report import Assumption, Layer, Placement, Verification, joined
 from fxmend.lowering.compiler.attempt import Attempt
-from fxmend.lowering.layers.trace import Tracer
 from fxmend.lowering.methods.buckets import Buckets, BucketSession, peers_of
 from fxmend.lowering.methods.matching import inputs_of, matched
 from fxmend.lowering.methods.state import State
@@ -31,9 +30,10 @@ from fxmend.runtime.by_name import to_program_order
 from fxmend.runtime.codes import to_codes
 from fxmend.runtime.pte.contents import Method, ProgramFile
 from fxmend.runtime.session import Session, check_fit
+from fxmend.troubleshooting.layers.trace import Tracer
 
 _WAY_OUT = (
-    "`fxmend lower` makes a program that is checked, and mended where it fails. If this one is"
+    "`fxmend lower` makes a program that is checked, and fixed where it fails. If this one is"
     " quantized, give its target, whose limits then hold."
 )
 _ASK_WHERE = " With layers=True or --layers, the report names the layer that departs."

@@ -17,7 +17,6 @@ from fxmend.lowering.compiler.stock import lower_with_stock
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.cut import Cutter, is_unit
 from fxmend.lowering.recovery.locate import near_suspect, shrink
-from fxmend.lowering.recovery.script import Expression, made_up, script_of, spelt_out
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.engine import Engine
@@ -29,6 +28,7 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, op_name
 from fxmend.passes.graph.qdq import operand_of
 from fxmend.passes.graph.source import source_of
+from fxmend.troubleshooting.script import Expression, made_up, script_of, spelt_out
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from typing import Any
 import flatbuffers
 from flatbuffers.number_types import Float32Flags, Int16Flags, Int32Flags, Uint8Flags, Uint32Flags
 
+from fxmend.lowering.toolchain.compat.edge import pte_serializer
 from fxmend.runtime.pte.checked_table import Allowance, CheckedTable
 
 # Magic, the header's length, and the start and size of the graph and of the constants.
@@ -39,9 +40,8 @@ class _Inner:
 
 def with_open_delegates(buffer: bytes, method: str) -> tuple[bytes, Encodings]:
     from executorch.exir import schema
-    from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 
-    file, encodings = deserialize_pte_binary(buffer), {}
+    file, encodings = pte_serializer().deserialize_pte_binary(buffer), {}
     plan = next(each for each in file.program.execution_plan if each.name == method)
     blobs, opened = file.program.backend_delegate_data, {}
     for place, instruction in enumerate(plan.chains[0].instructions):
@@ -57,7 +57,9 @@ def with_open_delegates(buffer: bytes, method: str) -> tuple[bytes, Encodings]:
                         encodings[place, len(call.args)] = tensor.encoding
                     call.args.append(len(plan.values))
                     plan.values.append(_planned(tensor, plan.non_const_buffer_sizes))
-    return bytes(serialize_pte_binary(file, extract_delegate_segments=True)), encodings
+    return bytes(
+        pte_serializer().serialize_pte_binary(file, extract_delegate_segments=True)
+    ), encodings
 
 
 def _planned(tensor: _Inner, arenas: list[int]) -> Any:

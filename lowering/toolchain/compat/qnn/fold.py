@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from executorch.backends.qualcomm import _passes as stock
@@ -19,8 +20,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from fxmend.diagnostics.report import PassRecord
-from fxmend.lowering.backends.pinning import twin_of
-from fxmend.passes import FoldQDQ
+from fxmend.lowering.toolchain.compat.partitioners import lookalike_of
 from fxmend.passes.fold_qdq.plan import FoldPlan, apply_fold
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.qdq import Encoding, is_blockwise, is_dq, is_qdq, operand_of
@@ -35,6 +35,7 @@ class FoldAdapter(ExportPass):
     The first run keeps the weights' dequantize nodes, which an operator on the CPU needs.
     """
 
+    plan: Callable[..., tuple[FoldPlan, PassRecord]]
     records: list[PassRecord]
 
     def __init__(self, edge_program: ExportedProgram, force_fold: bool = False) -> None:
@@ -43,8 +44,9 @@ class FoldAdapter(ExportPass):
 
     def call(self, module: GraphModule) -> Any:
         graph = module.graph
-        plan, record = FoldQDQ().planned(graph, lambda node: is_parameter(node, self.program))
-        self.records.append(record)
+        plan, record = self.plan(graph, lambda node: is_parameter(node, self.program))
+        if not self.force_fold:
+            self.records.append(record)
         self._write_encodings(plan, {node.name: node for node in graph.nodes})
         nodes = apply_fold(graph, plan, self._requantization)
         for weight in (nodes[name] for name in plan.weights):
@@ -119,9 +121,9 @@ def _make_explicit(node: Node) -> None:
         names = ("scale", "zero_point", "quant_min", "quant_max", "dtype")
         node.args = (node.args[0], *(encoding[name] for name in names))
     else:
-        # Builders look through a dequantize node, but not through its twin.
+        # Builders look through a dequantize node, but not through a lookalike.
         dequantize = family.dequantize_per_tensor.default
-        node.target = twin_of(dequantize, dequantize.__name__)
+        node.target = lookalike_of(dequantize, dequantize.__name__)
     node.kwargs = {}
 
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import ClassVar
-from unittest import mock
 
 from fxmend.diagnostics import Target
 from fxmend.lowering.backends.backend import backend_of
+from fxmend.lowering.toolchain.compat.edge import run_flatc
 from fxmend.lowering.worker.failure import Stage
 
 
@@ -37,16 +37,10 @@ class LoadRuntime(Step):
 
 class CompileSchema(Step):
     def run(self) -> str:
-        from executorch.exir._serialize._flatbuffer import _run_flatc
-
-        # Releases differ in where they look, so watch what this one would start.
-        with mock.patch.object(subprocess, "run") as start:
-            _run_flatc([])
-        flatc = str(start.call_args.args[0][0])
         package, _, name = str(backend_of(self.target).schema).rpartition("/")
         schema = files(f"executorch.{package.replace('/', '.')}") / name
         with tempfile.TemporaryDirectory() as folder:
-            _run_flatc(["--binary", "--schema", "-o", folder, str(schema)])
+            flatc = run_flatc(["--binary", "--schema", "-o", folder, str(schema)])
         version = subprocess.run([flatc, "--version"], capture_output=True, text=True).stdout
         return f"{shutil.which(flatc)} ({version.strip()}) compiles the delegate's schema."
 

@@ -88,14 +88,14 @@ class Lowered:
 
         return retried(once)
 
-    @only_own_errors()
+    @only_own_errors
     def session(self) -> LoadedProgram:
         """The program, loaded once, so that its state lasts from call to call."""
         with _explained("The program cannot be loaded"):
             return LoadedProgram(self._open(_RUN_SECONDS), self._drafts)
 
     @functools.cached_property
-    @only_own_errors()
+    @only_own_errors
     def edge_programs(self) -> dict[str, ExportedProgram]:
         """Each method in the Edge dialect, delegates in place. The first use lowers them again."""
         from executorch import exir
@@ -129,7 +129,7 @@ class LoadedProgram:
 
     __call__ = run
 
-    @only_own_errors()
+    @only_own_errors
     def run_method(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if method not in self._drafts:
             raise InputError(f"No method {method!r}. There are: {', '.join(self._drafts)}.")
@@ -145,7 +145,7 @@ class LoadedProgram:
             tensor.detach().copy_(outputs.pop(0))
         return tree_unflatten(outputs, program.call_spec.out_spec)
 
-    @only_own_errors()
+    @only_own_errors
     def reset(self) -> None:
         """Give all state its first value again."""
         with self._in_use():
@@ -187,7 +187,7 @@ def run_program(buffer: bytes, inputs: Sequence[Any], method: str = "forward") -
     return run_calls(buffer, [(method, inputs)])[0]
 
 
-@only_own_errors()
+@only_own_errors
 def run_calls(
     buffer: bytes, calls: Calls, device: Executor | None = None, seconds: float | None = None
 ) -> list[list[Any]]:

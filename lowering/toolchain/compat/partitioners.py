@@ -1,4 +1,4 @@
-"""Make any partitioner leave pinned nodes on the CPU."""
+"""Make any partitioner leave pinned nodes and state on the CPU."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ def disguise_pinned(graph: Graph, but: Collection[Any] = ()) -> None:
         # The Edge dialect leaves this one as it is.
         is_operator = is_edge or node.target is aten.scalar_tensor.default
         if is_operator and Mark.CPU.of(node) and _REAL_TARGET not in vars(node.target):
-            node.target = twin_of(node.target, f"{node.target.__name__}_pinned")
+            node.target = lookalike_of(node.target, f"{node.target.__name__}_pinned")
 
 
-def twin_of(target: Any, name: str) -> Any:
-    """An Edge operator that computes the same as `target`, and is not equal to it."""
-    twin = object.__new__(type(target))
-    twin.__dict__.update(target.__dict__, **{_REAL_TARGET: target})
-    twin.__name__ = name
-    return twin
+def lookalike_of(target: Any, name: str) -> Any:
+    """Make an Edge operator that computes the same as `target`, and is not equal to it."""
+    lookalike = object.__new__(type(target))
+    lookalike.__dict__.update(target.__dict__, **{_REAL_TARGET: target})
+    lookalike.__name__ = name
+    return lookalike
 
 
 def unmask(graph: Graph) -> None:
@@ -42,7 +42,7 @@ def unmask(graph: Graph) -> None:
 
 
 def honouring_pins(partitioner: Any) -> Any:
-    """`partitioner`, changed in place."""
+    """Change the partitioner in place, so that it delegates no node that has `Mark.CPU`."""
     partition, ops_to_not_decompose = partitioner.partition, partitioner.ops_to_not_decompose
 
     def partition_around_pins(program: ExportedProgram) -> Any:
@@ -60,4 +60,26 @@ def honouring_pins(partitioner: Any) -> Any:
 
     partitioner.partition = partition_around_pins
     partitioner.ops_to_not_decompose = keep_whole_unless_pinned
+    return partitioner
+
+
+def with_state_outside(partitioner: Any, but: Collection[str] = ()) -> Any:
+    """Change the partitioner in place, so that it delegates no written buffer `but` the named ones.
+
+    Inside a delegate a buffer is not always written back, and methods cannot share it.
+    """
+    partition = partitioner.partition
+
+    def partition_and_place_state(program: ExportedProgram) -> Any:
+        result, signature = partition(program), program.graph_signature
+        nodes = {node.name: node for node in program.graph.nodes}
+        buffers = {target: nodes[name] for name, target in signature.inputs_to_buffers.items()}
+        for name, target in signature.buffers_to_mutate.items():
+            buffers[target].meta.pop("delegation_tag", None)
+            tags = {n.meta.get("delegation_tag") for n in (nodes[name], *buffers[target].users)}
+            if target in but and len(tags) == 1 and None not in tags:
+                buffers[target].meta["delegation_tag"] = tags.pop()
+        return result
+
+    partitioner.partition = partition_and_place_state
     return partitioner

@@ -1,4 +1,4 @@
-"""Get at the tensors inside a program, or inside a twin where a delegate hides them."""
+"""Get at the tensors inside a program, or inside a debug build where a delegate hides them."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from torch.fx import Node
 from fxmend.diagnostics.report import Layer
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.compiler.attempt import Attempt
-from fxmend.lowering.layers.alignment import aligned, values_of_call
-from fxmend.lowering.layers.dump import Dump, Inside
 from fxmend.lowering.scenarios.samples import Samples
 from fxmend.lowering.stages.repair import repaired
+from fxmend.lowering.toolchain.resolve import resolve_toolchain
 from fxmend.lowering.worker.client import submit
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.pipeline import Pipeline
+from fxmend.passes.checking.toolchain import STOCK
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import Runner, constants
 from fxmend.passes.graph.functional import open_draft
@@ -30,12 +30,14 @@ from fxmend.passes.graph.tensors import is_float, tensors_in
 from fxmend.runtime.compare import ratios
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Calls
+from fxmend.troubleshooting.layers.alignment import aligned, values_of_call
+from fxmend.troubleshooting.layers.dump import Dump, Inside
 
 _OPEN_BACKENDS = {"XnnpackBackend"}
-# A twin stands for a wrong program only if it is so much nearer to it than the model is.
+# A debug build stands for a wrong program only if it is so much nearer to it than the model is.
 _NEARER_DB = 6.0
 _SPARE_BYTES, _SPARE_TIMES = 2**24, 8
-_NO_TWIN = (
+_NO_DEBUG_BUILD = (
     "The layers were not compared. The delegate hides its tensors, and no lowering of this model"
     " here is wrong as the program is, so it may be of another model or other weights."
 )
@@ -83,14 +85,14 @@ class Tracer:
         with contextlib.closing(self.attempt.open(buffer, self.draft)) as session:
             *_, results = (session.call(*call) for call in self._calls(self.before))
         enough = min(ratios(runner(self.samples[-1].inputs), results)) + _NEARER_DB
-        for maker, inside in self._twins(room, stock_first=is_wrong):
+        for maker, inside in self._debug_builds(room, stock_first=is_wrong):
             if not is_wrong or min(ratios(results, inside.results)) >= enough:
                 note = (
-                    f"The delegate hides its tensors, so the layers are those of a twin, on {on}:"
-                    f" the model as {maker} lowers it."
+                    f"The delegate hides its tensors, so the layers are those of a debug build,"
+                    f" on {on}: the model as {maker} lowers it."
                 )
                 return Trace(aligned(self.draft, model, inside, numbers), note)
-        return Trace([], _NO_TWIN + _DUMP_THEM * self._dumps)
+        return Trace([], _NO_DEBUG_BUILD + _DUMP_THEM * self._dumps)
 
     @property
     def _dumps(self) -> bool:
@@ -104,18 +106,22 @@ class Tracer:
         job = Dump(buffer, calls, room, self.attempt.names)
         return submit(job, self.attempt.seconds(self.draft) * len(calls))
 
-    def _twins(self, room: int, stock_first: bool) -> Iterator[tuple[str, Inside]]:
+    def _debug_builds(self, room: int, stock_first: bool) -> Iterator[tuple[str, Inside]]:
         for stock in (stock_first, not stock_first):
             with contextlib.suppress(Failure):
-                yield "unmodified ExecuTorch" if stock else "fxmend", self._twin(stock, room)
+                yield "unmodified ExecuTorch" if stock else "fxmend", self._debug_build(stock, room)
 
-    def _twin(self, stock: bool, room: int) -> Inside:
-        target, options = self.attempt.target, LoweringOptions(stock, dumps_tensors=self._dumps)
+    def _debug_build(self, stock: bool, room: int) -> Inside:
+        target = self.attempt.target
+        toolchain = STOCK if stock else resolve_toolchain(target, self.pipeline.passes)
+        options = LoweringOptions(toolchain, dumps_tensors=self._dumps)
         attempt = dataclasses.replace(self.attempt, options=options)
-        model = self.draft.model
-        model = dataclasses.replace(model, own_passes=not stock, calibration=model.given)
-        draft = open_draft(model)
-        draft = draft if stock else repaired(draft, self.pipeline, target).draft
+        draft = open_draft(
+            dataclasses.replace(self.draft.model, calibration=self.draft.model.given)
+        )
+        if not stock:
+            pipeline = dataclasses.replace(self.pipeline, toolchain=toolchain)
+            draft = repaired(draft, pipeline, target).draft
         if target.quantized and not draft.analysis(is_quantized):
             draft = attempt.quantize(draft)
         if not stock:

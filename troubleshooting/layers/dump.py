@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics.names import Names
-from fxmend.lowering.layers.opening import Encodings, with_open_delegates
 from fxmend.lowering.worker.failure import Stage
 from fxmend.lowering.worker.operators import kernels_for
 from fxmend.runtime.by_name import to_model_order, to_program_order
 from fxmend.runtime.codes import from_codes, to_codes
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Calls, laid_out
+from fxmend.troubleshooting.layers.opening import Encodings, with_open_delegates
 
 _DTYPES = {
     "FLOAT": torch.float32,

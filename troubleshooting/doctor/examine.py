@@ -13,12 +13,14 @@ from fxmend.diagnostics import Target, ToolchainError
 from fxmend.diagnostics.checkup import Check, Checkup
 from fxmend.diagnostics.target import installed_executorch
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.doctor import checks, one_operator
 from fxmend.lowering.toolchain import find
+from fxmend.lowering.toolchain.resolve import probe_notes, resolve_toolchain
 from fxmend.lowering.toolchain.unfit import UnfitToolchain, explained, version_mismatch
 from fxmend.lowering.worker.client import submit
 from fxmend.lowering.worker.failure import Failure
+from fxmend.passes.checking.rule import NEWEST_CHECKED
 from fxmend.passes.graph.isolation import undisturbed
+from fxmend.troubleshooting.doctor import checks, one_operator
 
 _CHECK_SECONDS = 120
 _LEFT_TO_THE_DEVICE = (
@@ -89,6 +91,8 @@ def _failed(name: str, error: UnfitToolchain) -> Check:
 
 def _examine_backend(visit: _Visit, target: Target, started: bool) -> None:
     ready = started
+    if started and (notes := probe_notes(resolve_toolchain(target, ()))):
+        visit.inform(f"patches for {target.backend}", "\n".join(notes))
     if backend_of(target).schema:
         name = f"flatc for {target.backend}"
         ready = visit.check(name, started, _in_worker(checks.CompileSchema), target)
@@ -115,14 +119,10 @@ def _versions(target: Target) -> str:
     find.require_executorch(backend_of(target).extra)
     if mismatch := version_mismatch():
         raise mismatch
-    found = (
+    return (
         f"ExecuTorch {installed_executorch()}, torch {torch.__version__} and "
         f"fxmend {importlib.metadata.version('fxmend')}."
     )
-    if find.is_tested_executorch():
-        return found
-    tested = find.TESTED_EXECUTORCH
-    return f"{found} `lower` was tested with {tested}, so here it uses the stock passes."
 
 
 def _qnn_libraries(target: Target) -> str:
@@ -135,6 +135,6 @@ def _soc(target: Target) -> str:
     if target.soc not in _in_worker(checks.ListSocs)(target).split():
         raise UnfitToolchain(
             f"ExecuTorch {installed_executorch()} does not know {target.soc}.",
-            f"Move to ExecuTorch {find.TESTED_EXECUTORCH}, which does.",
+            f"Move to ExecuTorch {NEWEST_CHECKED}, which does.",
         )
     return f"{target.soc} has HTP v{target.chip.htp} and {target.chip.vtcm_mb} MB of VTCM."

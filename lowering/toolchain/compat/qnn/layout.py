@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from executorch.backends.qualcomm.builders.utils import (
@@ -20,7 +21,6 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from fxmend.diagnostics.report import PassRecord
-from fxmend.layout import LayoutTransform
 from fxmend.layout.demands import (
     Demand,
     channels_last_order,
@@ -29,7 +29,7 @@ from fxmend.layout.demands import (
     laid_out_operands,
     pytorch_order,
 )
-from fxmend.layout.plan import Permute
+from fxmend.layout.plan import LayoutPlan, Permute
 from fxmend.passes.graph.tensors import rank_of
 
 BYTES_PERMUTED = "fxmend_bytes_permuted"
@@ -38,6 +38,7 @@ BYTES_PERMUTED = "fxmend_bytes_permuted"
 class LayoutAdapter(ExportPass):
     """Runs on the whole graph before partitioning, and with `insert_permute` on each partition."""
 
+    plan: Callable[..., tuple[LayoutPlan, PassRecord]]
     records: list[PassRecord]
 
     def __init__(self, edge_program: ExportedProgram, insert_permute: bool = False) -> None:
@@ -59,7 +60,7 @@ class LayoutAdapter(ExportPass):
         return is_parameter(node, self.program) and not is_mutable_buffer_input(node, self.program)
 
     def _lay_out(self, module: GraphModule) -> None:
-        plan, record = LayoutTransform().planned(module.graph, self._is_constant)
+        plan, record = self.plan(module.graph, self._is_constant)
         self.records.append(record)
         nodes = {node.name: node for node in module.graph.nodes}
         for node in nodes.values():

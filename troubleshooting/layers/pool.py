@@ -13,7 +13,7 @@ _SAMPLE, _FEWEST, _FP16_MAX = 512, 4, 65504.0
 
 
 @dataclass(frozen=True)
-class Candidate:
+class DumpedTensor:
     """A tensor of the program in one layout, and how near it is to a value of the model."""
 
     place: int
@@ -43,7 +43,7 @@ class Pool:
             for count, views in self.views.items()
         }
 
-    def candidates(self, value: Tensor) -> list[Candidate]:
+    def candidates(self, value: Tensor) -> list[DumpedTensor]:
         """Those of the value's size, in the program's order. Only what varies counts as signal."""
         if (count := value.numel()) < _FEWEST or count not in self.samples:
             return []
@@ -55,7 +55,7 @@ class Pool:
         fitted = (shapes @ centred).clamp(0).square() / shapes.square().sum(1).clamp(1e-30)
         noise = torch.where(self.are_codes[count], signal - fitted, (rows - want).square().sum(1))
         ratios = (10 * (signal / noise.clamp(1e-20 * signal)).log10()).tolist()
-        return [Candidate(*view, db) for view, db in zip(self.views[count], ratios, strict=True)]
+        return [DumpedTensor(*view, db) for view, db in zip(self.views[count], ratios, strict=True)]
 
 
 def _layouts(tensor: Tensor) -> Iterator[Tensor]:

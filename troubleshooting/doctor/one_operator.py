@@ -6,11 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from fxmend.diagnostics import Target
-from fxmend.lowering.backends.backend import backend_of
+from fxmend.layout import LayoutTransform
+from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.compiler.attempt import Attempt, Result
 from fxmend.lowering.scenarios.samples import Sample
+from fxmend.lowering.toolchain.resolve import resolve_toolchain
 from fxmend.lowering.toolchain.unfit import UnfitToolchain
 from fxmend.lowering.worker.failure import Failure
+from fxmend.passes import FoldQDQ
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 
@@ -52,7 +55,8 @@ def _lower(module: nn.Module, target: Target, operands: int = 1) -> Result:
     for parameter in module.parameters():
         nn.init.uniform_(parameter, 0.5, 1, torch.Generator().manual_seed(0))
     inputs = tuple((torch.arange(128.0) + i).sin().reshape(1, 2, 8, 8) for i in range(operands))
-    attempt, draft = Attempt(target), open_draft(capture(module.eval(), inputs))
+    options = LoweringOptions(resolve_toolchain(target, (LayoutTransform(), FoldQDQ())))
+    attempt, draft = Attempt(target, options), open_draft(capture(module.eval(), inputs))
     if target.quantized:
         draft = attempt.quantize(draft)
     return attempt.lower(draft, [Sample(inputs)])

@@ -1,6 +1,6 @@
-"""Skip work that torch and ExecuTorch repeat while lowering, with no change to the result.
+"""Patches of torch's tracing, which apply only in the worker.
 
-These reach into private names, so they apply only in the worker and on the tested release.
+All but `nonzero_by_rows` skip work that a lowering repeats, with no change to the result.
 """
 
 from __future__ import annotations
@@ -15,12 +15,26 @@ import torch
 from torch.export import ExportedProgram, exported_program
 from torch.fx import GraphModule
 
+_listed: dict[Any, Any] = {}
 
-def cache_operator_lists() -> None:
+
+def nonzero_by_rows() -> Any:
+    """While open, `nonzero` is traced as ExecuTorch's kernel writes it: by rows."""
+    table = torch._subclasses.fake_impls.op_implementations_dict
+    by_columns = table[torch.ops.aten.nonzero.default]
+
+    def by_rows(*arguments: Any) -> Any:
+        indices = by_columns(*arguments)
+        return indices.new_empty(indices.shape)
+
+    return mock.patch.dict(table, {torch.ops.aten.nonzero.default: by_rows})
+
+
+def cached_operator_lists() -> Any:
     """torch lists all its composite operators anew for each trace. The worker adds none."""
-    utils = torch._export.utils
-    listing = functools.cache(utils._collect_all_valid_cia_ops_for_namespace)
-    utils._collect_all_valid_cia_ops_for_namespace = listing
+    listing = torch._export.utils._collect_all_valid_cia_ops_for_namespace
+    cached = _listed.setdefault(listing, functools.cache(listing))
+    return mock.patch.object(torch._export.utils, listing.__name__, cached)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Find, for each tensor of the model, the program's.
 
-The model is run node by node on the program's own tensors, so a node that is right has a near twin
+The model is run node by node on the program's own tensors, so a node that is right has a near match
 in the program whatever went wrong before it. A node with none was fused away, or is wrong. It is
 wrong if some tensor of the program, put in its place, makes the nodes after it match again.
 """
@@ -18,8 +18,6 @@ from torch.fx import Node
 
 from fxmend.diagnostics.capabilities import Precision
 from fxmend.diagnostics.report import Layer
-from fxmend.lowering.layers.dump import Inside
-from fxmend.lowering.layers.pool import Candidate, Pool
 from fxmend.lowering.verification.policy import floors_of
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute, constants
@@ -28,6 +26,8 @@ from fxmend.passes.graph.qdq import is_qdq
 from fxmend.passes.graph.source import source_of
 from fxmend.passes.graph.tensors import is_float_tensor
 from fxmend.runtime.compare import sqnr
+from fxmend.troubleshooting.layers.dump import Inside
+from fxmend.troubleshooting.layers.pool import DumpedTensor, Pool
 
 _LOOKAHEAD, _TRIED, _CLEARLY_DB = 24, 6, 6.0
 
@@ -59,18 +59,18 @@ class _Alignment:
         self.outputs = dict(zip(outputs[::-1], inside.results[::-1], strict=False))
         self.used: set[int] = set()
         self.own_db: dict[Node, float] = {}
-        self.suspects: dict[Node, Candidate] = {}
-        """For nodes with no twin, the tensor that the program made next."""
+        self.suspects: dict[Node, DumpedTensor] = {}
+        """For nodes with no match, the tensor that the program made next."""
 
     def layers(self) -> list[Layer]:
         for place, node in enumerate(self.nodes):
             value = self.values[node] = _step(node, self.values)
             if isinstance(result := self.outputs.get(node), Tensor):
                 self._take(node, result if result.shape == value.shape else value * 0)
-            elif _is_compared(node, value) and (twin := self._twin(place, value)):
-                self.used.add(twin.place)
+            elif _is_compared(node, value) and (match := self._match(place, value)):
+                self.used.add(match.place)
                 self.suspects.pop(node, None)
-                self._take(node, twin.like(value))
+                self._take(node, match.like(value))
         for node in [node for node, db in self.own_db.items() if db < self.least]:
             self._blame_what_led_to(node)
         return [self._layer(node) for node in self.nodes if node in self.own_db]
@@ -79,7 +79,7 @@ class _Alignment:
         self.own_db[node] = sqnr(self.values[node], tensor)
         self.values[node] = tensor.to(self.values[node].dtype)
 
-    def _twin(self, place: int, value: Tensor) -> Candidate | None:
+    def _match(self, place: int, value: Tensor) -> DumpedTensor | None:
         candidates = self.pool.candidates(value)
         best = max(candidates, key=lambda candidate: candidate.db, default=None)
         if best is None or best.db >= self.good:

@@ -1,0 +1,42 @@
+"""Resolve the toolchain of `fxmend.lower`, by probes of what is installed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from fxmend.diagnostics import Target
+from fxmend.lowering.toolchain.compat.probes import PATCHES, failed_probes
+from fxmend.lowering.worker.client import submit
+from fxmend.lowering.worker.failure import Stage
+from fxmend.passes.checking.planning import Planner
+from fxmend.passes.checking.toolchain import Feature, Toolchain
+
+_PROBE_SECONDS = 120
+
+
+class _Probe:
+    stage: ClassVar[Stage] = "lower"
+
+    def run(self) -> dict[Feature, str]:
+        return failed_probes()
+
+
+def resolve_toolchain(target: Target, passes: Iterable[Any]) -> Toolchain:
+    """Give the toolchain with each feature whose probe passes, and the planners among `passes`."""
+    failed = {
+        feature: why
+        for feature, why in submit(_Probe(), _PROBE_SECONDS).items()
+        if PATCHES[feature].backend in (None, target.backend)
+    }
+    planners = tuple(each for each in passes if isinstance(each, Planner))
+    return Toolchain(frozenset(Feature) - failed.keys(), planners, tuple(failed.items()))
+
+
+def probe_notes(toolchain: Toolchain) -> list[str]:
+    """Say which features this ExecuTorch has no place for, but for those that only save time."""
+    return [
+        f"This ExecuTorch does not allow {feature.value}, so the rules' own fixes apply ({why})."
+        for feature, why in toolchain.failed_probes
+        if not PATCHES[feature].is_shortcut
+    ]
