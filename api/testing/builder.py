@@ -14,7 +14,7 @@ from fxmend.testing.script import OMIT, Script, Value, call
 
 class Builder(Script, Chooser):
     def __init__(self, chooser: Chooser, seed: int, quantized: bool) -> None:
-        Chooser.__init__(self, chooser.below, chooser.nested)
+        Chooser.__init__(self, chooser.below, chooser.nested, chooser.advise)
         Script.__init__(self, seed, quantized)
         self.quantized = quantized
 
@@ -164,16 +164,21 @@ class Builder(Script, Chooser):
     def writable(self, x: Value) -> Value:
         return x if self.is_writable(x) else self.let(self.pick(f"{x}.clone()", f"{x} * 0.5"))
 
-    def encoded(self, x: Value, widen: float = 1) -> Value:
-        """In a quantized model, `x` behind a q/dq pair that spans its values."""
+    def encoded(self, x: Value, widen: float = 1, read_as: float = 1, keep: bool = False) -> Value:
+        """In a quantized model, `x` behind a q/dq pair that spans its values.
+
+        The dequantize has `read_as` times the scale. With `keep`, `x` stays for other readers.
+        """
         if not self.quantized or x.tensor.dtype is not torch.float32:
             return x
         low, high = min(0, x.tensor.min().item()), max(0, x.tensor.max().item())
         scale = float(f"{widen * 1.01 * max(high - low, 0.01) / 255:.3g}")
-        code = f"qdq({x}, {scale}, {round(-low / scale)})"
+        read_scale = OMIT if read_as == 1 else scale * read_as
+        code = call("qdq", x, scale, round(-low / scale), read_scale=read_scale)
         if x not in self.values:
             return Value(code, self.evaluate(code))
-        self.values.remove(x)  # as after PT2E, no later step reads it but through the pair
+        if not keep:
+            self.values.remove(x)  # as after PT2E, no later step reads it but through the pair
         return self.let(code)
 
 

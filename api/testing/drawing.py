@@ -23,6 +23,7 @@ from fxmend.testing.recipe import Case, Kind, Recipe
 from fxmend.testing.script import Value
 from fxmend.testing.stretching import with_dimension
 
+SEEDS = 1000
 _RANK_WEIGHTS = {2: 8, 3: 12, 4: 16, 1: 2, 5: 3, 0: 1, 6: 1}
 _DEEPEST = 16  # hypothesis gives up on draws that are nested much deeper
 _BATCHES = (1, 1, 1, 2, 2, 3)
@@ -35,6 +36,17 @@ _DYNAMIC_DRAWS = 50
 def operator_names() -> list[str]:
     """The names that `operators` arguments take."""
     return sorted(TABLE)
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What a model is to be like, if its chooser takes advice."""
+
+    operators: tuple[str, ...] = ()
+    rank: int | None = None
+    """That of the first input."""
+    returns_more: bool | None = None
+    """Whether a tensor that a step reads is returned too."""
 
 
 @dataclass(frozen=True)
@@ -79,20 +91,23 @@ class Space:
             operators, least, most, quantized, corners, tuple(filter(asked.__contains__, known))
         )
 
-    def draw(self, chooser: Chooser, kind: Kind = "static") -> Recipe:
-        seed = chooser.below(1000)
+    def draw(
+        self, chooser: Chooser, seed: int, kind: Kind = "static", advice: Advice | None = None
+    ) -> Recipe:
+        """A model whose weights and inputs come from `seed`."""
         with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             # Attention's fast path gives other strides than export sees, and `view` needs those.
             with without_attention_fast_path():
-                return _Drawing(self, Builder(chooser, seed, self.quantized), kind).recipe(seed)
+                builder = Builder(chooser, seed, self.quantized)
+                return _Drawing(self, builder, kind, advice or Advice()).recipe(seed)
 
     def nth(self, seed: int, index: int) -> Recipe:
         chooser = Chooser(random.Random(f"{seed}/{index}").randrange)
         if (kind := self.kinds[index % len(self.kinds)]) != "dynamic":
-            return self.draw(chooser, kind)
+            return self.draw(chooser, chooser.below(SEEDS), kind)
         for _ in range(_DYNAMIC_DRAWS):
-            if recipe := with_dimension(self.draw(chooser, kind), chooser):
+            if recipe := with_dimension(self.draw(chooser, chooser.below(SEEDS), kind), chooser):
                 return recipe
         raise InputError("No model of these operators takes a dynamic size. Leave that kind out.")
 
@@ -119,8 +134,9 @@ def seeded_models(
 class _Drawing:
     """A step makes the same choices wherever it stands, so a shrinker can delete any step."""
 
-    def __init__(self, space: Space, g: Builder, kind: Kind) -> None:
-        self.space, self.g, self.kind = space, g, kind
+    def __init__(self, space: Space, g: Builder, kind: Kind, advice: Advice) -> None:
+        self.space, self.g, self.kind, self.advice = space, g, kind, advice
+        self.lines: list[str] = []
         self.used: list[Operator] = []
         self.weights = {operator.name: operator.weight for operator in space.operators}
         self.leading = {
@@ -138,7 +154,9 @@ class _Drawing:
             self._remember()
         outputs = list(g.unread)
         taken = {*outputs, *dict(g.inputs)}
-        if g.chance(0.12) and (read := [v.code for v in g.values if v.code not in taken]):
+        if g.chance(0.12, self.advice.returns_more) and (
+            read := [v.code for v in g.values if v.code not in taken]
+        ):
             outputs.append(g.pick(*read))
         return Recipe(
             seed,
@@ -150,6 +168,7 @@ class _Drawing:
             self.space.quantized,
             self.kind,
             self.calls,
+            lines=tuple(self.lines),
         )
 
     def _steps(self) -> None:
@@ -162,23 +181,36 @@ class _Drawing:
         g, done = self.g, len(self.used)
         left = self.space.most - done
         # This makes every length as likely as any other.
-        if not g.chance(left / (left + 1)) and done >= self.space.least:
+        if (
+            not g.chance(left / (left + 1), done < len(self.advice.operators))
+            and done >= self.space.least
+        ):
             return False
         x = self._operand()
         operator = self._operator(x)
         rank = self._rank(operator)
         x = new_input(g, operator, rank, self.sizes) if x is None else fitted(g, x, operator, rank)
         written = operator.write(g, x)
-        for result in [written] if isinstance(written, Value) else g.let_all(written):
+        results = [written] if isinstance(written, Value) else g.let_all(written)
+        self.lines.append(g.steps[-1])
+        for result in results:
             result = conditioned(g, result)
             if g.quantized:
-                result = g.encoded(result)
-                if g.chance(0.1):
-                    g.encoded(result, widen=g.pick(1, 2))
+                self._encode(result)
         self.used.append(operator)
         if self.calls and g.chance(0.1 if self.remembers else 0.5):
             self._remember()
         return True
+
+    def _encode(self, x: Value) -> None:
+        """Mostly one pair, as PT2E leaves it. The other forms come from edits of such a graph."""
+        g = self.g
+        form = g.pick(*["one"] * 16, "in a row", "in a row", "side by side", "mismatched")
+        if form == "side by side":
+            g.encoded(x, widen=g.pick(1, 1.25, 2), keep=True)
+        x = g.encoded(x, read_as=g.pick(2, 0.5) if form == "mismatched" else 1)
+        if form == "in a row":
+            g.encoded(x, widen=g.pick(1, 2))
 
     def _remember(self) -> None:
         g = self.g
@@ -197,10 +229,11 @@ class _Drawing:
     def _operator(self, x: Value | None) -> Operator:
         """Of three candidates, mostly the first that takes the operand's rank as it is."""
         g = self.g
-        candidates = [TABLE[g.weighted(self.weights)] for _ in range(3)]
+        advice = next(iter(self.advice.operators[len(self.used) :]), None)
+        candidates = [TABLE[g.weighted(self.weights, advice)] for _ in range(3)]
         reshapes = g.chance(0.15)
         # Layout faults need a convolution in front.
-        leads, leader = g.chance(0.4), TABLE[g.weighted(self.leading or self.weights)]
+        leads, leader = g.chance(0.4, advice=False), TABLE[g.weighted(self.leading or self.weights)]
         if x is None:
             return leader if leads and self.space.most > 1 else candidates[0]
         fitting = (c for c in candidates if reshapes or x.rank in c.ranks)
@@ -209,6 +242,6 @@ class _Drawing:
     def _rank(self, operator: Operator) -> int:
         corners = self.space.corners
         weights = {r: 1 if corners else w for r, w in _RANK_WEIGHTS.items() if r in operator.ranks}
-        rank = self.g.weighted(weights)
+        rank = self.g.weighted(weights, self.advice.rank)
         unbatched = self.g.chance(0.3 if corners else 0.08) and operator.unbatched
         return min(operator.ranks) - 1 if unbatched else rank

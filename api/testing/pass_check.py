@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,14 +15,22 @@ from torch.fx import GraphModule
 
 from fxmend.diagnostics import InputError, Report, Status, Target
 from fxmend.diagnostics.errors import summarize
+from fxmend.layout import LayoutTransform
+from fxmend.layout.plan import LayoutPlan
+from fxmend.passes import FoldQDQ
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import Rule
 from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.passes.graph.qdq import is_qdq
 from fxmend.runtime.compare import sqnr
+from fxmend.testing.activity import Observation, Site, record
 from fxmend.testing.agreement import Leeway, disagreement, run
+from fxmend.testing.guide import GUIDES
 from fxmend.testing.invariants import SourceLines, false_metadata, invalid
+from fxmend.testing.observing import Snapshot, observation, reported_sites, site_of
+from fxmend.testing.plans import folding_fault, layout_fault
 from fxmend.testing.recipe import failure_on
 
 _TARGETS = (
@@ -58,7 +67,11 @@ def check_pass(
 
     A plain callable gets `torch.export.export(module, inputs).module()` of a copy of the module:
     ATen operators, with `meta["val"]` on each node and weights as attributes. It may change that in
-    place, or return a `GraphModule` or a `PassResult`.
+    place, or return a `GraphModule` or a `PassResult`. The plans of `LayoutTransform` and
+    `FoldQDQ` are executed too.
+
+    Where the pass acts steers the next draws of `models()`. If it has acted on none when a test's
+    last example is checked, an `IdlePassWarning` says so.
 
     Args:
         target: What a `Pass` or `Rule` is run for. By default, one that its rules' scopes cover.
@@ -72,7 +85,8 @@ def check_pass(
     if isinstance(a_pass, type) or not (isinstance(a_pass, Rule) or callable(a_pass)):
         raise InputError(f"{a_pass!r} is not an instance of Pass or Rule, nor a function.")
     inputs = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
-    name = getattr(a_pass, "__name__", type(a_pass).__name__)
+    named = a_pass.func if isinstance(a_pass, functools.partial) else a_pass
+    name = getattr(named, "__name__", type(named).__name__)
     if isinstance(a_pass, Rule):
         a_pass = Pass(preconditions=(a_pass,))
     with undisturbed():
@@ -84,14 +98,40 @@ def check_pass(
         try:
             if isinstance(a_pass, Pass):
                 result, report = _run_fxmend_pass(a_pass, program, _target_for(a_pass, target))
+                acted = reported_sites(report, program.graph) + _plan(a_pass, program, inputs)
             else:
-                result = _run_plain_pass(a_pass, program)
+                result, acted = _run_plain_pass(a_pass, program)
             _require(invalid(result))
             _compare(result, module, inputs, leeway)
             _require(false_metadata(result, inputs) or lines.lost_in(result.graph))
         except _Broken as broken:
             raise failure_on(module, f"{name}: {broken}") from broken.__cause__
+    _tell(observation(name, a_pass, program.graph, acted), module)
     return report
+
+
+def _tell(seen: Observation, module: nn.Module) -> None:
+    record(seen)
+    if guide := GUIDES.get(module):
+        guide.observe(type(module).recipe, seen)  # type: ignore[attr-defined]
+
+
+def _plan(a_pass: Pass, program: ExportedProgram, inputs: Sequence[Any]) -> list[Site]:
+    """Check the plan of a pass that makes one, and return the nodes that it changes."""
+    if not isinstance(a_pass, LayoutTransform | FoldQDQ):
+        return []
+    functional = open_draft(capture(program)).finish()
+    try:
+        plan = a_pass.plan(functional)
+    except Exception as error:
+        raise _Broken(f"its plan raised {summarize(error)}") from error
+    if isinstance(plan, LayoutPlan):
+        _require(layout_fault(plan, functional, inputs))
+        changed = set(plan.channels_last)
+    else:
+        _require(folding_fault(plan, functional, inputs))
+        changed = {*plan.encodings, *plan.requantizations}
+    return [site_of(node) for node in functional.graph.nodes if node.name in changed]
 
 
 def _require(fault: str | None) -> None:
@@ -109,8 +149,11 @@ def _target_for(a_pass: Pass, given: str | Target | None) -> Target:
     return target
 
 
-def _run_plain_pass(a_pass: Callable[[GraphModule], Any], program: ExportedProgram) -> GraphModule:
+def _run_plain_pass(
+    a_pass: Callable[[GraphModule], Any], program: ExportedProgram
+) -> tuple[GraphModule, list[Site]]:
     given = program.module(check_guards=False)
+    before = Snapshot(given)
     try:
         returned = a_pass(given)
     except Exception as error:
@@ -118,7 +161,7 @@ def _run_plain_pass(a_pass: Callable[[GraphModule], Any], program: ExportedProgr
     result = given if returned is None else getattr(returned, "graph_module", returned)
     if not isinstance(result, GraphModule):
         raise _Broken(f"it returned a {type(result).__name__}, not a GraphModule or a PassResult")
-    return result
+    return result, before.changed_in(result)
 
 
 def _run_fxmend_pass(

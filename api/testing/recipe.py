@@ -26,10 +26,11 @@ _QDQ = """\
 from torch.ao.quantization.fx import _decomposed  # registers the q/dq operators
 
 
-def qdq(x, scale, zero_point):
-    encoding = scale, zero_point, 0, 255, torch.uint8
+def qdq(x, scale, zero_point, read_scale=None):
+    codes = zero_point, 0, 255, torch.uint8
     ops = torch.ops.quantized_decomposed
-    return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *encoding), *encoding)
+    x = ops.quantize_per_tensor(x, scale, *codes)
+    return ops.dequantize_per_tensor(x, read_scale or scale, *codes)
 """
 _PROGRAM = """\
 {preamble}
@@ -78,6 +79,8 @@ class Recipe:
     calls: int = 0
     """How many calls in order a model with state is to answer."""
     dimension: Dimension | None = None
+    lines: tuple[str, ...] = ()
+    """For each of `operators`, the step that holds its call."""
 
     @property
     def forward(self) -> str:

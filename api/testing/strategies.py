@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from random import Random
+from typing import Any
+from unittest import mock
 
 from fxmend.testing.chooser import Chooser
-from fxmend.testing.drawing import Space
+from fxmend.testing.drawing import SEEDS, Space
+from fxmend.testing.guide import GUIDES, Guide
 from fxmend.testing.recipe import Case
 
 try:
+    from hypothesis import settings
     from hypothesis import strategies as st
+    from hypothesis.control import current_build_context
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "The strategies need hypothesis. Install it with: pip install 'fxmend[testing]'",
         name="hypothesis",
     ) from error
+
+_CORNERS = 0.25
+"""The share of models in which odd ranks and sizes are as likely as usual ones."""
+_RUNS: weakref.WeakKeyDictionary[Random, Guide] = weakref.WeakKeyDictionary()
 
 
 def models(
@@ -29,6 +41,9 @@ def models(
 
     `operators` are names from `operator_names()`. The reshapes and scalings that make one
     operator fit the next are not counted. With `quantized`, tensors pass through q/dq pairs.
+
+    A test draws every operator in turn. Once `check_pass` has seen which ones its pass names or
+    acts on, most models are built around those.
     """
     return _cases(Space.of(operators, min_operators, max_operators, quantized))
 
@@ -42,19 +57,69 @@ def _cases(space: Space) -> st.SearchStrategy[Case]:
     # A closure, since hypothesis prints a strategy's arguments, and a space holds the whole table.
     @st.composite
     def models(draw: st.DrawFn) -> Case:
-        chooser = Chooser(lambda n: draw(_below(n)), lambda part: draw(_nested(part)))
-        return space.draw(chooser).build()
+        source = _Source(current_build_context().data)
+        guide, seed = source.guide, draw(st.integers(0, SEEDS - 1))
+        with source.chooser() as chooser:
+            drawn = replace(space, corners=True) if chooser.chance(_CORNERS) else space
+            recipe = drawn.draw(chooser, seed, advice=guide.advice(space) if guide else None)
+        module, inputs = recipe.build()
+        if guide:
+            guide.drawn.update(recipe.operators)
+            GUIDES[module] = guide
+        return module, inputs
 
     return models()
 
 
-@functools.cache
-def _below(bound: int) -> st.SearchStrategy[int]:
-    return st.integers(0, bound - 1)
+class _Source:
+    """The choices of one example. Hypothesis records them all, and so can replay and shrink it.
+
+    Where hypothesis has no choice to replay, it asks its provider for a random one. Only those
+    answers follow advice. The others are uniform, which the provider's own are not.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self.data, self.is_fresh = data, False
+        self.advice: int | None = None
+        # All examples of one run of a test share one generator, and an explicit example has none.
+        self.random: Random | None = getattr(data, "_random", None)
+
+    @property
+    def guide(self) -> Guide | None:
+        if self.random is not None and self.random not in _RUNS:
+            own = Random(self.random.getrandbits(64))
+            _RUNS[self.random] = Guide(own, settings().max_examples)
+        return None if self.random is None else _RUNS[self.random]
+
+    @contextlib.contextmanager
+    def chooser(self) -> Iterator[Chooser]:
+        steered = mock.patch.object(self.data.provider, "draw_integer", self._provide)
+        with contextlib.nullcontext() if self.random is None else steered:
+            yield Chooser(self._below, self._nested, self._advise)
+
+    def _advise(self, choice: int) -> None:
+        self.advice = choice
+
+    def _below(self, bound: int) -> int:
+        choice = self.data.draw_integer(0, bound - 1)
+        self.advice = None
+        return int(choice)
+
+    def _provide(self, min_value: int, max_value: int, **_: object) -> int:
+        assert self.random
+        self.is_fresh = True
+        return self.random.randint(min_value, max_value) if self.advice is None else self.advice
+
+    def _nested(self, part: Callable[[], None]) -> None:
+        # Hypothesis would spend most examples on copies of a fresh one with its parts swapped.
+        if self.is_fresh:
+            part()
+        else:
+            self.data.draw(_part(part))
 
 
 @st.composite
-def _nested(draw: st.DrawFn, part: Callable[[], None]) -> None:
+def _part(draw: st.DrawFn, part: Callable[[], None]) -> None:
     """One draw around several choices, which tells the shrinker where they begin and end."""
-    draw(st.none())  # hypothesis warns of a composite that draws only through another's `draw`
+    draw(st.none())
     part()

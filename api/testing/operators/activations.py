@@ -36,14 +36,18 @@ _ACTIVATIONS: list[tuple[str, str, int, dict[str, tuple[object, ...]]]] = [
     ("Softplus", "softplus", 2, {"beta": (2.0, 0.5), "threshold": (10.0,)}),
     ("Softsign", "softsign", 1, {}),
     ("LogSigmoid", "logsigmoid", 1, {}),
+    ("Hardshrink", "hardshrink", 1, {"lambd": (0.1,)}),
+    ("Tanhshrink", "tanhshrink", 1, {}),
     ("Softshrink", "softshrink", 1, {"lambd": (0.1,)}),
 ]
 for _layer, _name, _weight, _options in _ACTIVATIONS:
     add(_name, partial(_activation, _layer, _name, _options), weight=_weight)
 for _name, _weight in {"sigmoid": 5, "tanh": 3, "abs": 2, "neg": 1, "erf": 1, "atan": 1}.items():
     add(_name, partial(_elementwise, _name, 64), weight=_weight)
-for _name in ("exp", "expm1", "square", "sin", "cos"):
+for _name in ("exp", "exp2", "expm1", "square", "sin", "cos", "sinh", "cosh", "asinh"):
     add(_name, partial(_elementwise, _name, 4), weight=1)
+for _name in ("tan", "asin", "acos", "atanh"):
+    add(_name, partial(_elementwise, _name, 0.9), weight=1)
 for _name in ("log", "log1p", "log2", "log10", "sqrt", "rsqrt", "reciprocal"):
     add(_name, partial(_elementwise, _name, 64), weight=1, positive=True)
 for _name in ("floor", "ceil", "round", "trunc", "sign"):
@@ -73,6 +77,11 @@ def clamp(g: Builder, x: Value) -> str:
         f"{x}.clamp_min({low})",
         f"{x}.clamp_max({high})",
     )
+
+
+@operator(weight=1)
+def threshold(g: Builder, x: Value) -> str:
+    return g.layer_or_function("Threshold", "threshold", x, g.threshold(x), g.pick(0.0, -1.0))
 
 
 @operator(weight=1)

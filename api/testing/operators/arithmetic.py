@@ -68,6 +68,22 @@ for _name in ("maximum", "minimum"):
 
 
 @operator(weight=1)
+def atan2(g: Builder, x: Value) -> str:
+    return call("torch.atan2", x, g.positive(g.operand(g.broadcastable(x))))
+
+
+@operator(weight=1)
+def logaddexp(g: Builder, x: Value) -> str:
+    return call("torch.logaddexp", x, g.operand(g.broadcastable(x)))
+
+
+@operator(weight=1)
+def addcdiv(g: Builder, x: Value) -> str:
+    parts = g.operand(x.shape), g.positive(g.operand(g.broadcastable(x)))
+    return call("torch.addcdiv", x, *parts, value=g.maybe(0.5))
+
+
+@operator(weight=1)
 def lerp(g: Builder, x: Value) -> str:
     return call("torch.lerp", x, g.operand(g.broadcastable(x), unlike=x), g.pick(0.25, 0.75))
 
@@ -110,7 +126,13 @@ def equal(g: Builder, x: Value) -> str:
 
 @operator(weight=1)
 def logical(g: Builder, x: Value) -> str:
-    form = g.pick("({}) & {}", "({}) | {}", "({}) ^ {}", "torch.logical_and({}, ~{})")
+    form = g.pick(
+        "({}) & {}",
+        "({}) | {}",
+        "({}) ^ {}",
+        "torch.logical_and({}, ~{})",
+        "torch.logical_or({}, {}.logical_not())",
+    )
     test = form.format(_condition(g, x), g.mask(g.broadcastable(x)))
     return g.pick(test, f"({test}).float()")
 

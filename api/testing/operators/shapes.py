@@ -74,6 +74,16 @@ def transpose(g: Builder, x: Value) -> str:
     return g.pick(swapped, swapped, f"{swapped}.contiguous()", f"{x}.mT")
 
 
+@operator(weight=1, ranks=[2])
+def t(g: Builder, x: Value) -> str:
+    return g.pick(g.method("t", x), f"{x}.T")
+
+
+@operator(weight=1)
+def clone(g: Builder, x: Value) -> str:
+    return g.pick(g.method("clone", x), f"{x}.clone().detach()")
+
+
 @operator(weight=1, ranks=ranks(2))
 def movedim(g: Builder, x: Value) -> str:
     return g.method("movedim", x, g.axis(x), g.axis(x))

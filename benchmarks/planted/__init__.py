@@ -1,0 +1,1 @@
+"""The bugs that benchmarks/planted_bugs.py searches for."""
