@@ -54,12 +54,12 @@ class Parameters:
 
     @classmethod
     def _of(cls, spec: TreeSpec, names: Sequence[str]) -> Parameters:
-        count = spec.child(0).num_children
+        count = _children(spec)[0].num_children
         return cls(spec, (*names, *[None] * count)[:count])
 
     @property
     def keywords(self) -> list[str]:
-        return list(self.spec.child(1).context)
+        return list(_children(self.spec)[1].context)
 
     @property
     def names(self) -> list[Name]:
@@ -69,7 +69,7 @@ class Parameters:
     @property
     def _roots(self) -> list[tuple[Any, TreeSpec]]:
         roots = [name or place for place, name in enumerate(self.positional)] + self.keywords
-        specs = [*self.spec.child(0).children(), *self.spec.child(1).children()]
+        specs = [spec for part in _children(self.spec) for spec in _children(part)]
         return list(zip(roots, specs, strict=True))
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -132,12 +132,17 @@ def _is_mapping(spec: TreeSpec) -> bool:
     return isinstance(spec.type, type) and issubclass(spec.type, Mapping)
 
 
+def _children(spec: TreeSpec) -> list[TreeSpec]:
+    """torch 2.9 has an attribute in place of the method."""
+    return spec.children() if hasattr(spec, "children") else spec.children_specs
+
+
 def _paths(spec: TreeSpec, path: Path) -> Iterator[Path]:
     if spec.is_leaf():
         yield path
         return
     keys = _keys(spec)
-    for place, child in enumerate(spec.children()):
+    for place, child in enumerate(_children(spec)):
         yield from _paths(child, (*path, place if keys is None else str(keys[place])))
 
 
@@ -159,7 +164,7 @@ def _leaves(value: Any, spec: TreeSpec, path: Path) -> Iterator[Any]:
         parts = _by_key(dict(zip(own_keys, parts, strict=True)), keys, f"{name} has the keys")
     if len(parts) != spec.num_children:
         raise InputError(f"{name} has {counted(len(parts), 'item')}, not {spec.num_children}.")
-    for key, part, child in zip(keys or range(len(parts)), parts, spec.children(), strict=True):
+    for key, part, child in zip(keys or range(len(parts)), parts, _children(spec), strict=True):
         yield from _leaves(part, child, (*path, key))
 
 
