@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import copy
+import re
 from dataclasses import dataclass
 
 import torch
@@ -56,6 +57,11 @@ def pairs(model, lowered, calls):
     wants = [run(twin, call) for call in calls]
     gots = Host().run(lowered.buffer, [("forward", call) for call in calls], 600)
     return torch.stack(wants), torch.stack([got[-1] for got in gots])
+
+
+def code_of(page):
+    """The Python blocks of a page of the manual, as one script."""
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
 def first_line(report):

@@ -8,10 +8,15 @@ import pytest
 
 import fxmend
 from released import surface
+from support import code_of
 
 HERE = Path(__file__).parent
 RECORDS = [json.loads(path.read_text()) for path in sorted(HERE.glob("*/surface.json"))]
 REPORTS = sorted(HERE.glob("*/*.report.json"))
+
+
+def in_its_release(path):
+    return path.relative_to(HERE).as_posix()
 
 
 def frozen(section):
@@ -61,7 +66,7 @@ def holds(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize("path", REPORTS, ids=lambda path: f"{path.parent.name}/{path.name}")
+@pytest.mark.parametrize("path", REPORTS, ids=in_its_release)
 def test_a_stored_report_opens_whole(path):
     stored, report = json.loads(path.read_text()), fxmend.Report.load(path)
     assert holds(json.loads(report.to_json()), stored)
@@ -75,6 +80,33 @@ def test_a_stored_baseline_knows_its_findings(path, monkeypatch):
     model, inputs = runpy.run_path("examples/stereo.py")["upsampler"]()
     report = fxmend.diagnose(model, inputs, "qnn:SM8650:fp16")
     assert [finding.known for finding in report.against(path).findings] == [True]
+
+
+@pytest.mark.parametrize("script", sorted(HERE.glob("*/manual/*.py")), ids=in_its_release)
+def test_a_program_of_a_released_manual_runs(script, tmp_path, monkeypatch):
+    root = HERE.parents[1]
+    pages = root / "README.md", *root.glob("docs/*.md")
+    # test_generated.py runs the present pages, and with them a program that one begins with.
+    if not any(code_of(page).startswith(script.read_text()) for page in pages):
+        monkeypatch.chdir(tmp_path)
+        runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/baseline.json")), ids=in_its_release)
+def test_a_releases_baseline_knows_its_models_findings(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    (accepted,) = json.loads(path.read_text())["accepted"]
+    report = fxmend.diagnose(*runpy.run_path("model.py")["build"](), accepted["target"])
+    assert [f.code for f in report.against(path).findings if f.known] == [accepted["code"]]
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/recipe.json")), ids=in_its_release)
+def test_a_releases_recipe_replays_whole(path):
+    stored = json.loads(path.read_text())
+    model, inputs = runpy.run_path(str(path.with_name("model.py")))["build"]()
+    lowered = fxmend.lower(model, inputs, stored["target"], recipe=path)
+    assert lowered.report.ok and lowered.report.verified
+    assert holds(lowered.recipe, stored)
 
 
 def test_there_is_something_to_hold():
