@@ -1,6 +1,5 @@
 """What is generated stays true to its source, and the manual's code runs."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from typer.testing import CliRunner
 
 from fxmend._catalogue import all_rules, own_preconditions
 from fxmend.cli import app
+from support import code_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -26,9 +26,10 @@ def test_the_operator_tables_are_those_of_the_installed_executorch(tmp_path):
         assert (tmp_path / table).read_text() == (ROOT / table).read_text()
 
 
-def test_the_rule_pages_are_those_of_the_classes():
-    script = runpy.run_path(ROOT / "scripts" / "write_rule_pages.py")
-    assert script["PAGE"].read_text() == script["page"]()
+@pytest.mark.parametrize("name", ["write_rule_pages.py", "write_api_page.py"])
+def test_a_generated_page_is_current(name):
+    script = runpy.run_path(ROOT / "scripts" / name)
+    assert script["PAGE"].read_text() == script["page"](), f"Run python scripts/{name}."
 
 
 def test_rules_lists_each_rule_and_explain_prints_one():
@@ -44,9 +45,7 @@ def test_rules_lists_each_rule_and_explain_prints_one():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     script = tmp_path / "page.py"
-    script.write_text(
-        "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
-    )
+    script.write_text(code_of(page))
     monkeypatch.chdir(tmp_path)
     assert "fxmend" in script.read_text()
     runpy.run_path(str(script), run_name="__main__")
