@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any
 
+import pydantic
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, InstanceOf, ValidationError
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -20,12 +21,14 @@ from fxmend.passes.checking.pipeline import Pipeline
 from fxmend.passes.checking.toolchain import Feature
 
 _Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
+# Older pydantic resolves a dataclass's annotations even for `InstanceOf`, and fails on these.
+_UNCHECKED = pydantic.GetPydanticSchema(lambda _, handler: handler(Any))
 _METRIC = "Give as metric a function of the model's and the program's outputs, and its floor."
 
 
 class Settings(BaseModel, frozen=True):
     target: Target
-    pipeline: InstanceOf[Pipeline]
+    pipeline: Annotated[Pipeline, _UNCHECKED]
     select: tuple[str, ...] | None = None
     ignore: tuple[str, ...] = ()
     """These two have chosen the pipeline's rules, and are kept for the recipe."""
