@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fxmend._catalogue import pipeline_for, prefixes_in
 from fxmend.diagnostics import FxmendError, InputError, Report, Status, Target
 from fxmend.diagnostics.errors import only_own_errors
+from fxmend.diagnostics.progress import progress_bar
 from fxmend.diagnostics.recipe import Recipe
 from fxmend.diagnostics.report import joined
 from fxmend.language import LanguageModel
@@ -18,6 +19,7 @@ from fxmend.passes.checking.pipeline import Pass, Pipeline, Repaired
 from fxmend.passes.checking.rule import Rule
 from fxmend.passes.graph.capture import Model, capture, capture_methods, capture_on_samples
 from fxmend.passes.graph.export import Export
+from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
 
 if TYPE_CHECKING:
@@ -177,9 +179,11 @@ def lower(
         device: Where to execute: `runner:PATH`, `adb` or `adb:SERIAL`. By default, in a worker.
         runner: For `adb`, the path of an ExecuTorch runner that was built for Android.
         app_qnn: The version of QNN that the app ships, such as "2.37".
-        budget: The seconds that the search for an unforeseen fault may take.
+        budget: The seconds that the call may take. Searches end in time for that, or at Ctrl-C,
+            and the best program so far is verified and handed out. The first is always finished.
         timeout: The seconds after which one step counts as hung. It grows with the model.
-        progress: Called with a line of text at each step.
+        progress: Called with a line of text at each step. By default, a terminal or a notebook
+            shows a bar.
 
     Raises:
         FxmendError: The model cannot be saved; `error.report` says why.
@@ -306,7 +310,9 @@ def reduce(
 
 
 def _diagnose(model: Model, pipeline: Pipeline, target: Target) -> Report:
-    report = pipeline.diagnose(model, target)
+    from fxmend.cost.report import with_foreseen_cost
+
+    report = with_foreseen_cost(pipeline.diagnose(draft := open_draft(model), target), draft)
     if not (target.quantized and model.calibration):
         return report
     from fxmend.lowering.quantization.forecast import with_forecast
@@ -318,6 +324,9 @@ def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
     from fxmend.lowering.methods.state_as_io import with_state_as_io
     from fxmend.lowering.stages.settings import Settings
 
+    if options["progress"] is None:
+        with progress_bar() as progress:
+            return _lower(model_arguments, **options | {"progress": progress})
     settings = Settings.checked(**options)
     _prepare(settings.target)
     model, *given = model_arguments

@@ -38,6 +38,7 @@ from fxmend.passes.rules.rank import Ranks
 from fxmend.passes.rules.recomposed import Recomposed
 from fxmend.passes.rules.reductions import Reductions
 from fxmend.passes.rules.resizing import Resizing
+from fxmend.passes.rules.slow_on_htp import SlowOnHtp
 from fxmend.passes.rules.truth import Truth
 from fxmend.passes.rules.vulkan import Vulkan
 
@@ -66,6 +67,7 @@ PASSES: tuple[RuleSet, ...] = (
     Products(),
     Reductions(),
     Indexing(),
+    SlowOnHtp(),
     Quantizer(),
     Observers(),
     Blocks(),

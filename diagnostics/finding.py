@@ -17,6 +17,7 @@ class Effect(str, Enum):
     DEVICE_RISK = "device-risk"
     STAYS_FLOAT = "stays-float"
     PRECISION_RISK = "precision-risk"
+    SLOW = "slow"
 
     @property
     def is_alarm(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from fxmend.diagnostics.report import Choices, HeldOut, OutputError, Report, Verification
+from fxmend.diagnostics.report import Choices, Cost, HeldOut, OutputError, Report, Verification
 from fxmend.diagnostics.wording import counted, decibels, delegation, of_method, size, tally
 
 # Below the first ratio a program that passes is called lossy, and below the second its error is
@@ -34,7 +34,20 @@ def headline(report: Report) -> tuple[str, list[str]]:
         lines.append(
             delegation(placement)[0] + (f"; {size(report.app.size)}" if report.app else "")
         )
+    if report.cost:
+        lines.append(time_of_call(report.cost))
+    if report.undone:
+        lines.append(f"left undone: {'; '.join(report.undone)}")
     return word, lines
+
+
+def time_of_call(cost: Cost) -> str:
+    """Say how long a call takes, and whether that was measured or estimated."""
+    slowest = max(cost.by_method, key=cost.by_method.__getitem__, default="")
+    call = f"a call of {slowest}" if len(cost.by_method) > 1 else "a call"
+    if cost.measured:
+        return f"{call} takes {cost.milliseconds:,g} ms, measured on {cost.basis}"
+    return f"{call} takes an estimated {cost.milliseconds:,g} ms ({cost.low:,g} to {cost.high:,g})"
 
 
 def evidence(verification: Verification) -> list[str]:

@@ -28,13 +28,14 @@ class RecipeFix(_Part):
     stage: Stage = "lower"
     kind: Kind = "exception"
     reason: str = "the recipe says so"
+    origin: str = ""
+    operator: str = ""
+    """The model's node that `node` comes from, and its own operator. They find it after an edit."""
 
 
 class MethodRecipe(_Part):
     graph: str
     """Four characters for each node of the model, so that the first difference can be named."""
-    weights: str = ""
-    """A digest of the parameters, by which ranges from before more training are noticed."""
     withheld: tuple[str, ...] = ()
     """The rules whose fixes cost the model's answers."""
     precisions: dict[str, Literal["wide", "float", "cpu"]] = {}
@@ -42,6 +43,8 @@ class MethodRecipe(_Part):
     ranges: dict[str, tuple[FiniteFloat, FiniteFloat]] = {}
     """Of each quantized activation, by its name and bits."""
     cures: tuple[RecipeFix, ...] = ()
+    nodes: dict[str, str] = {}
+    """For each name that a decision may use, its place among the modules and a digest."""
 
     @field_validator("ranges")
     @classmethod

@@ -33,6 +33,37 @@ class GraphNode(BaseModel, frozen=True):
     db: float | None = None
     """The q/dq graph against the float model at this node, where fxmend did the quantizing."""
     method: str = "forward"
+    milliseconds: float | None = None
+    """Its part of `Report.cost`, as estimated."""
+
+
+class CostlyLine(BaseModel, frozen=True):
+    """A line of the model, and the time that its operators take in one call, as estimated."""
+
+    source: Source
+    operators: dict[str, int]
+    milliseconds: float
+    share: float
+    on_cpu: bool = False
+    method: str = "forward"
+
+
+class Cost(BaseModel, frozen=True):
+    """The time of one call. Of several methods, it is that of the slowest."""
+
+    milliseconds: float
+    low: float
+    high: float
+    """The range in which the true time probably lies. A measurement has none."""
+    measured: bool = False
+    """Whether the time was measured. Otherwise it is an estimate."""
+    basis: str
+    """Where it was measured, or what the estimate rests on."""
+    crossings: int = 0
+    """How often the work passes from the CPU to a delegate and back."""
+    lines: tuple[CostlyLine, ...] = ()
+    """The lines that cost the most, the costliest first."""
+    by_method: dict[str, float] = {}
 
 
 class Partition(BaseModel, frozen=True):
@@ -321,6 +352,11 @@ class Report(BaseModel, frozen=True):
     state: tuple[StateBuffer, ...] = ()
     app: AppNeeds | None = None
     layers: tuple[Layer, ...] = ()
+    cost: Cost | None = None
+    undone: tuple[str, ...] = ()
+    """The work that was cut short, since the budget ran out or the user interrupted it."""
+    cached: tuple[str, ...] = ()
+    """What came from the cache on disk, and was not computed again."""
     model_file: str | None = None
     """The file that the command line named."""
 
@@ -401,7 +437,17 @@ def joined(reports: Mapping[str, Report]) -> Report:
     }
     for field in ("unchecked", "notes"):
         update[field] = tuple(dict.fromkeys(item for r in every for item in getattr(r, field)))
-    return next(iter(every)).model_copy(update=update)
+    costs = {name: report.cost for name, report in reports.items() if report.cost}
+    return next(iter(every)).model_copy(update={**update, "cost": _slowest(costs)})
+
+
+def _slowest(costs: Mapping[str, Cost]) -> Cost | None:
+    if not costs:
+        return None
+    name = max(costs, key=lambda each: costs[each].milliseconds)
+    lines = tuple(line.model_copy(update={"method": name}) for line in costs[name].lines)
+    by_method = {method: cost.milliseconds for method, cost in costs.items()}
+    return costs[name].model_copy(update={"lines": lines, "by_method": by_method})
 
 
 def render(reports: Sequence[Report], format: Format) -> str:

@@ -48,7 +48,7 @@ class Lowered:
     buffer: bytes = field(repr=False)
     report: Report = field(repr=False)
     _drafts: Mapping[str, Draft] = field(repr=False)
-    _compilation: Compile = field(repr=False)
+    _compilation: Callable[[], Compile] = field(repr=False)
     _recipe: Recipe = field(repr=False)
     _open: Callable[[float], Session] = field(repr=False)
     companions: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -101,7 +101,7 @@ class Lowered:
         from executorch import exir
 
         with _explained("The Edge program cannot be made"):
-            saved = submit(LowerToEdge(self._compilation), _RUN_SECONDS)
+            saved = submit(LowerToEdge(self._compilation()), _RUN_SECONDS)
         kernels_for(read_pte(self.buffer).calls["cpu_kernels"]).load()
         with undisturbed():
             return {name: exir.load(io.BytesIO(data)) for name, data in saved.items()}

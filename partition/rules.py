@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from fxmend.diagnostics import Effect
 from fxmend.partition import xnnpack
+from fxmend.partition.depthwise import LargeDepthwiseWindow
 from fxmend.partition.equivalents import EQUIVALENTS, NEAR_EQUIVALENTS
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
@@ -325,5 +326,6 @@ class Delegation(Pass):
         NoBuilder(),
         NearEquivalent(),
         *xnnpack.RESPELLINGS,
+        LargeDepthwiseWindow(),
         NotDelegated(),
     )

@@ -11,12 +11,12 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from fxmend.diagnostics.report import CpuOperator, Partition
-from fxmend.partition.costs import multiply_adds
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten, family_of, op_name, overload_of
 from fxmend.passes.graph.qdq import is_qdq
 from fxmend.passes.graph.source import source_of
 from fxmend.passes.graph.tensors import bytes_of, tensors_of
+from fxmend.passes.graph.work import multiply_adds
 
 REFUSAL = "fxmend_refusal"
 """In a node's metadata: why the backend did not take it."""

@@ -82,20 +82,24 @@ class WholeNumber(Rule):
 
 
 class SplitAsSlices(Rule):
-    """XNNPACK takes a slice, and leaves a split to the CPU."""
+    """XNNPACK takes a slice and a view, and leaves a split or an unbind to the CPU."""
 
     code: str = "OPS007"
-    ops: Ops = SPLITS
+    ops: Ops = SPLITS | ops("unbind")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = Scope(backend="xnnpack")
     remedy: str = "takes each piece as a slice"
     witness = Witness(lambda x: torch.mul(*x.relu().chunk(2, 1)), (3, 8))
 
     def check(self, call: Call) -> Violation | None:
+        if call.op is aten.unbind and call.input.dim() < 2:
+            return None
         return Violation(f"xnnpack does not take {call.name}") if _is_plain(call) else None
 
     def rewrite(self, call: Call) -> Rewrite:
         dim = call.dim % call.input.dim()
+        if call.op is aten.unbind:
+            return Rewrite(_unbound, call["input"], dim, list(call.result[0].shape))
         return Rewrite(_slices, call["input"], dim, [piece.shape[dim] for piece in call.result])
 
 
@@ -104,6 +108,29 @@ def _slices(x: Tensor, dim: int, sizes: list[int]) -> list[Tensor]:
     return [
         aten.slice.Tensor(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)
     ]
+
+
+def _unbound(x: Tensor, dim: int, shape: list[int]) -> list[Tensor]:
+    return [_selected(x, dim, index, shape) for index in range(x.shape[dim])]
+
+
+class HardSigmoid(Rule):
+    """A hard sigmoid falls apart into five operators, whose whole numbers the CPU casts."""
+
+    code: str = "OPS011"
+    ops: Ops = ops("hardsigmoid")
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack", quantized=False)
+    remedy: str = "writes it as a sum, a clamp and a product, with floats"
+    witness = Witness(lambda x: F.hardsigmoid(x * 3), (3, 7))
+
+    def check(self, call: Call) -> Violation | None:
+        is_fit = _is_plain(call) and not call.target.quantized
+        return Violation("xnnpack does not take hardsigmoid") if is_fit else None
+
+    @staticmethod
+    def fix(x: Tensor) -> Tensor:
+        return F.hardtanh(x + 3.0, 0.0, 6.0) * (1 / 6)
 
 
 class NearForm(Rule):
@@ -206,7 +233,14 @@ def normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     return y if bias is None else y + bias
 
 
-RESPELLINGS = WholeNumber(), SplitAsSlices(), NearForm(), AttentionInParts(), LayerNormInParts()
+RESPELLINGS = (
+    WholeNumber(),
+    SplitAsSlices(),
+    HardSigmoid(),
+    NearForm(),
+    AttentionInParts(),
+    LayerNormInParts(),
+)
 
 
 def is_respelled(call: Call) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from fxmend.runtime.pte.reader import read_pte
 
 Calls = Sequence[tuple[str, Sequence[Any]]]
 """Methods by name, each with its flat inputs."""
+_TIMED_CALLS, _TIMED_SECONDS = 10, 0.3
 
 
 class Session(Protocol):
@@ -72,6 +74,16 @@ class RuntimeSession:
         results = self.methods[method].execute(laid_out(inputs, self.known[method]))
         # The runtime reuses its output memory for the next call.
         return tree_map_only(Tensor, torch.clone, list(results))
+
+    def time(self, method: str, inputs: Sequence[Any]) -> float:
+        """Give the milliseconds of the quickest of a few calls, after one that warms up."""
+        self.call(method, inputs)
+        given, times = laid_out(inputs, self.known[method]), list[float]()
+        while len(times) < _TIMED_CALLS and sum(times) < _TIMED_SECONDS:
+            started = time.perf_counter()
+            self.methods[method].execute(given)
+            times.append(time.perf_counter() - started)
+        return 1000 * min(times)
 
     def reset(self) -> None:
         self.close()

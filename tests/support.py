@@ -137,8 +137,6 @@ class Specs:
         from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
         from executorch.backends.qualcomm.utils import utils
 
-        shared = self.htp.pop("shared_buffer", False)
+        others = {key: self.htp.pop(key, False) for key in ("shared_buffer", "debug")}
         options = utils.generate_htp_compiler_spec(**self.htp)
-        return utils.generate_qnn_executorch_compiler_spec(
-            QcomChipset[self.soc], options, shared_buffer=shared
-        )
+        return utils.generate_qnn_executorch_compiler_spec(QcomChipset[self.soc], options, **others)

@@ -52,7 +52,8 @@ def test_witness(rule):
     repaired = fxmend.repair(given, inputs, target=target)
     effects = {f.effect for f in repaired.report.findings if f.code == rule.code}
     assert effects == {rule.effect}
-    if rule.code not in SHOWN_ELSEWHERE:
+    # Stock is right on a slow spelling. tests/cost shows what it costs.
+    if rule.code not in SHOWN_ELSEWHERE and rule.effect is not Effect.SLOW:
         stock = on_stock(program, inputs, target)
         assert stock.effect is rule.effect, f"upstream may have mended this: {stock.detail}"
 
@@ -64,6 +65,8 @@ def test_witness(rule):
     assert [f for f in standing if f.code != left_to_cpu] == []
     least = 60 if rule.exact else 30
     assert db(run(model, inputs), run(repaired.program.module(), inputs)) >= least
+    if rule.effect is Effect.SLOW and target.backend == "qnn":
+        return  # the emulator is slow on tensors of this size, and tests/cost lowers them
     after = on_stock(repaired.program, inputs, target)
     may_fall_back = rule.effect is not Effect.CPU_FALLBACK and "CPU" in rule.remedy
     allowed = (None, Effect.CPU_FALLBACK) if may_fall_back or target.backend != "qnn" else (None,)

@@ -106,7 +106,7 @@ def _smallest(
             best = len(some), written, found
         return found if found and found.is_like(failure) else None
 
-    with contextlib.suppress(GaveUp), clock.running():
+    with contextlib.suppress(GaveUp), clock.running("the reduction"):
         suspects = (unit for unit in units if unit.name in failure.suspects)
         if not any(near_suspect(suspect, units, probe) for suspect in suspects):
             shrink(units, failure, probe)

@@ -71,7 +71,7 @@ ReportFile = Annotated[
     Path | None, Option("--report", metavar="FILE", help="Write the report here.")
 ]
 Budget = Annotated[
-    float, Option(metavar="SECONDS", min=0, help="The time allowed for the search for a fault.")
+    float, Option(metavar="SECONDS", min=0, help="The time allowed. Searches end in time for it.")
 ]
 Device = Annotated[
     str | None,

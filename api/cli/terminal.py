@@ -11,10 +11,10 @@ from pathlib import Path
 
 import typer
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from fxmend.diagnostics import FxmendError, InputError
+from fxmend.diagnostics.progress import progress_bar
 
 log = logging.getLogger("fxmend")
 
@@ -48,19 +48,13 @@ def _require_working_folder() -> None:
 @contextlib.contextmanager
 def working(verbose: bool) -> Iterator[Callable[[str], None]]:
     """Surround the long work. Yields a function that shows its progress, on a terminal only."""
-    # Bound to the stream itself, since the library swaps sys.stderr while it exports.
-    console = Console(file=sys.stderr, markup=False)
-    line = TextColumn("step {task.completed}: {task.description}", markup=False)
-    columns = SpinnerColumn(), TimeElapsedColumn(), line
-    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = progress.add_task("loading", total=None, completed=1)
     # Standard output is for results, so what the user's own code prints goes beside the progress.
     with (
-        progress,
+        progress_bar() as progress,
         contextlib.redirect_stdout(sys.stderr),
         _log_shown() if verbose else contextlib.nullcontext(),
     ):
-        yield lambda step: progress.update(task, description=step, advance=1)
+        yield progress
 
 
 @contextlib.contextmanager

@@ -90,6 +90,8 @@ def _drawing(report: Report) -> dict[str, Any]:
             "reason": reasons.get(key, ""),
             "accuracy": "" if node.db is None else wording.decibels(node.db),
         }
+        if node.milliseconds:
+            facts["estimated time"] = f"{node.milliseconds:g} ms"
         if lift := lifted.get(key):
             facts["lifted"] = f"its {lift.tensor}, to {lift.precision}"
         if layer := layers.get(key):

@@ -11,6 +11,7 @@ from pathlib import Path
 from fxmend.diagnostics.needs import ANDROID_PACKAGE_QNN, AppNeeds, is_older
 from fxmend.diagnostics.report import (
     Assumption,
+    Cost,
     CpuOperator,
     Lifted,
     Placement,
@@ -149,6 +150,20 @@ def lifted_rows(report: Report) -> list[tuple[str, ...]]:
             place(same[0].source, same[0].method),
         )
         for same in groups.values()
+    ]
+
+
+def cost_rows(cost: Cost) -> list[tuple[str, ...]]:
+    """A table of the lines that cost the most, its heading first."""
+    heading: tuple[str, ...] = ("estimated", "share", "operators", "source")
+    return [heading] + [
+        (
+            f"{line.milliseconds:,g} ms",
+            f"{line.share:.0%}",
+            times(line.operators) + (" on the CPU" if line.on_cpu else ""),
+            place(line.source, line.method),
+        )
+        for line in cost.lines
     ]
 
 

@@ -12,7 +12,7 @@ from fxmend.diagnostics.render import tables
 from fxmend.diagnostics.report import Placement, Report
 from fxmend.diagnostics.wording import inert
 
-_MARGIN, _PARTITIONS = "bold blue", 8
+_MARGIN, _PARTITIONS, _COSTLY_LINES = "bold blue", 8, 5
 
 
 def render(reports: Sequence[Report]) -> str:
@@ -43,6 +43,9 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
     yield _table(tables.state_rows(report), indent="")
     if report.placement is not None:
         yield list(_placement(report.placement))
+    if cost := report.cost:
+        how = f"measured on {cost.basis}" if cost.measured else f"an estimate {cost.basis}"
+        yield [_headed("cost", how), *_table(tables.cost_rows(cost)[: 1 + _COSTLY_LINES])]
     if (verification := report.verification) is not None:
         rows = tables.output_rows(report, verification)
         against = (Text(f"  {inert(line)}") for line in headline.evidence(verification))
@@ -63,6 +66,7 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
             _headed("not checked", f"{codes}: {why}")
             for codes, why in tables.unchecked_rows(report)
         ),
+        *(_headed("from the cache", what) for what in report.cached),
         *(_headed("note", note) for note in report.notes),
     ]
     outcome = f"{report.command} for {report.target}: {wording.tally(report)}"

@@ -7,12 +7,14 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from fxmend.cost.estimate import estimate
 from fxmend.diagnostics import Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.names import Names
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
+from fxmend.lowering.cache.results import Cache
 from fxmend.lowering.compiler.jobs import Compile, Compiled, Quantize
 from fxmend.lowering.quantization.blocks import torchao_operators
 from fxmend.lowering.quantization.pt2e import quantize
@@ -32,22 +34,25 @@ from fxmend.lowering.verification.comparison import Comparison
 from fxmend.lowering.verification.policy import Limits
 from fxmend.lowering.verification.verdict import Verdict
 from fxmend.lowering.worker import wire
-from fxmend.lowering.worker.client import retried, submit
+from fxmend.lowering.worker.client import Job, retried, submit
 from fxmend.lowering.worker.failure import Failure
+from fxmend.lowering.worker.host import HostSession
 from fxmend.lowering.worker.operators import FindMissing, custom_operators
 from fxmend.lowering.worker.shelf import Shelf
-from fxmend.partition.costs import multiply_adds
 from fxmend.partition.survey import Survey
 from fxmend.passes.checking.toolchain import Toolchain
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute
 from fxmend.passes.graph.functional import as_given, open_draft
+from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.tensors import bytes_of
+from fxmend.passes.graph.work import multiply_adds
 from fxmend.runtime.by_name import NamedSession, to_model_order, to_program_order
 from fxmend.runtime.codes import FloatSession, from_codes, to_codes
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Executor, Session
 
+T = TypeVar("T")
 # Weights of 4 bits may lose nearly all, and are then given more.
 _UNRELATED_4_BIT_DB = -3.0
 _EMULATED_WORK, _NATIVE_WORK, _WORK_FOR_A_NODE = 6 * 10**8, 6 * 10**10, 5000
@@ -68,6 +73,16 @@ class Result:
     """The program against the draft that it was made of."""
     options: LoweringOptions
 
+    @property
+    def on_cpu(self) -> set[str]:
+        """The names of the draft's nodes that run on the CPU."""
+        left = {operator.node for operator in self.survey.cpu_operators}
+        return {node.name for node in self.draft.operations if Mark.NODE.of(node) in left}
+
+    def milliseconds(self, target: Target) -> float:
+        """Estimate the time of one call."""
+        return estimate(self.draft, target, self.on_cpu).milliseconds
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -84,6 +99,7 @@ class Attempt:
     is_alone: bool = True
     """Whether the program has no other method."""
     shelf: Shelf = field(default_factory=Shelf)
+    cache: Cache = field(default_factory=Cache)
     device: Executor | None = None
     names: Mapping[str, Names] = field(default_factory=dict)
     """The model's, by method, for a program that may have its values in another order."""
@@ -100,7 +116,7 @@ class Attempt:
         """Compile the draft, execute it on `samples` where that can be done, and compare."""
         packed = self._pack(draft, "lower")
         job = Compile({self.method: packed}, self.target, self.options, not self.is_alone)
-        compiled = submit(job, self.seconds(draft))
+        compiled = self.run(job, "compilation", self.seconds(draft))
         given, verdict = [], Verdict()
         if samples and not self.executor.why_not:
             given = self.execute(compiled.buffer, draft, samples)
@@ -113,6 +129,23 @@ class Attempt:
             raise verdict.failure
         survey = compiled.surveys[self.method]
         return Result(draft, packed, compiled, survey, given, verdict, self.options)
+
+    def run(self, job: Job[T], what: str, seconds: float) -> T:
+        """Give a job's result, from the cache or else from a worker."""
+        return self.cache.result(what, lambda: job, lambda: submit(job, seconds), self.shelf)
+
+    def milliseconds(self, buffer: bytes, draft: Draft) -> float | None:
+        """Time a call on the example inputs, on the device or natively on this machine."""
+        if self.device or self.target.capabilities.is_emulated:
+            return self.executor.milliseconds(buffer, self.method)
+        seconds = self.seconds(draft)
+        (method,) = (each for each in read_pte(buffer).methods if each.name == self.method)
+        with (
+            contextlib.suppress(Failure),
+            contextlib.closing(HostSession(buffer, seconds)) as session,
+        ):
+            return session.time(self.method, to_codes(draft.model.inputs or (), method))
+        return None
 
     def execute(self, buffer: bytes, draft: Draft, samples: Samples) -> Answers:
         return retried(lambda: answers(self.open(buffer, draft), samples, self.method))
@@ -173,7 +206,8 @@ class Attempt:
         elif stock or backend.needs_pt2e(draft, self.target):
             packed, clips = self._pack(draft, "quantize"), backend.clips != other_ranges
             job = Quantize(packed, self.target, runs, self.toolchain, clips, self.ranges)
-            packed, ranges = submit(job, self.seconds(draft) * len(draft.model.samples))
+            seconds = self.seconds(draft) * len(draft.model.samples)
+            packed, ranges = self.run(job, "calibration", seconds)
             program = wire.unpack(packed)
         else:
             program, ranges = draft.finish(), {}

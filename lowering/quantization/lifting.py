@@ -111,6 +111,7 @@ class Lifter:
         fitted = {sample: reading for sample, reading in readings.items() if not sample.held_out}
         held_out = {sample: reading for sample, reading in readings.items() if sample.held_out}
         verdict = self.verifier.verdict(fitted, "quantize")
+        self.clock.note_score(min((output.db for output in verdict.outputs), default=None))
         return Mix(quantized, fitted, verdict, lifts, held_out=held_out)
 
     def with_best_ranges(self, mix: Mix) -> Mix:

@@ -11,10 +11,11 @@ from typing import Any, Generic, TypeVar
 
 from torch.fx import Node
 
+from fxmend.cost.estimate import estimate
 from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.cut import Cutter, is_unit
-from fxmend.lowering.recovery.fixes import Fix, last_resorts, rewrites_of
+from fxmend.lowering.recovery.fixes import FINER, Fix, last_resorts, rewrites_of
 from fxmend.lowering.recovery.locate import around, near_suspect, shrink
 from fxmend.lowering.recovery.minimize import minimize
 from fxmend.lowering.scenarios.samples import Sample, Samples
@@ -32,6 +33,8 @@ T = TypeVar("T")
 # A loss of precision that needs more nodes than this to show has built up over the whole model.
 _WIDEST_LOSS = 24
 _MOST_SUSPECTS, _MOST_NODES_TRIED = 2, 4
+# Fixes that cost the same to a hundredth of a millisecond are tried least loss first.
+_COST_DIGITS = 2
 
 
 @dataclass(frozen=True)
@@ -92,10 +95,12 @@ class Search(Generic[T]):
                 rounds += 1
                 self.clock.say(f"{self.failure}; looking for the node")
                 before = dict(self.recoveries)
-                with self.clock.running():
+                why = None
+                with self.clock.running("the search for the node at fault"):
                     self._bisect(self.units, self.failure, is_thorough=rounds > 1)
+                    why = "no part of the graph fails by itself"
                 if self.recoveries == before:
-                    raise GaveUp("no part of the graph fails by itself", self.failure)
+                    raise GaveUp(why or self.clock.why_over, self.failure)
         except GaveUp as ending:
             suspects = (*(node.name for node in ending.nodes), *ending.failure.suspects)
             why = "; ".join(filter(None, (str(ending), self.own_error)))
@@ -120,10 +125,19 @@ class Search(Generic[T]):
         for node in nodes:
             known = [r.fix for other, r in self.recoveries.items() if _line(other) == _line(node)]
             fixes = rewrites_of(self.engine.call(node, self.draft), self.engine.rules)
-            for fix in sorted(fixes, key=lambda fix: fix not in known):
+            cost = functools.partial(self._milliseconds_with, node, failure)
+            for fix in sorted(fixes, key=lambda fix: (fix not in known, fix != FINER, cost(fix))):
                 if self._try(units, [node], Recovery(fix, failure), 0, among):
                     return True
         return False
+
+    def _milliseconds_with(self, node: Node, failure: Failure, fix: Fix) -> float:
+        """Estimate what a node costs once it is rewritten, so that the quickest fix comes first."""
+        with contextlib.suppress(Exception):  # trying the fix says what is wrong with it
+            if subgraph := self._cutter.cut([node], like=self.failure.sample):
+                fixed = self._with_fixes(subgraph[0], {node: Recovery(fix, failure)})
+                return round(estimate(fixed, self.engine.target).milliseconds, _COST_DIGITS)
+        return math.inf
 
     def signature(self, node: Node) -> tuple[Any, ...]:
         """Give what is equal for one operator on one line with the same operands, in any layer."""

@@ -21,6 +21,7 @@ _ROUNDING_DB = 6
 # A result that passes by less than this may fail on other inputs.
 _THIN_MARGIN_DB = 6
 _LEAST_GAIN_DB = 2
+_REFINING, _DELEGATING = "trying finer activations", "the search for forms that are delegated"
 
 
 def with_finer_activations(search: Search[Result], failure: Failure) -> Solution | None:
@@ -42,7 +43,7 @@ def with_wider_margin(search: Search[Result], solution: Solution) -> Solution:
     """Give finer activations to a program that passes only narrowly."""
     before, margin = search.recoveries, solution[1].verdict.margin
     failure = Failure("execute", "precision", f"it passes by only {margin:.1f} dB")
-    with contextlib.suppress(Failure, GaveUp):
+    with contextlib.suppress(Failure, GaveUp), search.clock.running(_REFINING):
         if margin < _THIN_MARGIN_DB and _refine(search, failure):
             finer = search.attempt_model()
             if finer[1].verdict.margin >= margin + _LEAST_GAIN_DB:
@@ -56,15 +57,14 @@ def with_fewer_fallbacks(
 ) -> Solution:
     """Try rewrites of the nodes that the backend refused, which are given with its reasons."""
     before, tried = dict(search.recoveries), set()
-    with contextlib.suppress(Failure, GaveUp):
+    with contextlib.suppress(Failure, GaveUp), search.clock.running(_DELEGATING):
         for node in (unit for unit in search.units if unit.name in refused):
             if node not in search.recoveries and search.signature(node) not in tried:
                 tried.add(search.signature(node))
                 is_constant = node in search.draft.analysis(constants)
                 units = around(node, search.units) if is_constant else [node]
                 failure = Failure("lower", "fallback", refused[node.name])
-                with search.clock.running():
-                    search.try_rewrites(units, [node], failure, among=refused)
+                search.try_rewrites(units, [node], failure, among=refused)
         if search.recoveries != before:
             better = search.attempt_model()
             if search.fallbacks(better[1]) < search.fallbacks(solution[1]):
@@ -78,7 +78,7 @@ def _refine(search: Search[Result], failure: Failure) -> bool:
     open_units = (unit for unit in search.units if unit not in search.recoveries)
     coarse = [unit for unit in open_units if is_coarse(search.engine.call(unit, search.draft))]
     if coarse:
-        with search.clock.running():
+        with search.clock.running(_REFINING):
             search.clock.start_probe(f"all operators, {len(coarse)} of them finer", failure)
         search.recoveries = search.recoveries | dict.fromkeys(coarse, Recovery(FINER, failure))
     return bool(coarse)

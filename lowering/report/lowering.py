@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fxmend.cost.report import with_cost
 from fxmend.diagnostics import Finding, Report, Status
 from fxmend.diagnostics.finding import Effect, grouped
 from fxmend.diagnostics.report import (
@@ -42,11 +43,11 @@ _WEIGHTS_APART = (
     "Each method has its own copy of the weights. share_weights stores them once, in a program that"
     " the emulator cannot load, so that only a build without sharing is verified."
 )
-_HAZARDS = (Effect.DEVICE_RISK, Effect.STAYS_FLOAT)
+_HAZARDS = (Effect.DEVICE_RISK, Effect.STAYS_FLOAT, Effect.SLOW)
 
 
-def report_of(methods: Methods) -> Report:
-    """What is known whether or not a program was made."""
+def report_of(methods: Methods, buffer: bytes | None = None) -> Report:
+    """Report what is known of the methods. `buffer` is their program, if one was made."""
     first, parts = 0, {}
     for name, candidate in methods.items():
         report, result = candidate.report, candidate.build.result
@@ -59,16 +60,30 @@ def report_of(methods: Methods) -> Report:
             "graph": tuple(_placed(candidate, first)),
             "passes": tuple(_passes(candidate)),
         }
-        parts[name] = report.model_copy(update=update)
+        parts[name] = _with_cost(report.model_copy(update=update), candidate, buffer)
         first += len(result.survey.partitions) if result else 0
     report = joined(parts)
-    return report.model_copy(update={"findings": grouped(report.findings)})
+    update = {
+        "findings": grouped(report.findings),
+        "cached": candidate.method.attempt.cache.summary,
+    }
+    return report.model_copy(update={**update, "undone": candidate.method.clock.undone})
+
+
+def _with_cost(report: Report, candidate: Candidate, buffer: bytes | None) -> Report:
+    if not (buffer and candidate.build.result):
+        return report
+    attempt, draft = candidate.method.attempt, candidate.lowered
+    time = attempt.milliseconds(buffer, draft) if candidate.build.samples else None
+    measured = None if time is None else (time, attempt.executor.description)
+    return with_cost(report, draft, candidate.build.result.on_cpu, measured)
 
 
 def with_program(program: LinkedProgram) -> Report:
     """The report, with where the program's work runs and how it compared."""
     methods, ends, file = program.methods, program.ends, read_pte(program.buffer)
-    report, settings = report_of(methods), next(iter(methods.values())).method.settings
+    report = report_of(methods, program.executable)
+    settings = next(iter(methods.values())).method.settings
     parts = {name: _verification(each, program.executable) for name, each in methods.items()}
     verification = combined(parts, program.buckets.values())
     if verification.executed and program.executable is not program.buffer:
@@ -100,7 +115,16 @@ def _notes(candidate: Candidate) -> list[str]:
     of_verifier = candidate.verifier.notes if candidate.verifier else []
     of_probes = probe_notes(candidate.method.attempt.toolchain)
     excuses = excuse_notes(candidate.verdict)
-    return [*of_verifier, *candidate.notes, *candidate.build.notes, *excuses, *of_probes]
+    followed = candidate.method.followed
+    of_recipe = [followed.note] if followed and followed.note else []
+    return [
+        *of_verifier,
+        *candidate.notes,
+        *of_recipe,
+        *candidate.build.notes,
+        *excuses,
+        *of_probes,
+    ]
 
 
 def _assumptions(candidate: Candidate) -> Iterable[Assumption]:

@@ -11,9 +11,11 @@ from fxmend.diagnostics.recipe import MethodRecipe, RecipeFix
 from fxmend.diagnostics.report import Lifted
 from fxmend.lowering.compiler.attempt import Attempt, Result
 from fxmend.lowering.quantization.lifting import Lifter, Mix
+from fxmend.lowering.quantization.ranges import tensor_of
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.clock import Clock
-from fxmend.lowering.recovery.replay import fingerprint, weights_digest
+from fxmend.lowering.recovery.following import Followed, places_of
+from fxmend.lowering.recovery.replay import fingerprint
 from fxmend.lowering.scenarios.declared import Declaration
 from fxmend.lowering.scenarios.given import Split, splits_of
 from fxmend.lowering.scenarios.samples import Sample, Samples
@@ -23,7 +25,8 @@ from fxmend.lowering.verification.verifier import Verifier
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.engine import Engine
 from fxmend.passes.graph.draft import Draft
-from fxmend.passes.graph.marks import Mark, origin_of
+from fxmend.passes.graph.marks import origin_of
+from fxmend.passes.graph.ops import op_name
 from fxmend.passes.graph.qdq import is_quantized
 
 
@@ -37,6 +40,7 @@ class MethodTask:
     clock: Clock
     declaration: Declaration | None
     """None where nothing can be compared, or nothing is to be."""
+    followed: Followed | None = None
 
     @property
     def name(self) -> str:
@@ -48,20 +52,23 @@ class MethodTask:
 
     @property
     def recipe(self) -> MethodRecipe | None:
-        """The recipe to replay."""
-        return self.settings.recipe.methods[self.name] if self.settings.recipe else None
+        """The decisions to replay."""
+        return self.followed.recipe if self.followed else None
 
     @property
-    def has_stale_ranges(self) -> bool:
-        """Whether the recipe's ranges were calibrated for other weights."""
-        known = self.recipe.weights if self.recipe and self.recipe.ranges else ""
-        return known not in ("", self.original.analysis(weights_digest))
+    def replays(self) -> bool:
+        """Whether a recipe decides everything, so that nothing is searched for."""
+        return bool(self.followed and self.followed.is_exact)
+
+    @property
+    def may_try_again(self) -> bool:
+        """Whether there is time for another candidate. A replay takes the same way as before."""
+        return self.replays or not self.clock.is_over
 
     @property
     def is_fitted(self) -> bool:
         """Whether anything is fitted to the samples, so that some of them must be held out."""
-        recalibrates = self.has_stale_ranges and not self.attempt.ranges
-        return self.quantizes and (not self.recipe or recalibrates)
+        return self.quantizes and not self.replays
 
     @property
     def splits(self) -> list[Split]:
@@ -136,27 +143,32 @@ class Candidate:
     def recipe_fixes(self, of_quantizer: bool) -> list[RecipeFix]:
         """A fault at a node that has another name by now is searched for again."""
         cures = self.method.recipe.cures if self.method.recipe else ()
-        names = {node.name for node in self.draft.operations}
-        own = (cure for cure in cures if (cure.stage == "quantize") == of_quantizer)
-        return [cure for cure in own if cure.node in names or not self.is_rewritten]
+        own = [cure for cure in cures if (cure.stage == "quantize") == of_quantizer]
+        if self.method.replays:
+            names = {node.name for node in self.draft.operations}
+            return [cure for cure in own if cure.node in names or not self.is_rewritten]
+        by_origin = {(cure.origin, cure.operator): cure for cure in own}
+        nodes = {node.name: (origin_of(node), op_name(node)) for node in self.draft.operations}
+        found = ((name, by_origin[key]) for name, key in nodes.items() if key in by_origin)
+        return [cure.model_copy(update={"node": name}) for name, cure in found]
 
     @property
     def is_right(self) -> bool:
         return bool(self.build.result) and not self.verdict.failure
 
     @property
-    def rank(self) -> tuple[bool, bool, int, int]:
-        """A right program is best, then one that assumes less, then one that delegates more."""
-        if not (self.is_right and self.build.result):
-            return False, bool(self.build.result), 0, 0
-        return True, True, -len(self.failed_probes), -len(self.build.result.survey.cpu_operators)
+    def rank(self) -> tuple[bool, bool, int, int, float]:
+        """A right program is best, then one that assumes less, delegates more, or is quicker."""
+        if not (self.is_right and (result := self.build.result)):
+            return False, bool(self.build.result), 0, 0, 0
+        time = result.milliseconds(self.method.settings.target)
+        return True, True, -len(self.failed_probes), -len(result.survey.cpu_operators), -time
 
     @property
     def on_cpu(self) -> set[str]:
         """The model's nodes that run on the CPU."""
-        result = self.build.result
-        nodes = {op.node for op in result.survey.cpu_operators} if result else ()
-        return {origin_of(node) for node in self.lowered.operations if Mark.NODE.of(node) in nodes}
+        names = self.build.result.on_cpu if self.build.result else ()
+        return {origin_of(node) for node in self.lowered.operations if node.name in names}
 
     @property
     def met(self) -> list[Finding]:
@@ -169,13 +181,17 @@ class Candidate:
 
     @property
     def recipe(self) -> MethodRecipe:
+        ranges, fixes = self.lowered.model.ranges, (*self.quantizer_fixes, *self.build.fixes)
+        # A node that a rule or the quantizer made has no place in the model.
+        named = (*self.precisions, *map(tensor_of, ranges), *(fix.node for fix in fixes))
+        places = self.method.original.analysis(places_of)
         return MethodRecipe(
             graph=fingerprint(self.method.original),
-            weights=self.method.original.analysis(weights_digest),
+            nodes=places | {name: "" for name in named if name not in places},
             withheld=tuple(self.engine.withheld),
             precisions=dict(self.precisions),
-            ranges=dict(self.lowered.model.ranges),
-            cures=(*self.quantizer_fixes, *self.build.fixes),
+            ranges=dict(ranges),
+            cures=fixes,
         )
 
     def judged(self, readings: Readings) -> Candidate:

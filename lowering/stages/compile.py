@@ -15,6 +15,7 @@ from fxmend.lowering.recovery.search import Search
 from fxmend.lowering.scenarios.samples import Origin, Sample, Samples
 from fxmend.lowering.scenarios.values import made_up_samples
 from fxmend.lowering.stages.candidate import Build, Candidate
+from fxmend.lowering.stages.partitions import without_small_partitions
 from fxmend.lowering.toolchain.unfit import explained
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.toolchain import Feature
@@ -35,7 +36,7 @@ def compile_candidate(candidate: Candidate, takes_loss: bool, also: Samples = ()
         report = method.settings.pipeline.run_again(draft, candidate.engine, report)
     backend_of(method.settings.target).prepare(draft)
     samples, notes = _samples_to_execute(candidate)
-    method.clock.say("lowering and executing" if samples else "lowering")
+    method.clock.say("lowering and executing" if samples else "lowering", stage=0.55)
     attempt = method.attempt
     if method.quantizes and candidate.simulated:
         attempt = replace(attempt, graph_db=min(r.db for r in candidate.simulated.values()))
@@ -103,7 +104,7 @@ def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build
     method, target = candidate.method, compiler.attempt.target
     engine, count = candidate.new_engine(), compiler.operators_left
     search = Search(candidate.draft, samples, compiler.lower, count, Mark.CPU, engine, method.clock)
-    adopt(search, candidate.recipe_fixes(of_quantizer=False))
+    adopt(search, candidate.recipe_fixes(of_quantizer=False), method.replays)
     first, adopted = search.fixed_model(), dict(search.recoveries)
 
     def first_aid(failure: Failure) -> tuning.Solution | None:
@@ -121,7 +122,7 @@ def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build
         draft, result = tuning.with_fewer_fallbacks(search, solution, refused)
     notes = [f"{search.own_error}. That is a bug in fxmend."] if search.own_error else []
     is_changed = search.recoveries != adopted
-    if smaller := _without_small_partitions(draft, result, method.settings.min_partition_operators):
+    if smaller := without_small_partitions(result, target, method.settings.min_partition_operators):
         try:
             draft, result, is_changed = smaller, compiler.lower(smaller, samples), True
         except Failure as failure:
@@ -141,18 +142,6 @@ def _given_up(search: Search[Result], failure: Failure, attempt: Attempt) -> Bui
             result = attempt.lower(search.fixed_model(), search.samples, takes_loss=True)
             return replace(build, result=result, met=met, loss=finding)
     return build
-
-
-def _without_small_partitions(draft: Draft, result: Result, least: int) -> Draft | None:
-    """Pin those partitions to the CPU that are too small to pay for their boundaries."""
-    small = {i for i, part in enumerate(result.survey.partitions) if part.operators < least}
-    if not small:
-        return None
-    draft = draft.fork()
-    for node in draft.operations:
-        if result.survey.partition_of.get(Mark.NODE.of(node)) in small:
-            Mark.CPU.set(node, f"its partition had fewer than {least} operators")
-    return draft
 
 
 class _Addition(torch.nn.Module):

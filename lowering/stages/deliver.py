@@ -1,36 +1,38 @@
-"""The last stage: link the methods, write the report, and hand out the program or refuse it."""
+"""The last stage: link the methods, write the report, and accept the program or refuse it."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from fxmend.diagnostics import FxmendError, Report
 from fxmend.diagnostics.recipe import Recipe, RecipeOptions
 from fxmend.diagnostics.wording import counted
-from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.lowered import Lowered
-from fxmend.lowering.methods.buckets import Buckets, BucketSession
+from fxmend.lowering.compiler.jobs import Compile
+from fxmend.lowering.methods.buckets import Buckets
 from fxmend.lowering.methods.state import State
 from fxmend.lowering.report.lowering import report_of, with_program
-from fxmend.lowering.scenarios.samples import has_state
 from fxmend.lowering.stages.candidate import Candidate
 from fxmend.lowering.stages.link import link
 from fxmend.lowering.stages.prepare import BY_REQUEST
 from fxmend.lowering.stages.settings import Settings
 from fxmend.lowering.worker.failure import Failure
-from fxmend.runtime.codes import FloatSession
-from fxmend.runtime.pte.reader import read_pte
-from fxmend.runtime.session import Executor, Session
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A program and all that is known of it. But for `compilation`, it is plain data."""
+
+    buffer: bytes
+    executable: bytes
+    report: Report
+    recipe: Recipe
+    compilation: Compile | None = None
 
 
 def deliver(
-    chosen: Mapping[str, Candidate],
-    state: State,
-    buckets: Mapping[str, Buckets],
-    names: Sequence[str],
-) -> Lowered:
-    """`names` are the user's own methods, of which `buckets` has made several."""
+    chosen: Mapping[str, Candidate], state: State, buckets: Mapping[str, Buckets]
+) -> Delivery:
     settings = next(iter(chosen.values())).method.settings
     if not all(candidate.build.result for candidate in chosen.values()):
         raise _refusal(report_of(chosen))
@@ -46,25 +48,7 @@ def deliver(
         options=RecipeOptions(**options),
         methods={name: candidate.recipe for name, candidate in chosen.items()},
     )
-    drafts = {n: buckets[n].draft if n in buckets else state.drafts[n] for n in names}
-    executor = settings.device or backend_of(settings.target).executor
-    with_state = any(map(has_state, state.drafts.values()))
-    opener = functools.partial(_open, executor, program.executable, buckets, with_state)
-    drafts |= state.drafts
-    return Lowered(program.buffer, report, drafts, program.compilation, recipe, opener)
-
-
-def _open(
-    executor: Executor,
-    buffer: bytes,
-    buckets: Mapping[str, Buckets],
-    with_state: bool,
-    seconds: float,
-) -> Session:
-    if executor.why_not:
-        raise FxmendError(f"The program cannot be executed: {executor.why_not}.")
-    floats = FloatSession(executor.open(buffer, seconds, with_state), read_pte(buffer), checks=True)
-    return BucketSession(floats, buckets)
+    return Delivery(program.buffer, program.executable, report, recipe, program.compilation)
 
 
 def _enforce(settings: Settings, report: Report, methods: Mapping[str, Candidate]) -> None:

@@ -16,7 +16,7 @@ from fxmend.lowering.scenarios.samples import Answers, Samples, answers
 from fxmend.lowering.stages.candidate import Candidate
 from fxmend.lowering.stages.verify import with_long_runs
 from fxmend.lowering.worker import wire
-from fxmend.lowering.worker.client import retried, submit
+from fxmend.lowering.worker.client import retried
 from fxmend.lowering.worker.failure import Failure
 from fxmend.runtime.pte.reader import read_pte
 
@@ -86,9 +86,10 @@ def _packed(candidate: Candidate, result: Result, ends: Mapping[str, Ends]) -> w
 
 
 def _compiled(compilation: Compile, chosen: Mapping[str, Candidate]) -> bytes:
-    next(iter(chosen.values())).method.clock.say("linking the methods")
+    first = next(iter(chosen.values())).method
+    first.clock.say("linking the methods")
     seconds = sum(each.method.attempt.seconds(each.lowered) for each in chosen.values())
-    return submit(compilation, seconds).buffer
+    return first.attempt.run(compilation, "compilation", seconds).buffer
 
 
 def _checked(candidate: Candidate, program: LinkedProgram) -> Candidate:

@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from fxmend.diagnostics import InputError
 from fxmend.lowering.backends.backend import LoweringOptions
+from fxmend.lowering.cache.results import Cache
 from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.lowering.methods.state import State
 from fxmend.lowering.recovery.clock import Clock
+from fxmend.lowering.recovery.following import followed
 from fxmend.lowering.recovery.replay import check_fit
 from fxmend.lowering.scenarios.declared import Declaration
 from fxmend.lowering.scenarios.eager import ModelSession
@@ -25,7 +27,7 @@ from fxmend.passes.graph.tensors import tensors_in
 BY_REQUEST = "kept there on request"
 
 
-def prepare(state: State, settings: Settings) -> list[MethodTask]:
+def prepare(state: State, settings: Settings, cache: Cache) -> list[MethodTask]:
     drafts = state.drafts
     if taken := sorted(drafts.keys() & settings.constant_methods.keys()):
         raise InputError(f"{taken[0]} is both a method and a constant method. Rename one.")
@@ -44,15 +46,13 @@ def prepare(state: State, settings: Settings) -> list[MethodTask]:
     shared = Attempt(
         settings.target, options, settings.tolerance, settings.quantizer, settings.timeout
     )
-    shared = replace(shared, is_alone=len(drafts) == 1, device=settings.device)
-    clock = Clock(settings.budget, settings.progress, replays=bool(settings.recipe))
+    shared = replace(shared, is_alone=len(drafts) == 1, device=settings.device, cache=cache)
+    clock = Clock(settings.budget, settings.progress, settings.started)
     methods = []
     for name, draft in drafts.items():
-        ranges = settings.recipe.methods[name].ranges if settings.recipe else {}
-        attempt = replace(shared, method=name, ranges=ranges)
-        method = MethodTask(draft, settings, attempt, clock, None)
-        if method.has_stale_ranges and draft.model.calibration:
-            method = replace(method, attempt=replace(attempt, ranges={}))
+        recipe = followed(settings.recipe.methods[name], draft) if settings.recipe else None
+        attempt = replace(shared, method=name, ranges=recipe.recipe.ranges if recipe else {})
+        method = MethodTask(draft, settings, attempt, clock, None, recipe)
         can_compare = draft.model.inputs is not None and not any(map(is_random, draft.operations))
         if can_compare and (settings.verify or method.quantizes):
             method = replace(method, declaration=declaration_of(state, attempt, method.quantizes))

@@ -33,7 +33,7 @@ def calibrate(candidate: Candidate) -> Candidate:
     """Quantize the draft, and mend whatever the quantizer fails on."""
     method, verifier = candidate.method, candidate.verifier
     attempt, target, draft = method.attempt, method.settings.target, candidate.draft
-    method.clock.say("quantizing")
+    method.clock.say("quantizing", stage=0.2)
     if not (draft.model.calibration or method.recipe or target.numbers.dynamic):
         candidate = replace(candidate, notes=(*candidate.notes, _ONLY_THE_EXAMPLE))
     if verifier:
@@ -42,7 +42,7 @@ def calibrate(candidate: Candidate) -> Candidate:
     faithfully = functools.partial(attempt.quantize_faithfully, rounds=False)
     engine = candidate.new_engine()
     search = Search(draft, samples, faithfully, lambda _: 0, Mark.FLOAT, engine, method.clock)
-    adopt(search, candidate.recipe_fixes(of_quantizer=True))
+    adopt(search, candidate.recipe_fixes(of_quantizer=True), method.replays)
     outcome = search.run(functools.partial(check_toolchain, attempt, False))
     if not isinstance(outcome, Failure):
         floats, quantized = outcome
@@ -52,7 +52,7 @@ def calibrate(candidate: Candidate) -> Candidate:
         met = (*findings.fixed(search.recoveries), findings.unfixed(outcome, search.units))
         return replace(candidate, refusal=outcome, quantizer_findings=met)
     known = [*map(tensor_of, quantized.model.ranges), *(n.name for n in quantized.graph.nodes)]
-    if not candidate.is_rewritten:
+    if method.replays and not candidate.is_rewritten:
         require_known(map(tensor_of, attempt.ranges), known, "a range")
     elif unused := sorted(set(map(tensor_of, attempt.ranges)).difference(known)):
         note = f"The recipe's ranges for {', '.join(unused)} fit no tensor of the repaired graph."
@@ -120,7 +120,7 @@ def _lifter(candidate: Candidate, floats: Draft, verifier: Verifier) -> Lifter:
     method, settings = candidate.method, candidate.method.settings
     marks: tuple[Mark, ...] = ()
     is_float_right = not verifier.verdict(candidate.simulated).failure
-    if settings.mixed_precision and is_float_right and not method.recipe:
+    if settings.mixed_precision and is_float_right and not method.replays:
         widens = settings.quantizer is None and backend_of(settings.target).widens(settings.target)
         marks = (Mark.WIDE, Mark.FLOAT) if widens else (Mark.FLOAT,)
     return Lifter(floats, method.attempt.quantize, verifier, settings.target, method.clock, marks)
@@ -144,11 +144,12 @@ def _with_mix(candidate: Candidate, mix: Mix) -> Candidate:
         why_lost = f"quantizing loses it, and {mix.why_not_better}"
     precisions, lifted = precisions_of(mix.lifts, method.settings.target), mix.lifted
     if method.recipe:
-        precisions = method.recipe.precisions
-        lifted = [
-            Lifted(node=n.name, tensor="tensors", precision=precisions[n.name], source=n.source)
+        given = method.recipe.precisions
+        precisions = {**given, **precisions}
+        lifted += [
+            Lifted(node=n.name, tensor="tensors", precision=given[n.name], source=n.source)
             for n in candidate.report.graph
-            if n.name in precisions
+            if n.name in given
         ]
     return replace(
         candidate,

@@ -34,7 +34,7 @@ class Repair:
 
 def repair(method: MethodTask, scenarios: Scenarios | None = None) -> Candidate:
     """Apply the rules' fixes to a method, and compare the repaired graph with the model."""
-    method.clock.say("repairing")
+    method.clock.say("repairing", stage=0.1)
     original, settings, recipe = method.original, method.settings, method.recipe
     pipeline, declaration = settings.pipeline, method.declaration
     if declaration:

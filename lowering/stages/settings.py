@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any
@@ -53,6 +54,8 @@ class Settings(BaseModel, frozen=True):
     quantizer: Any = None
     compiler_specs: list[Any] | None = None
     budget: float = Field(default=600.0, ge=0)
+    started: float = Field(default_factory=time.monotonic)
+    """The budget counts from here."""
     timeout: float | None = Field(default=None, gt=0)
     progress: Callable[[str], None] | None = None
     device: InstanceOf[Runner] | None = None

@@ -1,29 +1,36 @@
-"""Say where a recipe's ranges no longer fit the model or its samples."""
+"""Notice where a recipe's ranges do not fit the user's samples, though no digest says so."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from fxmend.lowering.stages.candidate import Candidate
+from fxmend.lowering.stages.quantize import calibrate
 
 # Calibrating on other samples of the same kind moves the SQNR by less than this.
 _NOTABLE_DB = 3.0
-_RETRAINED = "The weights have changed since the recipe was made, so its ranges "
-_NEW_RANGES = "were calibrated again."
-_OLD_RANGES = "may be stale. Give calibration data, and they are calibrated again."
+# A recipe without digests cannot tell training from an edit, so only a large loss overrules it.
+_STALE_DB = 10.0
 
 
-def note_stale_ranges(candidate: Candidate) -> Candidate:
-    """Ranges for the same weights may be the user's own edit, so they stay and get a note."""
-    method, lifter, note = candidate.method, candidate.lifter, None
-    if method.has_stale_ranges:
-        note = _RETRAINED + (_OLD_RANGES if method.attempt.ranges else _NEW_RANGES)
-    elif method.attempt.ranges and method.original.model.calibration and lifter:
-        fresh = lifter.verifier.simulate(replace(method.attempt, ranges={}).quantize(lifter.floats))
-        worst = [min(r.db for r in each.values()) for each in (fresh, candidate.simulated)]
-        if (loss := worst[0] - worst[1]) > _NOTABLE_DB:
-            note = (
-                f"The recipe's ranges are stale: they lose {loss:.0f} dB against those of the"
-                " calibration samples. Delete them from the recipe to calibrate again."
-            )
-    return replace(candidate, notes=(*candidate.notes, note)) if note else candidate
+def calibrate_or_replay(repaired: Candidate) -> Candidate:
+    """Calibrate, with the recipe's ranges unless they are stale.
+
+    Ranges that were made for these very weights may be the user's own edit. They stay, with a note.
+    """
+    method, verifier, replayed = repaired.method, repaired.verifier, calibrate(repaired)
+    has_choice = method.replays and method.attempt.ranges and method.original.model.calibration
+    if not (has_choice and method.recipe and verifier) or replayed.refusal:
+        return replayed
+    afresh = replace(method, attempt=replace(method.attempt, ranges={}))
+    fresh = calibrate(replace(repaired, method=afresh))
+    worst = [
+        min(r.db for r in verifier.simulate(each.draft).values()) for each in (fresh, replayed)
+    ]
+    if (loss := worst[0] - worst[1]) <= _NOTABLE_DB:
+        return replayed
+    note = f"The recipe's ranges lose {loss:.0f} dB against those of the calibration samples"
+    if method.recipe.nodes or loss < _STALE_DB:
+        note += ". Delete them from the recipe to calibrate again."
+        return replace(replayed, notes=(*replayed.notes, note))
+    return replace(fresh, notes=(*fresh.notes, f"{note}, so they were calibrated again."))

@@ -9,10 +9,23 @@ from dataclasses import replace
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.samples import Origin, Sample, Samples
 from fxmend.lowering.stages.candidate import Candidate
+from fxmend.lowering.stages.compile import compile_candidate
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.rules.float32.accumulators import accumulators
 
 _LATE_SAMPLES = 8
+
+
+def compile_and_verify(candidate: Candidate, also: Samples = ()) -> Candidate:
+    """Compile and verify. The program is also held against its draft on the samples `also`."""
+    # Where the draft's limits are not the model's, rounding matters only if the model's fail.
+    is_lenient = bool(candidate.method.quantizes or candidate.method.settings.metric)
+    verified = verify(compile_candidate(candidate, is_lenient, also))
+    result = verified.build.result
+    if is_lenient and verified.verdict.failure and result and result.verdict.failure:
+        verified = verify(compile_candidate(verified, False, also))
+    candidate.method.clock.note_score(min((o.db for o in verified.verdict.outputs), default=None))
+    return verified
 
 
 def verify(candidate: Candidate) -> Candidate:
@@ -27,7 +40,7 @@ def verify(candidate: Candidate) -> Candidate:
     attempt, buffer = method.attempt, result.compiled.buffer
     own = [s for s in verifier.long_runs if all(name == method.name for name, _ in s.lead)]
     if own and not candidate.verdict.failure:
-        method.clock.say("executing later calls")
+        method.clock.say("executing later calls", stage=0.85)
         candidate = with_long_runs(candidate, buffer, own)
     failed = verifier.failed_probes(functools.partial(attempt.execute, buffer, result.draft))
     return replace(candidate, failed_probes=tuple(failed))

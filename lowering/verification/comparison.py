@@ -29,7 +29,7 @@ from fxmend.lowering.scenarios.samples import (
 from fxmend.lowering.verification import policy
 from fxmend.lowering.verification.excuses import Answer
 from fxmend.lowering.verification.gauge import Gauge, Ratio
-from fxmend.lowering.verification.noise import noisy_runs, within_reach
+from fxmend.lowering.verification.noise import noisy_run, within_reach
 from fxmend.lowering.verification.policy import Excuse, Limits
 from fxmend.lowering.verification.ties import behind_decisions, decisions_made, nudged_runs
 from fxmend.lowering.verification.verdict import (
@@ -79,7 +79,9 @@ class Comparison:
         self._expected = functools.lru_cache(kept)(self._answers)
         few = functools.lru_cache(max(2, kept // policy.TIE_RUNS))
         self._nudged = few(functools.partial(nudged_runs, draft))
-        self._noisy = few(functools.partial(noisy_runs, draft))
+        self._noisy = functools.lru_cache(max(2 * policy.NOISY_RUNS, kept // 2))(
+            functools.partial(noisy_run, draft)
+        )
         self._usual = min(kept, _USUAL_SAMPLES)
 
     def expected(self, sample: Sample) -> list[Any]:
@@ -157,8 +159,9 @@ class Comparison:
             may_tie = node in self.draft.analysis(behind_decisions)
             return [run[call][place] for run in self._nudged(scenario, level)] if may_tie else []
 
-        def noisy(half: bool) -> list[Tensor]:
-            return [run[call][place] for run in self._noisy(scenario, half)]
+        def noisy(half: bool, count: int = policy.NOISY_RUNS) -> list[Tensor]:
+            runs = (self._noisy(scenario, half, number) for number in range(count))
+            return [run[call][place] for run in runs if run]
 
         enough = limits.good if self.rounding else limits.least
         answer = plain = Answer(gauge, want, got).with_format_limits(node, enough)
@@ -199,11 +202,15 @@ class Comparison:
         answer, good = answer.without_ties(nudged, Excuse.NEAR_TIE), self.limits.good
         if answer.ratio.score >= good:
             return False
-        runs = noisy(self.rounding.capabilities.floats.float_bits == 16)
+        half = self.rounding.capabilities.floats.float_bits == 16
         has_tail = self.rounding.numbers.float_bits == 16
-        explained = within_reach(answer.want, answer.got, runs, has_tail)
-        rest = replace(answer, got=torch.where(explained, answer.want, answer.got))
-        return rest.ratio.score < min(good, policy.EXPLAINED_DB)
+        # A further run only explains more. The tail, though, is defined by all of them.
+        for count in range(policy.NOISY_RUNS if has_tail else 2, policy.NOISY_RUNS + 1):
+            explained = within_reach(answer.want, answer.got, noisy(half, count), has_tail)
+            rest = replace(answer, got=torch.where(explained, answer.want, answer.got))
+            if rest.ratio.score >= min(good, policy.EXPLAINED_DB):
+                return False
+        return True
 
     def _score(self, wants: list[Any], given: list[Any]) -> float:
         assert self.limits.metric

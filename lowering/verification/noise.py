@@ -24,14 +24,12 @@ from fxmend.runtime.compare import distance, is_discrete
 _APPROXIMATED = ops("sigmoid tanh gelu silu gru gru_cell lstm lstm_cell rnn_tanh rnn_tanh_cell")
 
 
-def noisy_runs(draft: Draft, samples: Samples, half: bool) -> list[Answers]:
-    """Simulate the draft several times with rounding noise at each node. The first only rounds."""
-    generator, runs = torch.Generator().manual_seed(0), []
-    for number in range(policy.NOISY_RUNS):
-        noise = _Noise(draft, half, generator, strength=min(number, 1))
-        with contextlib.suppress(IndexError, RuntimeError):  # the noise moved an index out of range
-            runs.append(list(simulated(GraphSession(draft, noise), samples)))
-    return runs
+def noisy_run(draft: Draft, samples: Samples, half: bool, number: int) -> Answers | None:
+    """Simulate the draft with rounding noise at each node. The run with number 0 only rounds."""
+    noise = _Noise(draft, half, torch.Generator().manual_seed(number), strength=min(number, 1))
+    with contextlib.suppress(IndexError, RuntimeError):  # the noise moved an index out of range
+        return list(simulated(GraphSession(draft, noise), samples))
+    return None
 
 
 def within_reach(want: Tensor, got: Tensor, others: list[Tensor], tail: bool = False) -> Tensor:

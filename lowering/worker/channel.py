@@ -22,7 +22,7 @@ from fxmend.passes.graph.compat import OpOverload, OpOverloadPacket
 def send(connection: Connection, value: Any, seconds: float | None = None) -> None:
     """A write that stalls for `seconds` raises `TimeoutError`."""
     with socket_of(connection, seconds) as channel, channel.makefile("wb") as file:
-        _Pickler(file, protocol=5).dump(value)
+        TensorPickler(file, protocol=5).dump(value)
 
 
 def receive(connection: Connection, seconds: float | None = None) -> Any:
@@ -33,6 +33,15 @@ def receive(connection: Connection, seconds: float | None = None) -> Any:
             raise EOFError from error
 
 
+def pickled(value: Any) -> bytes:
+    """Pickle a value that has no cycles, to the same bytes whichever of its parts are shared."""
+    with io.BytesIO() as file:
+        pickler = TensorPickler(file, protocol=5)
+        pickler.fast = True
+        pickler.dump(value)
+        return file.getvalue()
+
+
 def socket_of(connection: Connection, seconds: float | None = None) -> socket.socket:
     """With a time limit of its own, whatever `socket.setdefaulttimeout` says."""
     duplicate = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
@@ -40,7 +49,7 @@ def socket_of(connection: Connection, seconds: float | None = None) -> socket.so
     return duplicate
 
 
-class _Pickler(pickle.Pickler):
+class TensorPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Planner):
             return pickle.loads, (_with_its_code(value),)

@@ -61,6 +61,9 @@ class HostSession:
         jobs = ((_CallEach(batch), self.seconds * len(batch)) for batch in batches)
         return [results for job in jobs for results in self.worker.run(*job)]
 
+    def time(self, method: str, inputs: Sequence[Any]) -> float:
+        return float(self.worker.run(_Ask("time", (method, inputs)), 2 * self.seconds))
+
     def reset(self) -> None:
         self.worker.run(_Ask("reset"), self.seconds)
 

@@ -39,18 +39,26 @@ class Shelf:
 
     def put(self, tensor: Tensor) -> Shelved:
         data = tensor.detach().reshape(-1).view(torch.uint8).numpy().data
-        path = self.folder / hashlib.sha256(data).hexdigest()
-        if not path.exists():
-            try:
-                self.folder.mkdir(mode=0o700, exist_ok=True)
-                (part := path.with_suffix(".part")).write_bytes(data)
-                part.rename(path)
-            except OSError as error:
-                raise ToolchainError(
-                    f"Cannot write the weights to {self.folder.parent}: {error.strerror}."
-                    " Set TMPDIR to a folder with room for them."
-                ) from None
-        return Shelved(path.name, tensor.dtype, tuple(tensor.shape))
+        if not self.has(name := hashlib.sha256(data).hexdigest()):
+            self.write(name, data)
+        return Shelved(name, tensor.dtype, tuple(tensor.shape))
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def read(self, name: str) -> bytes:
+        return (self.folder / name).read_bytes()
+
+    def write(self, name: str, data: bytes | memoryview) -> None:
+        try:
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            (part := self.folder / f"{name}.part").write_bytes(data)
+            part.rename(self.folder / name)
+        except OSError as error:
+            raise ToolchainError(
+                f"Cannot write the weights to {self.folder.parent}: {error.strerror}."
+                " Set TMPDIR to a folder with room for them."
+            ) from None
 
     def get(self, shelved: Shelved) -> Tensor:
         """A private mapping: a write to it changes no other."""
@@ -58,6 +66,13 @@ class Shelf:
         data = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
         _mapped.add(data.untyped_storage())
         return data.view(shelved.dtype).view(shelved.shape)
+
+
+class NamingShelf(Shelf):
+    """Only names the tensors, for a program whose digest is all that is wanted."""
+
+    def has(self, name: str) -> bool:
+        return True
 
 
 def page_out() -> None:

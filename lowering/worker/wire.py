@@ -9,23 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.export.graph_signature import OutputKind
-from torch.fx import Graph, Node
+from torch.export.graph_signature import ExportGraphSignature, OutputKind
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_structure
 
 from fxmend.diagnostics.names import Names
+from fxmend.lowering.worker import graphs
 from fxmend.lowering.worker.operators import Operator, custom_operators
 from fxmend.lowering.worker.shelf import LEAST_BYTES, Shelf, Shelved
 from fxmend.passes.graph.draft import NAMES, Draft
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.symbols import restore_symbols
 
+_ZIP = b"PK"
+
 
 @dataclass(frozen=True)
 class Packed:
-    """A `.pt2` without its large tensors, which lie on the shelf."""
+    """A program without its large tensors, which lie on the shelf."""
 
     graph: bytes
+    """A `.pt2`, or else what `graphs.encode` gives."""
     shelf: Shelf
     tensors: dict[str, Shelved]
     operators: tuple[Operator, ...]
@@ -39,11 +43,7 @@ def pack(draft: Draft, shelf: Shelf) -> Packed:
 
 def dump(program: ExportedProgram, shelf: Shelf) -> Packed:
     """Save a program that the caller owns. Its containers, which may be the user's classes, go."""
-    signature = program.graph_signature
-    outputs = [spec for spec in signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
-    in_spec = tree_structure(((0,) * len(signature.user_inputs), {}))
-    flat = ModuleCallSignature([], [], in_spec, tree_structure((0,) * len(outputs)))
-    program.module_call_graph[:] = [ModuleCallEntry("", flat)]
+    program.module_call_graph[:] = _flat_calls(program.graph_signature)
     program.example_inputs = None
     program._guards_code = []
     shelved = {}
@@ -54,9 +54,32 @@ def dump(program: ExportedProgram, shelf: Shelf) -> Packed:
                 shelved[name] = shelf.put(value)
                 tensors[name] = _like(value, torch.zeros(1))
     names = program.graph_module.meta.get(NAMES, Names())
+    return Packed(_saved(program), shelf, shelved, custom_operators(program.graph), names)
+
+
+def _saved(program: ExportedProgram) -> bytes:
+    if graphs.is_plain(program):
+        return graphs.encode(program)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            node.meta.pop("from_node", None)  # it holds addresses, which differ in each process
     with io.BytesIO() as file:
         torch.export.save(program, file)
-        return Packed(file.getvalue(), shelf, shelved, custom_operators(program.graph), names)
+        return file.getvalue()
+
+
+def _loaded(graph: bytes) -> ExportedProgram:
+    if not graph.startswith(_ZIP):
+        return graphs.decode(graph, _flat_calls)
+    restore_symbols(program := torch.export.load(io.BytesIO(graph)))
+    return program
+
+
+def _flat_calls(signature: ExportGraphSignature) -> list[ModuleCallEntry]:
+    outputs = [spec for spec in signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
+    in_spec = tree_structure(((0,) * len(signature.user_inputs), {}))
+    out_spec = tree_structure((0,) * len(outputs))
+    return [ModuleCallEntry("", ModuleCallSignature([], [], in_spec, out_spec))]
 
 
 def _like(old: Any, new: Tensor) -> Tensor:
@@ -71,8 +94,7 @@ def received(packed: Packed) -> ExportedProgram:
 
 
 def unpack(packed: Packed) -> ExportedProgram:
-    program = torch.export.load(io.BytesIO(packed.graph))
-    restore_symbols(program)
+    program = _loaded(packed.graph)
     mapped = {shelved: packed.shelf.get(shelved) for shelved in set(packed.tensors.values())}
     for tensors in (program.state_dict, program.constants):
         for name, value in tensors.items():

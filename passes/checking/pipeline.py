@@ -149,8 +149,8 @@ class Pipeline:
     def engine(self, target: Target) -> Engine:
         return Engine(self.rules, target, self.toolchain)
 
-    def diagnose(self, model: Model, target: Target) -> Report:
-        draft, engine = open_draft(model), self.engine(target)
+    def diagnose(self, draft: Draft, target: Target) -> Report:
+        engine = self.engine(target)
         findings = grouped([*engine.diagnose(draft), *_in_branches(draft, engine)])
         report = Report(command="diagnose", target=target, graph=outline(draft))
         return self._completed(report, draft, engine, findings)

@@ -29,6 +29,9 @@ class Feature(Enum):
     CACHED_OPERATOR_LISTS = "listing torch's operators once"
     CODE_ON_DEMAND = "generating no unused Python code"
     PATTERNS_ON_DEMAND = "exporting no unused Vulkan patterns"
+    CACHED_SIGNATURES = "listing a program's weights once"
+    NO_IDLE_RETRACES = "skipping passes that replace nothing"
+    ONE_SWEEP_FOR_NORMS = "removing dead code once for all batch norms"
     PAGED_OUT_WEIGHTS = "freeing the weights while QNN compiles"
 
 

@@ -18,7 +18,7 @@ from torch._export.verifier import TrainingIRVerifier
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops import scan
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export._unlift import _check_input_constraints_for_graph as check_input_constraints
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -31,6 +31,7 @@ __all__ = [
     "check_input_constraints",
     "decomposition_table",
     "detect_fake_mode",
+    "fake_tensor",
     "has_meta_kernel",
     "scan",
     "with_code",
@@ -38,6 +39,12 @@ __all__ = [
     "with_training_flag",
     "without_attention_fast_path",
 ]
+
+
+def fake_tensor(mode: FakeTensorMode, shape: Any, strides: Any, dtype: torch.dtype) -> FakeTensor:
+    """Make a fake tensor without a call through the mode, which takes ten times as long."""
+    meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return FakeTensor(mode, meta, torch.device("cpu"))
 
 
 def has_meta_kernel(operator_name: str) -> bool:

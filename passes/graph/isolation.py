@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import threading
 import warnings
@@ -15,6 +16,7 @@ from fxmend.passes.graph.compat import TorchDispatchMode
 
 # torch traces through process-wide state, so one thread at a time may work on graphs.
 _TRACING = threading.Lock()
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 # These print the errors of a trace, which fxmend catches and reports in its own words.
 _LOUD = (
     "torch.utils._pytree",
@@ -34,6 +36,9 @@ class _Turn(threading.local):
             # Choosing NNPACK would put a guard on a dynamic batch.
             stack.enter_context(torch.backends.nnpack.flags(False))
             warnings.simplefilter("ignore")
+            # A graph is many small objects, and each full collection walks all of them.
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             for logger in map(logging.getLogger, _LOUD):
                 stack.callback(setattr, logger, "disabled", logger.disabled)
                 logger.disabled = True

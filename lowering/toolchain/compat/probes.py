@@ -100,6 +100,29 @@ PATCHES = {
     Feature.CODE_ON_DEMAND: Patch(
         "tracing:code_on_demand", ("torch.fx:GraphModule.recompile self",), is_shortcut=True
     ),
+    Feature.CACHED_SIGNATURES: Patch(
+        "retracing:cached_signatures",
+        (
+            "torch.export:ExportGraphSignature.inputs_to_parameters",
+            "torch.export:ExportGraphSignature.inputs_to_buffers",
+            "torch.export:ExportGraphSignature.inputs_to_lifted_tensor_constants",
+        ),
+        is_shortcut=True,
+    ),
+    Feature.NO_IDLE_RETRACES: Patch(
+        "retracing:no_idle_retraces",
+        (
+            "executorch.exir.pass_base:ExportPass.call_submodule self graph_module inputs",
+            "executorch.exir.pass_base:_ExportPassBase._fx self kind target args kwargs meta",
+            "executorch.exir.pass_base:ProxyValue data proxy",
+        ),
+        is_shortcut=True,
+    ),
+    Feature.ONE_SWEEP_FOR_NORMS: Patch(
+        "retracing:one_sweep_for_norms",
+        ("torchao.quantization.pt2e.utils:fold_bn_weights_into_conv_node conv_node",),
+        is_shortcut=True,
+    ),
     Feature.PATTERNS_ON_DEMAND: Patch(
         "tracing:patterns_on_demand",
         tuple(f"{_VULKAN}:{verb}_all_fusable_subgraphs" for verb in ("get", "replace")),
