@@ -10,10 +10,10 @@ from fxmend.diagnostics import Target
 
 FITTED_CHIP = "SM8650"
 NPU_RATES = {
-    Work.CALLS: 0.191,
+    Work.CALLS: 0.188,
     Work.PRODUCTS: 2.34e-11,
-    Work.MEMORY: 5.22e-9,
-    Work.TENSORS: 5.6e-9,
+    Work.MEMORY: 5.21e-9,
+    Work.TENSORS: 5.61e-9,
     Work.VECTOR: 1.02e-8,
     Work.RESCALED: 5.59e-8,
 }

@@ -122,7 +122,8 @@ def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build
         draft, result = tuning.with_fewer_fallbacks(search, solution, refused)
     notes = [f"{search.own_error}. That is a bug in fxmend."] if search.own_error else []
     is_changed = search.recoveries != adopted
-    if smaller := without_small_partitions(result, target, method.settings.min_partition_operators):
+    least = method.settings.min_partition_operators
+    if smaller := without_small_partitions(draft, result, target, least):
         try:
             draft, result, is_changed = smaller, compiler.lower(smaller, samples), True
         except Failure as failure:

@@ -18,12 +18,14 @@ _LEAST_GAIN_MS, _LEAST_GAIN_SHARE = 1.0, 0.2
 _NOT_WORTH_IT = "crossing to its partition costs more than the CPU does, by estimate"
 
 
-def without_small_partitions(result: Result, target: Target, least: int) -> Draft | None:
+def without_small_partitions(
+    draft: Draft, result: Result, target: Target, least: int
+) -> Draft | None:
     """Pin the partitions of fewer than `least` operators, or else those that slow the program.
 
     A partition with a convolution or a product is pinned only on request.
     """
-    draft, partitions = result.draft, result.survey.partitions
+    partitions = result.survey.partitions
     nodes: dict[int | None, list[Node]] = defaultdict(list)
     for node in draft.operations:
         nodes[result.survey.partition_of.get(Mark.NODE.of(node))].append(node)
@@ -33,7 +35,8 @@ def without_small_partitions(result: Result, target: Target, least: int) -> Draf
         return _pinned(draft, {node.name for place in small for node in nodes[place]}, why)
     if len(partitions) < 2:
         return None
-    now = estimate(draft, target, result.on_cpu)
+    on_cpu = {node.name for node in nodes[None]} & result.on_cpu
+    now = estimate(draft, target, on_cpu)
     light = {
         node.name
         for place, part in enumerate(partitions)
@@ -41,7 +44,7 @@ def without_small_partitions(result: Result, target: Target, least: int) -> Draf
         and sum(cpu_milliseconds(node, PORTABLE) for node in nodes[place]) < now.overhead
         for node in nodes[place]
     }
-    then = estimate(draft, target, result.on_cpu | light)
+    then = estimate(draft, target, on_cpu | light)
     gain, needed = now.milliseconds - then.milliseconds, _LEAST_GAIN_SHARE * now.milliseconds
     is_worth_it = then.crossings and gain > max(_LEAST_GAIN_MS, needed)
     return _pinned(draft, light, _NOT_WORTH_IT) if is_worth_it else None
