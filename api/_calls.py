@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -121,6 +122,7 @@ def lower(
     validation: Any = None,
     metric: Metric | None = None,
     mixed_precision: bool = True,
+    max_bytes: int | None = None,
     recipe: Any = None,
     quantized_io: bool = False,
     buckets: Any = None,
@@ -159,6 +161,7 @@ def lower(
         metric: A function of the model's outputs and the program's, and the least mean over the
             samples that passes. It decides in place of the signal-to-noise ratio.
         mixed_precision: Give tensors more bits where the answers need them.
+        max_bytes: The largest file. What room it leaves goes to the most sensitive weights.
         recipe: An earlier `lowered.recipe`, or the path of one, to replay with no search.
         quantized_io: Let the program take and give integer codes in place of floats.
         buckets: The sizes at which to lower a dynamic dimension, each as a method.
@@ -202,6 +205,7 @@ def lower(
         pipeline=pipeline_for(target, select, ignore, rules, passes),
         metric=metric,
         mixed_precision=mixed_precision,
+        max_bytes=max_bytes,
         recipe=recipe,
         quantized_io=quantized_io,
         buckets=buckets,
@@ -245,6 +249,7 @@ def verify(
     runner: str | os.PathLike[str] | None = None,
     app_qnn: str | None = None,
     layers: bool = False,
+    state_as_io: bool = False,
 ) -> Report:
     """Execute any `.pte` on the samples, in order, and compare its answers with the model's.
 
@@ -252,6 +257,7 @@ def verify(
     quantized program. With `layers`, the tensors inside it are compared too, and the report names
     the first that departs. The other arguments mean what they mean to `lower`.
     """
+    from fxmend.lowering.methods.state_as_io import with_state_as_io
     from fxmend.lowering.stages.settings import Settings
     from fxmend.runtime import read_pte
     from fxmend.troubleshooting.verify import target_of, verify_program
@@ -275,6 +281,7 @@ def verify(
             models = _captured(target, model, *given)
         else:
             models = capture_methods(model, *given, each=capture_on_samples)
+        models = dict(with_state_as_io(models).methods) if state_as_io else models
         is_declared = dynamic_shapes is not None or isinstance(model, LanguageModel)
         return verify_program(models, buffer, file, settings, is_declared)
 
@@ -343,11 +350,11 @@ def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
 
 def _lower_export(export: Export, settings: Settings) -> Lowered:
     from fxmend.lowering.driver import lower_models
+    from fxmend.lowering.size_limit import within_size
 
     constants = {**export.constants, **settings.constant_methods}
-    lowered = lower_models(
-        export.methods, settings.model_copy(update={"constant_methods": constants})
-    )
+    settings = settings.model_copy(update={"constant_methods": constants})
+    lowered = within_size(functools.partial(lower_models, export.methods), settings)
     report = lowered.report.model_copy(update={"notes": (*lowered.report.notes, *export.notes)})
     return dataclasses.replace(lowered, report=report)
 

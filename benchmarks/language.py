@@ -4,9 +4,13 @@ python benchmarks/language.py smollm|llama-1b TARGET ... [--layers N] [--max-len
 """
 
 import argparse
-import resource
+import contextlib
+import math
+import sys
+import threading
 import time
 
+import psutil
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -32,19 +36,52 @@ def model_of(name, layers):
     return AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B | fewer), dtype=torch.bfloat16)
 
 
+def memory_in_use():
+    """Add up the proportional set size of this process and its descendants, with mapped files."""
+    total, own = 0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
+@contextlib.contextmanager
+def memory_readings():
+    """Give a list that gets a reading of the memory every other second."""
+    readings, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(2):
+            readings.append(memory_in_use())
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield readings
+    done.set()
+
+
 def row(model, target, max_length):
     started = time.perf_counter()
-    lowered = fxmend.lower(fxmend.LanguageModel(model, max_length=max_length), target=target)
+    with memory_readings() as readings:
+
+        def progress(step):
+            peak = max(readings, default=0) / 1e9
+            print(f"{time.perf_counter() - started:.0f} s, {peak:.1f} GB: {step}", file=sys.stderr)
+
+        language = fxmend.LanguageModel(model, max_length=max_length)
+        lowered = fxmend.lower(language, target=target, budget=math.inf, progress=progress)
     report, check = lowered.report, lowered.report.verification.runner
+    print(*str(report).splitlines()[:3], *report.quantization, sep="\n", file=sys.stderr)
     return [
         f"`{target}`",
         "ok" if report.ok else "not ok",
         f"{len(lowered.buffer) / 1e6:.1f} MB",
         str(sum(report.placement.delegate_calls.values())),
         f"{sum(cache.in_delegate for cache in report.state)} of {len(report.state)}",
+        str(len(report.lifted)),
+        f"{report.verification.db:.1f} dB",
         f"{check.same_tokens} of {check.tokens}",
         f"{time.perf_counter() - started:.0f} s",
-        f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB",
+        f"{max(readings) / 1e9:.1f} GB",
     ]
 
 
@@ -56,7 +93,9 @@ if __name__ == "__main__":
     parser.add_argument("--max-length", type=int, default=64)
     given = parser.parse_args()
     model = model_of(given.model, given.layers)
-    columns = "target, report, file, partitions, caches in the delegate, first choices, time"
-    print(f"| {columns.replace(',', ' |')} | peak without the worker |\n{'|---' * 8}|")
+    columns = (
+        "target, report, file, partitions, caches in the delegate, lifts, SQNR, first choices, time"
+    )
+    print(f"| {columns.replace(',', ' |')} | peak memory |\n{'|---' * 10}|")
     for target in given.targets:
         print(f"| {' | '.join(row(model, target, given.max_length))} |", flush=True)

@@ -3,10 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
-from fxmend.diagnostics.report import Choices, Cost, HeldOut, OutputError, Report, Verification
-from fxmend.diagnostics.wording import counted, decibels, delegation, of_method, size, tally
+from fxmend.diagnostics.report import (
+    ASKED_SHARE,
+    Choices,
+    Cost,
+    HeldOut,
+    OutputError,
+    Report,
+    Verification,
+)
+from fxmend.diagnostics.wording import (
+    counted,
+    decibels,
+    delegation,
+    of_method,
+    percent,
+    size,
+    tally,
+)
 
 # Below the first ratio a program that passes is called lossy, and below the second its error is
 # also given in percent.
@@ -16,7 +33,7 @@ _MANY_CHOICES = 1000
 
 
 def headline(report: Report) -> tuple[str, list[str]]:
-    """Whether it is right, and in a line or two the evidence, the delegation and the size."""
+    """Whether it is right, and in a few lines the evidence, delegation, size and precisions."""
     verification, placement = report.verification, report.placement
     if verification and verification.executed:
         word, lines = _outcome(report, verification), ["; ".join(_facts(report, verification))]
@@ -34,11 +51,29 @@ def headline(report: Report) -> tuple[str, list[str]]:
         lines.append(
             delegation(placement)[0] + (f"; {size(report.app.size)}" if report.app else "")
         )
+    lines += _precisions(report)
     if report.cost:
         lines.append(time_of_call(report.cost))
     if report.undone:
         lines.append(f"left undone: {'; '.join(report.undone)}")
     return word, lines
+
+
+def rounding(report: Report) -> list[str]:
+    """Say which methods of rounding were used, and in how many places."""
+    used = sum((Counter(each.rounding) for each in report.quantization), Counter[str]())
+    return [f"{name} in {counted(count, 'place')}" for name, count in used.items()]
+
+
+def _precisions(report: Report) -> Iterator[str]:
+    work = sum((Counter(each.multiply_adds) for each in report.quantization), Counter[str]())
+    if total := work.total():
+        shares = (f"{percent(count / total)} in {name}" for name, count in work.most_common())
+        asked, line = report.target.numbers.name, f"multiply-adds: {', '.join(shares)}"
+        is_forced = any(each.lifted_for_floor for each in report.quantization)
+        if is_forced and work[asked] < ASKED_SHARE * total:
+            line += f"; more than a quarter had to leave {asked} to reach the floor"
+        yield line
 
 
 def time_of_call(cost: Cost) -> str:

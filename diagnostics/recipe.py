@@ -33,6 +33,15 @@ class RecipeFix(_Part):
     """The model's node that `node` comes from, and its own operator. They find it after an edit."""
 
 
+class RecipeRounding(_Part):
+    """How to round the weights again as they were. Without it, they get the nearest codes."""
+
+    transforms: bool = False
+    """Whether the graph is rotated and equalized first."""
+    samples: str = ""
+    """Six characters for each calibration sample that the rounding is fitted to."""
+
+
 class MethodRecipe(_Part):
     graph: str
     """Four characters for each node of the model, so that the first difference can be named."""
@@ -42,6 +51,7 @@ class MethodRecipe(_Part):
     """By the names of `Report.graph`."""
     ranges: dict[str, tuple[FiniteFloat, FiniteFloat]] = {}
     """Of each quantized activation, by its name and bits."""
+    rounding: RecipeRounding | None = None
     cures: tuple[RecipeFix, ...] = ()
     nodes: dict[str, str] = {}
     """For each name that a decision may use, its place among the modules and a digest."""

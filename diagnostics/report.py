@@ -17,6 +17,8 @@ from fxmend.diagnostics.needs import AppNeeds
 from fxmend.diagnostics.target import Target
 
 Format = Literal["text", "json", "sarif", "html"]
+ASKED_SHARE = 0.75
+"""The share of multiply-adds that keeps the target's precision, unless the floor needs more."""
 
 
 class GraphNode(BaseModel, frozen=True):
@@ -219,6 +221,20 @@ class Lifted(BaseModel, frozen=True):
     gain_db: float = 0.0
     """Its share of what the outputs gained."""
     added_bytes: int = 0
+    multiply_adds: int = 0
+    """The work that left the target's precision with it, and so takes longer."""
+    method: str = "forward"
+
+
+class Quantization(BaseModel, frozen=True):
+    """The precisions that a quantized method computes in, and how its weights were rounded."""
+
+    multiply_adds: dict[str, int] = {}
+    """By the name of their precision, such as `8a8w`, `16a8w` or `fp16`."""
+    lifted_for_floor: bool = False
+    """Whether the floor needed some of the work in more bits."""
+    rounding: dict[str, int] = {}
+    """For each method that beat the nearest codes, the layers or places where it did."""
     method: str = "forward"
 
 
@@ -348,6 +364,7 @@ class Report(BaseModel, frozen=True):
     passes: tuple[PassRecord, ...] = ()
     assumptions: tuple[Assumption, ...] = ()
     lifted: tuple[Lifted, ...] = ()
+    quantization: tuple[Quantization, ...] = ()
     quantized_io: tuple[Coded, ...] = ()
     state: tuple[StateBuffer, ...] = ()
     app: AppNeeds | None = None
@@ -433,7 +450,15 @@ def joined(reports: Mapping[str, Report]) -> Report:
             for name, report in reports.items()
             for item in getattr(report, field)
         )
-        for field in ("findings", "graph", "passes", "assumptions", "lifted", "layers")
+        for field in (
+            "findings",
+            "graph",
+            "passes",
+            "assumptions",
+            "lifted",
+            "quantization",
+            "layers",
+        )
     }
     for field in ("unchecked", "notes"):
         update[field] = tuple(dict.fromkeys(item for r in every for item in getattr(r, field)))

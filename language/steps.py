@@ -12,18 +12,26 @@ from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from fxmend.language.caches import CacheBuffers, static_cache
+from fxmend.lowering.worker.shelf import Shelf
+from fxmend.passes.graph.coded import LARGE_MODEL
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 def in_float32(model: nn.Module) -> Any:
-    """Copy the model for inference in float32. Tensors that need no conversion are shared."""
+    """Copy the model for inference in float32. Tensors that need no conversion are shared.
+
+    The copy of a large model lies in mapped files, which take no memory while a worker compiles.
+    """
     memo: dict[int, Any] = {}
+    shelf = Shelf() if sum(map(Tensor.numel, model.parameters())) > LARGE_MODEL else None
     for tensor in (*model.parameters(), *model.buffers()):
         if not tensor.is_floating_point() or tensor.dtype is torch.float32:
             memo[id(tensor)] = tensor
         elif isinstance(tensor, nn.Parameter):
-            memo[id(tensor)] = nn.Parameter(tensor.detach().float(), requires_grad=False)
+            value = tensor.detach().float()
+            value = shelf.mapped(value) if shelf and not value.is_meta else value
+            memo[id(tensor)] = nn.Parameter(value, requires_grad=False)
         else:
             memo[id(tensor)] = tensor.float()
     return copy.deepcopy(model, memo).eval()

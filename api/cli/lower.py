@@ -33,6 +33,9 @@ def lower(
     mixed_precision: Annotated[
         bool, Option(help="Give tensors more bits where the answers need them.")
     ] = True,
+    max_bytes: Annotated[
+        int | None, Option(metavar="N", min=1, help="Make the most accurate program of this size.")
+    ] = None,
     recipe: Annotated[
         Path | None, Option(metavar="FILE", help="Replay this recipe, with no search.")
     ] = None,
@@ -99,6 +102,7 @@ def lower(
             strict=strict,
             tolerance=tolerance,
             mixed_precision=mixed_precision,
+            max_bytes=max_bytes,
             recipe=replayed,
             quantized_io=quantized_io,
             **sizes,

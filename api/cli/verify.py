@@ -44,6 +44,9 @@ def verify(
         bool,
         Option("--layers", help="Compare the tensors inside, and name the first that departs."),
     ] = False,
+    state_as_io: Annotated[
+        bool, Option("--state-as-io", help="The program passes shared state in and out.")
+    ] = False,
     timeout: options.Timeout = None,
     device: options.Device = None,
     runner: options.Runner = None,
@@ -69,6 +72,7 @@ def verify(
             target=parsed,
             tolerance=tolerance,
             layers=layers,
+            state_as_io=state_as_io,
             timeout=timeout,
             device=device,
             runner=runner,

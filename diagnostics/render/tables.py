@@ -139,7 +139,7 @@ def lifted_rows(report: Report) -> list[tuple[str, ...]]:
     for each in report.lifted:
         key = each.source.file, each.source.line or each.node, each.tensor, each.precision
         groups.setdefault((*key, each.method), []).append(each)
-    heading: tuple[str, ...] = ("lifted", "to", "gain", "added", "source")
+    heading: tuple[str, ...] = ("lifted", "to", "gain", "added", "multiply-adds", "source")
     return [heading] + [
         (
             f"{same[0].tensor} of {same[0].node}"
@@ -147,6 +147,7 @@ def lifted_rows(report: Report) -> list[tuple[str, ...]]:
             same[0].precision,
             decibels(sum(each.gain_db for each in same)),
             size(sum(each.added_bytes for each in same)),
+            f"{sum(each.multiply_adds for each in same):,}",
             place(same[0].source, same[0].method),
         )
         for same in groups.values()

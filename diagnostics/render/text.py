@@ -38,6 +38,8 @@ def _blocks(report: Report) -> Iterator[list[Text]]:
     for finding in report.findings:
         yield list(_finding(finding))
     yield _table(tables.pass_rows(report), indent="")
+    if rounding := headline.rounding(report):
+        yield [_headed("rounding", ", ".join(rounding))]
     yield _table(tables.lifted_rows(report), indent="")
     yield _table(tables.coded_rows(report), indent="")
     yield _table(tables.state_rows(report), indent="")

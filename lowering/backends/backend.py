@@ -21,6 +21,7 @@ from fxmend.passes.checking.toolchain import STOCK, Toolchain
 from fxmend.passes.graph.draft import Draft, state_of
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten
+from fxmend.rounding.weights import WeightStorage
 from fxmend.runtime.session import Executor
 
 
@@ -59,6 +60,7 @@ class Backend:
     executor: Executor = Host()
     clips = False
     """Whether its ranges leave outliers out, unless it is told otherwise."""
+    weight_storage = WeightStorage()
     options: tuple[str, ...] = ()
     """Those arguments of `fxmend.lower` that are for this backend alone."""
     schema: str | None = None

@@ -16,7 +16,6 @@ from fxmend.diagnostics.names import Names
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.cache.results import Cache
 from fxmend.lowering.compiler.jobs import Compile, Compiled, Quantize
-from fxmend.lowering.quantization.blocks import torchao_operators
 from fxmend.lowering.quantization.pt2e import quantize
 from fxmend.lowering.quantization.ranges import Ranges
 from fxmend.lowering.quantization.sensitivity import without_rounding
@@ -38,7 +37,7 @@ from fxmend.lowering.worker.client import Job, retried, submit
 from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.host import HostSession
 from fxmend.lowering.worker.operators import FindMissing, custom_operators
-from fxmend.lowering.worker.shelf import Shelf
+from fxmend.lowering.worker.shelf import Shelf, page_out
 from fxmend.partition.survey import Survey
 from fxmend.passes.checking.toolchain import Toolchain
 from fxmend.passes.graph.draft import Draft
@@ -47,6 +46,8 @@ from fxmend.passes.graph.functional import as_given, open_draft
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.tensors import bytes_of
 from fxmend.passes.graph.work import multiply_adds
+from fxmend.rounding.blocks import torchao_operators
+from fxmend.rounding.weights import Remembered
 from fxmend.runtime.by_name import NamedSession, to_model_order, to_program_order
 from fxmend.runtime.codes import FloatSession, from_codes, to_codes
 from fxmend.runtime.pte.reader import read_pte
@@ -100,6 +101,7 @@ class Attempt:
     """Whether the program has no other method."""
     shelf: Shelf = field(default_factory=Shelf)
     cache: Cache = field(default_factory=Cache)
+    rounded: Remembered = field(default_factory=dict)
     device: Executor | None = None
     names: Mapping[str, Names] = field(default_factory=dict)
     """The model's, by method, for a program that may have its values in another order."""
@@ -116,6 +118,7 @@ class Attempt:
         """Compile the draft, execute it on `samples` where that can be done, and compare."""
         packed = self._pack(draft, "lower")
         job = Compile({self.method: packed}, self.target, self.options, not self.is_alone)
+        page_out()
         compiled = self.run(job, "compilation", self.seconds(draft))
         given, verdict = [], Verdict()
         if samples and not self.executor.why_not:

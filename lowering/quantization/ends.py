@@ -18,7 +18,7 @@ from fxmend.passes.graph.tensors import is_float
 
 @dataclass(frozen=True)
 class Ends:
-    """Encodings by place. Outputs count from the end, since written tensors come before them."""
+    """The encodings of a method's inputs and outputs. Outputs count from the last one."""
 
     inputs: dict[int, Encoding]
     outputs: dict[int, Encoding]
@@ -28,7 +28,7 @@ class Ends:
 
     @classmethod
     def of(cls, draft: Draft, on_cpu: Collection[str]) -> Ends:
-        """Those that have one encoding, and that only the delegate reads or writes."""
+        """Find those that have one encoding, and that only the delegate reads or writes."""
 
         def is_delegated(node: Node) -> bool:
             is_quantized = node.op == "call_function" and not Mark.FLOAT.of(node)
@@ -75,7 +75,7 @@ class Ends:
         ]
 
     def without_conversions(self, draft: Draft) -> Draft:
-        """The draft with codes for inputs and outputs."""
+        """Give a copy of the draft that takes and gives integer codes."""
         draft = draft.fork()
         for place in self.inputs:
             for quantize in list((node := draft.inputs[place]).users):

@@ -14,7 +14,7 @@ from fxmend.diagnostics.capabilities import Precision
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.finding import grouped
 from fxmend.diagnostics.report import Unchecked
-from fxmend.lowering.quantization.sensitivity import costs_of, shown_at
+from fxmend.lowering.quantization.sensitivity import sensitivities_of, shown_at
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.verification.comparison import Comparison
 from fxmend.lowering.verification.policy import Limits
@@ -39,7 +39,7 @@ _SAMPLES, _NEAR_DB = 4, 10
 
 
 def with_forecast(report: Report, model: Model, target: Target) -> Report:
-    """`report`, with a finding for each tensor that alone brings an output near its floor."""
+    """Add a finding for each tensor that alone brings an output near its floor."""
     try:
         found = list(_losses(open_draft(model), target))
     except Exception as error:
@@ -54,10 +54,11 @@ def _losses(floats: Draft, target: Target) -> Iterator[Finding]:
     mark_origins(floats)
     samples = [Sample(inputs) for inputs in floats.model.calibration[:_SAMPLES]]
     limits, rounded = Limits.of_quantizing(target), _rounded(floats, target.numbers)
-    gauges = Comparison(floats, samples, limits).gauges
-    costs: Counter[Node] = Counter()
+    comparison, costs = Comparison(floats, samples, limits), Counter[Node]()
     for sample in samples:
-        costs.update(costs_of(floats, rounded, [sample], gauges).rounding)
+        costs.update(
+            next(sensitivities_of(floats, rounded, [sample], [sample], comparison))[1].rounding
+        )
     for tensor, cost in costs.most_common():
         if not cost or (db := -10 * math.log10(cost / len(samples))) >= limits.least + _NEAR_DB:
             break
@@ -73,7 +74,7 @@ def _losses(floats: Draft, target: Target) -> Iterator[Finding]:
 
 
 def _rounded(floats: Draft, numbers: Precision) -> Draft:
-    """A q/dq graph much as a quantizer would make it."""
+    """Make a q/dq graph much as a quantizer would, with min-max ranges."""
     draft = floats.fork()
     tensors = [
         node

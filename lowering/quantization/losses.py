@@ -1,4 +1,4 @@
-"""Where along the graph a quantized model moves away from the user's."""
+"""Follow the SQNR of a quantized graph against the float one, from node to node."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from fxmend.runtime.compare import sqnr
 _SAMPLE = 1024
 
 
-def ratios_along(model: Draft, quantized: Draft, inputs: Sequence[Any]) -> dict[str, float]:
-    """The ratio in dB at each of the model's nodes that the quantized draft still has."""
+def sqnr_by_node(model: Draft, quantized: Draft, inputs: Sequence[Any]) -> dict[str, float]:
+    """Give the SQNR in dB at each of the model's nodes that the quantized draft still has."""
     want, got = _tensors(model, inputs), _tensors(quantized, inputs)
     return {key[0]: sqnr(want[key], got[key]) for key in want if key in got}
 
 
 def _tensors(draft: Draft, inputs: Sequence[Any]) -> dict[tuple[str, tuple[int, ...]], Tensor]:
-    """Some values of each float tensor, by its origin and shape."""
+    """Collect some values of each float tensor, by its origin and shape."""
     found = {}
 
     def record(node: Node, value: Any) -> Any:

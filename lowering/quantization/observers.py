@@ -22,6 +22,7 @@ _DEVIATIONS = 3.3
 class Headroom(UniformQuantizationObserverBase):
     """Adds some room to an observer's extremes, where that is free or few values were seen."""
 
+    is_fxmends = True
     seen, total, squares, is_whole = 0, 0.0, 0.0, True
 
     def forward(self, value: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ class Headroom(UniformQuantizationObserverBase):
         return self._calculate_qparams(low, high)
 
     def _prediction_interval(self, factor: float) -> tuple[float, float]:
-        """Where a further value will lie, by Student's t. A ReLU's values keep their sign."""
+        """Predict a further value's range, by Student's t. A ReLU's values keep their sign."""
         count, freedom, z = self.seen, self.seen - 1, _DEVIATIONS
         t = z * (1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2))
         mean, low, high = self.total / count, float(self.min_val), float(self.max_val)
@@ -56,11 +57,11 @@ class Headroom(UniformQuantizationObserverBase):
 
 
 class RangeWithHeadroom(Headroom, MinMaxObserver):
-    """The backends' default is a moving average, which forgets all but the first sample's range."""
+    """A min-max observer. The backends' moving average keeps only the first sample's range."""
 
 
 class RangeWithoutOutliers(Headroom, HistogramObserver):
-    """A histogram tells outliers only among many values. Few get headroom instead."""
+    """A histogram observer, which clips outliers. Too few values to tell them get headroom."""
 
     def calculate_qparams(self) -> Any:
         chooser = Headroom if self.seen < _ENOUGH_VALUES else HistogramObserver

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
-from fxmend.lowering.quantization.ranges import Ranges, settle_ranges
+from fxmend.lowering.quantization.ranges import Ranges, ignore_saturated_values, settle_ranges
 from fxmend.lowering.worker.wire import dynamic_shapes_of, inherit_marks, input_values
 from fxmend.passes.graph.domain import Run
 from fxmend.passes.graph.marks import Mark
@@ -23,7 +23,7 @@ from fxmend.passes.graph.tensors import dense_like, example_shape, is_static, te
 def quantize(
     program: ExportedProgram, quantizer: Any, runs: Sequence[Run], given: Ranges
 ) -> tuple[ExportedProgram, Ranges]:
-    """Nodes with `Mark.FLOAT` are kept out of annotation. `given` ranges are taken as they are."""
+    """Calibrate and convert, but for nodes with `Mark.FLOAT`. `given` ranges are kept."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     quantizer = _copied(quantizer)
@@ -39,6 +39,7 @@ def quantize(
 
     quantizer.transform_for_annotation = transform_and_exclude
     prepared = prepare_pt2e(program.module(check_guards=False), quantizer)
+    ignore_saturated_values(prepared)
     _calibrate(prepared, _own_buffers(program, prepared), runs)
     ranges = settle_ranges(prepared, given)
     converted = convert_pt2e(prepared)
@@ -71,12 +72,12 @@ def _at_example_size(value: Any, fake: Any) -> Any:
 
 
 def _own_buffers(program: ExportedProgram, prepared: GraphModule) -> set[str]:
-    """The model's buffers, which calibration may write to, and not the observers'."""
+    """Name the model's own buffers, which calibration may write to."""
     return set(program.graph_signature.buffers) & dict(prepared.named_buffers()).keys()
 
 
 def _copied(quantizer: Any) -> Any:
-    """It may be the user's, and may be composed of others."""
+    """Copy a quantizer and those that it is composed of, since it may be the user's."""
     twin = copy.copy(quantizer)
     if hasattr(twin, "quantizers"):
         twin.quantizers = list(map(_copied, twin.quantizers))
@@ -97,7 +98,7 @@ def _exclude(quantizer: Any, names: set[str]) -> None:
 
 
 def _annotate_but(annotate: Any, names: set[str], module: GraphModule) -> GraphModule:
-    """For a quantizer that has no filter of its own, or whose `QuantRecipe` overrules it."""
+    """Drop annotations where a quantizer has no filter, or its `QuantRecipe` overrules that."""
     module = annotate(module) or module
     for node in module.graph.nodes:
         if node.name in names:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,13 +12,26 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from fxmend.rounding.saturation import unsaturated_range
+
 Ranges = Mapping[str, tuple[float, float]]
 """By a tensor's name and bits, as in `linear_2@8`."""
 _searched: dict[Any, tuple[Tensor, Tensor]] = {}
 
 
+def ignore_saturated_values(prepared: GraphModule) -> None:
+    """Spend no codes on values that their only reader, such as a ReLU, maps to a constant."""
+    nodes = prepared.graph.find_nodes(op="call_module")
+    uses = Counter(prepared.get_submodule(str(node.target)) for node in nodes)
+    for node in nodes:
+        observer, (reader, *others) = prepared.get_submodule(str(node.target)), node.users or [node]
+        is_ours = getattr(observer, "is_fxmends", False)
+        if is_ours and uses[observer] == 1 and not others and (ends := unsaturated_range(reader)):
+            observer.register_forward_pre_hook(lambda _, given, e=ends: given[0].clamp(*e))
+
+
 def settle_ranges(prepared: GraphModule, given: Ranges) -> Ranges:
-    """The range of each calibrated activation. Those that are `given` replace the observers'."""
+    """Fix each calibrated activation's range, to the `given` one if any, and give them all."""
     ranges = {}
     for name, observer in _observers(prepared):
         scale, zero_point = _chosen_by(observer)
@@ -35,7 +49,7 @@ def settle_ranges(prepared: GraphModule, given: Ranges) -> Ranges:
 
 
 def _chosen_by(observer: Any) -> tuple[Tensor, Tensor]:
-    """A histogram's search takes a second, and each round of lifting repeats most of them."""
+    """Give an observer's scale and zero point. A histogram's slow search is remembered."""
     if not hasattr(observer, "histogram"):
         return observer.calculate_qparams()
     seen = torch.cat([observer.histogram, observer.min_val.view(1), observer.max_val.view(1)])

@@ -71,6 +71,8 @@ def followed(recipe: MethodRecipe, draft: Draft) -> Followed:
     unchanged = {old for old, new in names.items() if places[new] == recipe.nodes[old]}
     # Without samples, an old range is better than that of the example alone.
     with_range = unchanged if draft.model.calibration else names.keys()
+    # The scales of a transformed graph come from the weights, and are chosen anew.
+    with_range = set() if recipe.rounding and recipe.rounding.transforms else with_range
     ranges = {
         key.replace(old, names[old], 1): bounds
         for key, bounds in recipe.ranges.items()

@@ -14,12 +14,13 @@ from fxmend.diagnostics.report import (
     OutputError,
     PassRecord,
     Placement,
+    Quantization,
     StateBuffer,
     Verification,
     joined,
 )
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.quantization.losses import ratios_along
+from fxmend.lowering.quantization.losses import sqnr_by_node
 from fxmend.lowering.report.assumptions import range_assumptions, size_assumptions
 from fxmend.lowering.report.shipping import with_needs
 from fxmend.lowering.report.verification import (
@@ -34,6 +35,8 @@ from fxmend.lowering.stages.link import LinkedProgram
 from fxmend.lowering.toolchain.resolve import probe_notes
 from fxmend.passes.graph.draft import state_of
 from fxmend.passes.graph.marks import Mark, origin_of
+from fxmend.passes.graph.precisions import work_by_precision
+from fxmend.passes.graph.qdq import is_quantized
 from fxmend.runtime.pte.contents import ProgramFile
 from fxmend.runtime.pte.reader import read_pte
 
@@ -57,6 +60,7 @@ def report_of(methods: Methods, buffer: bytes | None = None) -> Report:
             "notes": (*report.notes, *_notes(candidate)),
             "assumptions": tuple(dict.fromkeys(_assumptions(candidate))),
             "lifted": candidate.lifted,
+            "quantization": tuple(_quantization(candidate)),
             "graph": tuple(_placed(candidate, first)),
             "passes": tuple(_passes(candidate)),
         }
@@ -125,6 +129,16 @@ def _notes(candidate: Candidate) -> list[str]:
         *excuses,
         *of_probes,
     ]
+
+
+def _quantization(candidate: Candidate) -> Iterable[Quantization]:
+    if candidate.build.result and candidate.lowered.analysis(is_quantized):
+        lifts, rounded = (mix.lifts, mix.rounded) if (mix := candidate.mix) else ((), {})
+        yield Quantization(
+            multiply_adds=work_by_precision(candidate.lowered, candidate.method.settings.target),
+            lifted_for_floor=any(lift.is_needed and lift.shown.multiply_adds for lift in lifts),
+            rounding=rounded,
+        )
 
 
 def _assumptions(candidate: Candidate) -> Iterable[Assumption]:
@@ -197,9 +211,10 @@ def _placed(candidate: Candidate, first_partition: int) -> Iterable[GraphNode]:
             elif (index := result.survey.partition_of.get(Mark.NODE.of(node))) is not None:
                 places.setdefault(origin_of(node), {"partition": first_partition + index})
         _place_absorbed(candidate.report.graph, places)
-    original, ratios = candidate.method.original, dict[str, float]()
-    if candidate.mix:
-        ratios = ratios_along(original, candidate.lowered, original.model.samples[0])
+    ratios: dict[str, float] = {}
+    if candidate.mix and (lifter := candidate.lifter):
+        # Rotated and equalized tensors are held against those of the transformed float graph.
+        ratios = sqnr_by_node(lifter.floats, candidate.lowered, lifter.floats.model.samples[0])
     for shown in candidate.report.graph:
         yield shown.model_copy(update={"db": ratios.get(shown.name)} | places.get(shown.name, {}))
 

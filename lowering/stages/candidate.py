@@ -10,7 +10,7 @@ from fxmend.diagnostics import Finding, Report
 from fxmend.diagnostics.recipe import MethodRecipe, RecipeFix
 from fxmend.diagnostics.report import Lifted
 from fxmend.lowering.compiler.attempt import Attempt, Result
-from fxmend.lowering.quantization.lifting import Lifter, Mix
+from fxmend.lowering.quantization.mixed_precision import Mix, PrecisionSearch
 from fxmend.lowering.quantization.ranges import tensor_of
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.clock import Clock
@@ -113,7 +113,7 @@ class Candidate:
     # From quantizing.
     quantizer_findings: tuple[Finding, ...] = ()
     quantizer_fixes: tuple[RecipeFix, ...] = ()
-    lifter: Lifter | None = None
+    lifter: PrecisionSearch | None = None
     mix: Mix | None = None
     precisions: Mapping[str, Any] = field(default_factory=dict)
     lifted: tuple[Lifted, ...] = ()
@@ -185,12 +185,14 @@ class Candidate:
         # A node that a rule or the quantizer made has no place in the model.
         named = (*self.precisions, *map(tensor_of, ranges), *(fix.node for fix in fixes))
         places = self.method.original.analysis(places_of)
+        rounder = self.lifter.rounder if self.lifter and self.mix and self.mix.rounded else None
         return MethodRecipe(
             graph=fingerprint(self.method.original),
             nodes=places | {name: "" for name in named if name not in places},
             withheld=tuple(self.engine.withheld),
             precisions=dict(self.precisions),
             ranges=dict(ranges),
+            rounding=rounder.recipe if rounder else None,
             cures=fixes,
         )
 

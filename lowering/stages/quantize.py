@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from fxmend.diagnostics.report import Lifted
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.quantization.lifting import Lifter, Mix, precisions_of
-from fxmend.lowering.quantization.ranges import tensor_of
+from fxmend.lowering.quantization.mixed_precision import Mix, PrecisionSearch, precisions_of
 from fxmend.lowering.recovery import findings
-from fxmend.lowering.recovery.replay import adopt, fixes_of, require_known
+from fxmend.lowering.recovery.replay import adopt, fixes_of
 from fxmend.lowering.recovery.search import Search
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.stages.candidate import Candidate
@@ -30,7 +29,7 @@ _ONLY_THE_EXAMPLE = "Calibrated on the example inputs alone. Give calibration da
 
 
 def calibrate(candidate: Candidate) -> Candidate:
-    """Quantize the draft, and mend whatever the quantizer fails on."""
+    """Quantize the draft, and fix whatever the quantizer fails on."""
     method, verifier = candidate.method, candidate.verifier
     attempt, target, draft = method.attempt, method.settings.target, candidate.draft
     method.clock.say("quantizing", stage=0.2)
@@ -51,12 +50,6 @@ def calibrate(candidate: Candidate) -> Candidate:
     else:
         met = (*findings.fixed(search.recoveries), findings.unfixed(outcome, search.units))
         return replace(candidate, refusal=outcome, quantizer_findings=met)
-    known = [*map(tensor_of, quantized.model.ranges), *(n.name for n in quantized.graph.nodes)]
-    if method.replays and not candidate.is_rewritten:
-        require_known(map(tensor_of, attempt.ranges), known, "a range")
-    elif unused := sorted(set(map(tensor_of, attempt.ranges)).difference(known)):
-        note = f"The recipe's ranges for {', '.join(unused)} fit no tensor of the repaired graph."
-        candidate = replace(candidate, notes=(*candidate.notes, note))
     return replace(
         candidate,
         draft=quantized,
@@ -76,8 +69,8 @@ def choose_precisions(candidate: Candidate) -> Candidate:
     method, settings = candidate.method, candidate.method.settings
     is_own = settings.quantizer is None
     aims = is_own and not settings.metric
-    mix = lifter.mix((), candidate.draft)
-    if is_own and candidate.draft.model.ranges:
+    mix = candidate.mix or lifter.mix((), candidate.draft)
+    if is_own and candidate.draft.model.ranges and not method.attempt.ranges:
         mix = lifter.with_best_ranges(mix)
     mix = lifter.improve(mix, aims=aims)
     for split in method.splits[1:]:
@@ -94,7 +87,7 @@ def choose_precisions(candidate: Candidate) -> Candidate:
 
 
 def without_optional_lifts(compiled: Candidate) -> Candidate | None:
-    """What was only nice to have may have cost an operator its place on the accelerator."""
+    """Drop the lifts that the floor does not need, if one made an operator fall back to the CPU."""
     if not (compiled.lifter and compiled.mix):
         return None
     lifts, target = compiled.mix.lifts, compiled.method.settings.target
@@ -107,7 +100,7 @@ def without_optional_lifts(compiled: Candidate) -> Candidate | None:
 
 
 def with_precision_to_spare(compiled: Candidate) -> Candidate | None:
-    """More lifts, for a program that loses more than its q/dq graph showed."""
+    """Lift more tensors, for a program that loses more than its q/dq graph showed."""
     lifter, mix = compiled.lifter, compiled.mix
     if not (lifter and mix and compiled.build.result and compiled.verdict.failure):
         return None
@@ -116,14 +109,15 @@ def with_precision_to_spare(compiled: Candidate) -> Candidate | None:
     return _with_mix(compiled, richer)
 
 
-def _lifter(candidate: Candidate, floats: Draft, verifier: Verifier) -> Lifter:
+def _lifter(candidate: Candidate, floats: Draft, verifier: Verifier) -> PrecisionSearch:
     method, settings = candidate.method, candidate.method.settings
     marks: tuple[Mark, ...] = ()
     is_float_right = not verifier.verdict(candidate.simulated).failure
     if settings.mixed_precision and is_float_right and not method.replays:
         widens = settings.quantizer is None and backend_of(settings.target).widens(settings.target)
         marks = (Mark.WIDE, Mark.FLOAT) if widens else (Mark.FLOAT,)
-    return Lifter(floats, method.attempt.quantize, verifier, settings.target, method.clock, marks)
+    how = settings.target, method.clock, marks, settings.spare_bytes
+    return PrecisionSearch(floats, method.attempt.quantize, verifier, *how)
 
 
 def _is_overfitted(mix: Mix, verifier: Verifier) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fxmend.diagnostics import Report, Target
-from fxmend.lowering.quantization.lifting import mark_precisions
+from fxmend.lowering.quantization.mixed_precision import mark_precisions
 from fxmend.lowering.recovery.minimize import minimize
 from fxmend.lowering.recovery.replay import require_known
 from fxmend.lowering.scenarios.declared import Scenarios

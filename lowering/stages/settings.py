@@ -39,6 +39,9 @@ class Settings(BaseModel, frozen=True):
     tolerance: float | None = Field(default=None, allow_inf_nan=False)
     metric: tuple[Callable[[Any, Any], Any], FiniteFloat] | None = None
     mixed_precision: bool = True
+    max_bytes: int | None = Field(default=None, gt=0)
+    spare_bytes: int | None = None
+    """What `max_bytes` leaves for the lifts of one method."""
     recipe: Recipe | None = None
     quantized_io: bool = False
     buckets: Any = None

@@ -30,15 +30,15 @@ class Floors(NamedTuple):
 
 
 def floors_of(numbers: Precision) -> Floors:
-    """Give a format's SQNR floors, each about 20 dB below what one layer keeps in it.
+    """Give a format's SQNR floors. A quantized one is a few dB under what deep models reach.
 
     Weights of 4 bits lose the most whatever the activations have, so they set the floor alone.
     """
     if not numbers.quantized:
         return Floors(40, 30) if numbers.float_bits == 16 else Floors(60, 30)
     if numbers.weight_bits == 4:
-        return Floors(25, 15, 12)
-    return Floors(25, 15, 20 if numbers.activation_bits == 16 else 15)
+        return Floors(25, 15, 14)
+    return Floors(25, 15, 20 if numbers.activation_bits == 16 else 18)
 
 
 SHALLOW_OPERATORS, DEEPEST_FP16_DB = 64, 20.0

@@ -113,6 +113,12 @@ def mean_db(results: Results) -> float:
     return -10 * math.log10(noise)
 
 
+def mean_level(readings: Readings) -> float:
+    """The SQNR of the typical samples' mean noise, each at its worst result."""
+    noise = [10 ** (-reading.db / 10) for sample, reading in readings.items() if sample.typical]
+    return -10 * math.log10(statistics.fmean(noise or [0]) or 1e-30)
+
+
 def choices_of(results: Results) -> Choices | None:
     first = next(iter(results.values()))
     if not (tallies := [result.choices for result in results.values() if result.choices]):

@@ -67,6 +67,10 @@ class Shelf:
         _mapped.add(data.untyped_storage())
         return data.view(shelved.dtype).view(shelved.shape)
 
+    def mapped(self, tensor: Tensor) -> Tensor:
+        """Give a tensor's values from a file, if it is large, so that they take no memory."""
+        return self.get(self.put(tensor)) if tensor.nbytes >= LEAST_BYTES else tensor
+
 
 class NamingShelf(Shelf):
     """Only names the tensors, for a program whose digest is all that is wanted."""

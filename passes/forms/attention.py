@@ -46,6 +46,7 @@ def _gradients(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _OPERATOR.register_autograd(_gradients, setup_context=_remember)
+_OPERATOR.register_vmap(lambda _, axes, *operands: (torch.vmap(_attend, axes)(*operands), 0))
 ATTEND_TO_CACHE = torch.ops.fxmend.attend_to_cache.default
 
 

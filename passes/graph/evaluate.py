@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics.errors import summarize
+from fxmend.passes.graph.coded import DIRECT, LARGE_MODEL, WEIGHT_PLACES, CodedWeight, coded_weights
 from fxmend.passes.graph.domain import Run
 from fxmend.passes.graph.draft import Draft, state_of, written_placeholders
 from fxmend.passes.graph.isolation import OwnRandomNumbers, may_draw
@@ -40,7 +41,11 @@ def compute(node: Node, values: Mapping[Node, Any]) -> Any:
         return aten.reshape.default(*args)  # rewrites do not keep strides
     draws = may_draw(node.target) and is_random(node)
     with torch.no_grad(), OwnRandomNumbers() if draws else contextlib.nullcontext():
-        value = node.target(*args, **kwargs)  # type: ignore[operator]
+        place = WEIGHT_PLACES.get(node.target)
+        if place is not None and args[place:] and isinstance(weight := args[place], CodedWeight):
+            return weight.apply(node.target, args)
+        target: Any = node.target if kwargs else DIRECT.get(node.target, node.target)
+        value = target(*args, **kwargs)
     # Whatever lay in that memory, NaN too, would become a constant of the program.
     return value.zero_() if getattr(node.target, "overloadpacket", None) in _EMPTY else value
 
@@ -90,7 +95,8 @@ class Runner:
     """Runs a draft call after call, on its own copy of the buffers and inputs that are written.
 
     `step` computes each operation. `observe(node, value)` sees each value, and returns the one to
-    go on with. A call gives the inputs that were written and then the outputs, as a program does.
+    go on with; a large quantized weight stays in its codes, and neither sees it. A call gives the
+    inputs that were written and then the outputs, as a program does.
     """
 
     def __init__(
@@ -101,6 +107,8 @@ class Runner:
     ) -> None:
         self.draft, self.observe, self.step = draft, observe, step
         self.written = written_placeholders(draft)
+        self.coded = draft.analysis(coded_weights)
+        self._has_room = sum(w.codes.numel() for w in self.coded.values()) <= LARGE_MODEL
         self.restored: dict[Node, Any] = {}
         self.calls = 0
         self.reset()
@@ -129,12 +137,14 @@ class Runner:
         def step(node: Node, values: Mapping[Node, Any]) -> Any:
             if node.op == "get_attr":
                 return self.draft.attribute(node)
+            if node in self.coded:
+                return self._coded_weight(node)
             if node.op == "placeholder":
                 value = given[node]
             elif (value := self.restored.get(node)) is None:
                 value = self.step(node, values)
                 # Restoring a weight costs more than a step of a language model does with it.
-                if self.calls and self.step is compute and self._restores_weight(node):
+                if self.calls == 1 and self.step is compute and self._restores_weight(node):
                     self.restored[node] = value
             seen = self.observe(node, value)
             return value if node in self.written else seen
@@ -143,6 +153,12 @@ class Runner:
         self.calls += 1
         results = [*(given[node] for node in nodes if node in self.written), *outputs]
         return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), results)
+
+    def _coded_weight(self, node: Node) -> Any:
+        """Restore a weight once for a run of many calls, if the whole model has room in float."""
+        if self.calls and self.step is compute and self._has_room and node not in self.restored:
+            self.restored[node] = self.coded[node].rows(slice(None))
+        return self.restored.get(node, self.coded[node])
 
     def _restores_weight(self, node: Node) -> bool:
         operands = node.all_input_nodes

@@ -70,6 +70,30 @@ def is_blockwise(node: Node) -> bool:
     return node.op == "call_function" and "quantize_" in op_name(node) and not is_qdq(node)
 
 
+def dequantizes(node: Node) -> bool:
+    """Say whether the node dequantizes, by tensors, channels or blocks."""
+    return is_dq(node) or op_name(node) == "dequantize_affine"
+
+
+def bits_of(node: Node) -> int:
+    """Give the width of the codes of a node that quantizes or dequantizes."""
+    least, most = (arguments_of(node)[key] for key in ("quant_min", "quant_max"))
+    return 8 if most is None else int(most - least).bit_length()
+
+
+def is_of_pair(node: Node) -> bool:
+    """Say whether the node is one half of a q/dq pair, which only rounds an activation."""
+    q = operand_of(node) if dequantizes(node) else node
+    quantizes = is_q(q) or op_name(q) == "quantize_affine"
+    return quantizes and (q is not node or all(map(dequantizes, node.users)))
+
+
+def readers_behind(tensor: Node) -> list[Node]:
+    """Find the nodes that read what a q or dq node stands for."""
+    near = readers_of(tensor)
+    return [r for node in near for r in (readers_of(node) if dequantizes(node) else [node])]
+
+
 @dataclass(frozen=True)
 class Encoding:
     """How integer codes stand for real values: value = (code - zero_point) * scale.

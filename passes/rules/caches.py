@@ -91,8 +91,8 @@ class AttentionCopiesCache(Rule):
             raise Declined("the graph is already quantized")
         keys, values = (_cache_behind(call.producer(name)) for name in ("key", "value"))
         scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
-        # With a dynamic length, ExecuTorch cannot view the result of grouped attention by heads.
-        in_parts = call.target.backend == "xnnpack" or not is_static(call.query)
+        # ExecuTorch cannot view grouped attention's result by heads, but for QNN at fixed sizes.
+        in_parts = call.target.backend != "qnn" or not is_static(call.query)
         form = by_products if in_parts else _by_groups
         return Rewrite(form, call["query"], keys, values, call["attn_mask"], scale)
 

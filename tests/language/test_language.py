@@ -1,5 +1,7 @@
 """Language models, with tiny random weights."""
 
+import sys
+
 import pytest
 import tokenizers
 import torch
@@ -14,6 +16,7 @@ from fxmend import InputError, LanguageModel, Target
 from fxmend.cli import app
 from fxmend.language.agreement import Conversation, judged
 from fxmend.lowering import run_program
+from fxmend.lowering.worker import text_runner
 from fxmend.lowering.worker.text_runner import converse
 from fxmend.passes.forms.attention import over_filled_rows
 from fxmend.passes.graph.tensors import depends_on_data
@@ -108,6 +111,26 @@ def test_metadata_that_misleads_the_runner_makes_the_report_not_ok():
     lowered = fxmend.lower(language, target="portable", constant_methods={"get_max_seq_len": 4})
     assert lowered.report.verification.db > 60 and not lowered.report.ok
     assert "fails in ExecuTorch's TextLLMRunner" in lowered.report.findings[0].message
+
+
+def test_the_report_says_where_the_runner_cannot_be_imported(monkeypatch):
+    # The job runs in this process, whose ExecuTorch is then one that was built without the runner.
+    monkeypatch.setitem(sys.modules, "executorch.extension.llm.runner", None)
+    monkeypatch.setattr(text_runner, "submit", lambda job, _: job.run())
+    language = LanguageModel(causal(), texts(1, 4), max_length=4, prefill_length=1)
+    report = fxmend.lower(language, target="portable").report
+    assert report.ok and report.verified and not report.verification.runner.tokens
+    assert "not run through ExecuTorch's TextLLMRunner: it cannot be imported" in str(report)
+
+
+def test_a_quantized_model_writes_text_to_round_on_and_keeps_its_tied_table_once():
+    model = causal(vocab_size=2048, hidden_size=64, tie_word_embeddings=True)
+    with torch.no_grad():
+        model.model.embed_tokens.weight += model.model.embed_tokens.weight[0] * 2
+    lowered = fxmend.lower(LanguageModel(model, texts(1, 4), 8), target="xnnpack:8da4w")
+    (quantization,) = lowered.report.quantization
+    assert lowered.report.ok and quantization.rounding["error feedback"] >= 4
+    assert len(lowered.buffer) < 1.7 * 2048 * 64
 
 
 def test_tokens_that_the_model_would_not_choose_are_a_failure():

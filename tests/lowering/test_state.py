@@ -124,6 +124,7 @@ def test_state_as_inputs_and_outputs_needs_no_shared_arena():
         assert db(twins["write"](*call), written) > 100
     (read,) = run_program(lowered.buffer, [*inputs["read"], rows], "read")
     assert db(twins["read"](*inputs["read"]), read) > 100
+    assert fxmend.verify(models, lowered.buffer, samples, inputs=inputs, state_as_io=True).ok
 
 
 def test_two_buffers_of_one_name_stay_apart_and_verify_sees_it():

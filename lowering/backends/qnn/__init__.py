@@ -15,6 +15,7 @@ from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.qdq import is_quantized
 from fxmend.passes.rules.data_dependent import sized_by_data
+from fxmend.rounding.weights import WeightStorage, in_sixteenths
 
 _SPEC_SECONDS = 120
 
@@ -29,6 +30,7 @@ class Qnn(Backend):
         "app_qnn",
     )
     dumps_tensors = True
+    weight_storage = WeightStorage(in_sixteenths, ties_tables=False)
     alignment = 256
     schema = "backends/qualcomm/serialization/qc_compiler_spec.fbs"
     extra = "qnn"

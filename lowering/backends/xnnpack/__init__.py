@@ -9,14 +9,16 @@ from fxmend.diagnostics import Target
 from fxmend.lowering.backends.backend import Backend, LoweringOptions
 from fxmend.lowering.backends.xnnpack.attention import use_attention_kernel, without_first_values
 from fxmend.lowering.backends.xnnpack.partitions import join_partitions, with_inferred_sizes
-from fxmend.lowering.quantization import blocks
 from fxmend.passes.graph.draft import Draft, state_of
 from fxmend.passes.graph.ops import CONVOLUTIONS, aten, family_of, op_name
+from fxmend.rounding import blocks
+from fxmend.rounding.weights import WeightStorage, in_bfloat16
 
 
 class Xnnpack(Backend):
     schema = "backends/xnnpack/serialization/schema.fbs"
     clips = True
+    weight_storage = WeightStorage(in_bfloat16)
 
     def prepare(self, draft: Draft) -> None:
         blocks.gather_before_scaling(draft)
@@ -53,6 +55,7 @@ class Xnnpack(Backend):
 
     def quantizer(self, target: Target, stock: bool, clips: bool = True) -> Any:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+        from torchao.quantization.pt2e import PerChannelMinMaxObserver
 
         from fxmend.lowering.quantization.observers import RangeWithHeadroom, RangeWithoutOutliers
 
@@ -68,6 +71,10 @@ class Xnnpack(Backend):
             spec = dataclasses.replace(config.input_activation, observer_or_fake_quant_ctr=observer)
             config = dataclasses.replace(config, input_activation=spec, output_activation=spec)
         if not stock:
+            # By default no scale is under 2^-12, which leaves a channel of small weights few codes.
+            observer = PerChannelMinMaxObserver.with_args(eps=2**-16)
+            spec = dataclasses.replace(config.weight, observer_or_fake_quant_ctr=observer)
+            config = dataclasses.replace(config, weight=spec)
             # PT2E folds batch norms away first, and these patterns cost twelve exports each time.
             made.SUPPORTED_PATTERNS = [p for p in made.SUPPORTED_PATTERNS if "_bn" not in p.name]
         return made.set_global(config)

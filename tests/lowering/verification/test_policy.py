@@ -73,7 +73,7 @@ def test_the_order_of_classes_decides_where_the_ratio_would_pass():
 def test_sixteen_bits_have_a_floor_of_their_own():
     model, samples = nn.Linear(16, 16), rows()
     floors = [lowered_on(model, samples, t).report.verification.outputs[0] for t in (W8, W16)]
-    assert floors[1].required_db - floors[0].required_db == 5
+    assert [floor.required_db for floor in floors] == [18, 20]
 
 
 def test_the_first_line_scores_samples_that_were_kept_back():
@@ -88,9 +88,9 @@ def test_the_first_line_scores_samples_that_were_kept_back():
 
 
 def test_a_program_that_passes_with_much_noise_is_called_lossy():
-    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4)), nn.Tanh())
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(6)), nn.Tanh())
     report = lowered_on(model, rows(64), "xnnpack:8da4w", mixed_precision=False).report
-    assert report.ok and 12 < report.verification.db < 20
+    assert report.ok and 14 < report.verification.db < 20
     assert re.match(r"lossy: .* dB \(an error of \d+%\)", first_line(report))
 
 

@@ -1,4 +1,4 @@
-"""Give the costliest tensors more bits, until the q/dq graph keeps the model's answers."""
+"""Mixed precision: lift the most sensitive tensors to more bits, until the outputs are accurate."""
 
 from __future__ import annotations
 
@@ -13,31 +13,29 @@ from typing import Any
 from torch.fx import Node
 
 from fxmend.diagnostics import Target
-from fxmend.diagnostics.report import Lifted
+from fxmend.diagnostics.report import ASKED_SHARE, Lifted
 from fxmend.diagnostics.wording import counted, place
-from fxmend.lowering.quantization.sensitivity import (
-    Costs,
-    costs_of,
-    dequantizes,
-    readers_behind,
-    shown_at,
-)
+from fxmend.lowering.quantization.sensitivity import Sensitivities, sensitivities_of, shown_at
 from fxmend.lowering.recovery.clock import Clock
 from fxmend.lowering.scenarios.samples import scenarios
-from fxmend.lowering.verification.verdict import Readings, Verdict
+from fxmend.lowering.verification.verdict import Readings, Verdict, mean_level
 from fxmend.lowering.verification.verifier import Verifier
 from fxmend.lowering.worker.failure import Failure
+from fxmend.passes.graph import qdq
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import constants
 from fxmend.passes.graph.marks import Mark, origin_of
-from fxmend.passes.graph.ops import CONVOLUTIONS, MOVES, arguments_of, family_of, ops
-from fxmend.passes.graph.qdq import Encoding, behind_qdq, is_dq, is_q, operand_of
+from fxmend.passes.graph.ops import CONVOLUTIONS, MOVES, family_of, ops
+from fxmend.passes.graph.precisions import work_by_origin
+from fxmend.passes.graph.qdq import Encoding, bits_of, dequantizes, is_dq, is_q, operand_of
 from fxmend.passes.graph.source import source_of
 from fxmend.passes.graph.tensors import bytes_of
+from fxmend.rounding.rounder import Rounder
 from fxmend.runtime.compare import EQUAL_DB
 
 _ROUNDS, _RANKED_SAMPLES = 10, 3
-# Above the floor, in dB: the goal, and what a tensor must not hold a result under by itself.
+# Beyond the floor, lifts try for a goal so many dB above it. They then aim for no single tensor to
+# hold an output within the second figure of the floor.
 _GOAL_DB, _AIM_DB = 5.0, 15.0
 # The bytes that lifts may add for the floor, the goal and the aim: so many, or such a share.
 _FOR_FLOOR, _FOR_GOAL, _FOR_AIM = (2**18, 1.0), (2**17, 0.1), (2**14, 0.02)
@@ -47,13 +45,15 @@ _WHY = "its rounding costs too much at the outputs"
 
 @dataclass(frozen=True)
 class Lift:
-    """One tensor's next step: a mark for the model's nodes that write and read it."""
+    """More bits for one tensor, as a mark for the model's nodes that write and read it."""
 
     shown: Lifted
     origins: frozenset[str]
     mark: Mark
     cost: float
+    """The noise that the tensor adds to the outputs, as a share of their power."""
     is_needed: bool = True
+    """Whether the floor needs it."""
 
     @property
     def added_bytes(self) -> int:
@@ -70,17 +70,17 @@ class Mix:
     lifts: tuple[Lift, ...] = ()
     why_not_better: str = ""
     held_out: Readings = field(default_factory=dict)
-    """These are in neither `readings` nor `verdict`, so that they steer nothing."""
+    """These are in neither `readings` nor `verdict`, so that no choice depends on them."""
+    rounded: Mapping[str, int] = field(default_factory=dict)
+    """For each method of rounding, the places that it improved."""
 
     @property
     def level(self) -> float:
-        """To compare two by."""
-        noise = sum(10 ** (-r.db / 10) for sample, r in self.readings.items() if sample.typical)
-        return -10 * math.log10(noise or 1e-30)
+        return mean_level(self.readings)
 
     @property
     def lifted(self) -> list[Lifted]:
-        """For the report. A tensor that took two steps has the later one, and the gain of both."""
+        """List the lifts for the report. Of two for one tensor, the later has the gain of both."""
         found: dict[tuple[str, str], Lifted] = {}
         for shown in (lift.shown for lift in self.lifts):
             before = found.get(key := (shown.node, shown.tensor))
@@ -90,8 +90,8 @@ class Mix:
 
 
 @dataclass
-class Lifter:
-    """`marks` are the steps that the quantizer can take, cheapest first."""
+class PrecisionSearch:
+    """The search for precisions. `marks` are the quantizer's kinds of lift, cheapest first."""
 
     floats: Draft
     quantize: Callable[[Draft, bool], Draft]
@@ -99,37 +99,43 @@ class Lifter:
     target: Target
     clock: Clock
     marks: tuple[Mark, ...]
+    spare_bytes: int | None = None
+    """Under a size limit, what lifts may add to the file. They then use all of it."""
+    rounder: Rounder | None = None
     other_ranges: bool = False
     refused: set[tuple[frozenset[str], Mark]] = field(default_factory=set)
 
     def mix(self, lifts: tuple[Lift, ...], quantized: Draft | None = None) -> Mix:
+        """Quantize with these lifts, unless that is done, then round the weights and simulate."""
         if quantized is None:
             draft = self.floats.fork()
             mark_precisions(draft, precisions_of(lifts, self.target))
             quantized = self.quantize(draft, self.other_ranges)
+        rounded = self.rounder.improve(quantized) if self.rounder else {}
         readings = self.verifier.simulate(quantized)
         fitted = {sample: reading for sample, reading in readings.items() if not sample.held_out}
         held_out = {sample: reading for sample, reading in readings.items() if sample.held_out}
         verdict = self.verifier.verdict(fitted, "quantize")
         self.clock.note_score(min((output.db for output in verdict.outputs), default=None))
-        return Mix(quantized, fitted, verdict, lifts, held_out=held_out)
+        return Mix(quantized, fitted, verdict, lifts, held_out=held_out, rounded=rounded)
 
     def with_best_ranges(self, mix: Mix) -> Mix:
-        """Outliers are the signal in some models, and in others they only waste the codes."""
+        """Try min-max ranges in place of clipped ones, or the reverse. Outliers may be signal."""
         numbers = self.target.numbers
-        if self._is_good(mix) or numbers.activation_bits != 8 or numbers.dynamic or not self.marks:
+        if self._is_good(mix) or numbers.activation_bits != 8 or numbers.dynamic:
             return mix
         self.clock.say("quantizing with other ranges")
         self.other_ranges = True
         with contextlib.suppress(Failure), self.clock.running():
+            other = mix if self.clock.is_over else self.mix(())
             # Clipped values stay clipped, whatever bits they get later.
-            if not self.clock.is_over and self._is_good(other := self.mix(())):
+            if other.level > mix.level and not (other.verdict.failure and self.marks):
                 return other
         self.other_ranges = False
         return mix
 
     def improve(self, mix: Mix, spare_db: float = 0.0, aims: bool = True) -> Mix:
-        """Lift until `mix` passes with `spare_db` left. With `aims`, also what is cheap to lift."""
+        """Lift until `mix` passes and has gained `spare_db`. With `aims`, go on while cheap."""
         best, why = mix, f"{_ROUNDS} rounds of giving tensors more bits did not reach the floor"
         if not self.marks:
             return replace(
@@ -141,7 +147,8 @@ class Lifter:
                 short = max(self._shortfall(mix), goal - mix.level)
                 # The first round of each method is had, however large the model.
                 has_time = self.clock.has_time_to_spare or not mix.lifts
-                if short <= 0 and not (aims and has_time and self._may_gain(mix)):
+                may_gain = self.spare_bytes or (aims and self._may_gain(mix))
+                if short <= 0 and not (has_time and may_gain):
                     return mix
                 costs = self._costs(mix)
                 lifts = self._chosen(mix, costs, short, aims)
@@ -162,7 +169,7 @@ class Lifter:
 
     @property
     def _goal(self) -> float:
-        """The user's own tolerance or metric is the goal too."""
+        """The goal in dB above the floor. A user's own tolerance or metric has none above it."""
         limits = self.verifier.limits
         return _GOAL_DB if limits.leeway and not limits.metric else 0.0
 
@@ -170,7 +177,7 @@ class Lifter:
         return not mix.verdict.failure and not 0 <= mix.verdict.margin < self._goal
 
     def _shortfall(self, mix: Mix) -> float:
-        """In dB. A metric or a wrong integer does not say how far, so the noise is halved."""
+        """Give the dB that are missing. Where a metric or an integer fails, halve the noise."""
         if not mix.verdict.failure:
             return 0.0
         is_known = not mix.verdict.metric and -60 < mix.verdict.margin < 0
@@ -180,7 +187,7 @@ class Lifter:
         is_tied = any((output.agreement or 1) < 1 for output in mix.verdict.outputs)
         return is_tied or mix.verdict.margin < self._aim + self.verifier.limits.leeway
 
-    def _why_not(self, lifts: list[Lift], costs: Costs, short: float) -> str:
+    def _why_not(self, lifts: list[Lift], costs: Sensitivities, short: float) -> str:
         if short > 0 and costs.clipping.total() > costs.rounding.total():
             where = place(source_of(shown_at(costs.clipping.most_common(1)[0][0])[0]))
             return f"the validation samples leave the calibrated range at {where or 'an input'}"
@@ -189,7 +196,9 @@ class Lifter:
         if lifts:
             return ""
         most = (place(source_of(shown_at(node)[0])) for node, _ in costs.rounding.most_common(3))
-        return "no tensor can get more bits. Most is lost at " + "; ".join(dict.fromkeys(most))
+        within = "" if self.spare_bytes is None else " within max_bytes"
+        where = "; ".join(dict.fromkeys(most))
+        return f"no tensor can get more bits{within}. Most is lost at {where}"
 
     def _with(self, mix: Mix, lifts: list[Lift], is_needed: bool) -> Mix:
         """Lifts that the quantizer refuses are left out, as are optional ones that do harm."""
@@ -209,17 +218,16 @@ class Lifter:
         )
         return replace(better, lifts=(*mix.lifts, *gained))
 
-    def _costs(self, mix: Mix) -> Costs:
-        """On the worst samples, scaled up where they lose more than the first order foresees."""
-        verifier, total = self.verifier, Costs()
+    def _costs(self, mix: Mix) -> Sensitivities:
+        """Take the sensitivities on the worst samples, scaled up to the noise that was measured."""
+        verifier, total = self.verifier, Sensitivities()
         typical = (sample for sample in mix.readings if sample.typical)
         worst = sorted(typical, key=lambda sample: mix.readings[sample].db)[:_RANKED_SAMPLES]
-        for scenario in scenarios(verifier.samples, verifier.with_state):
-            for sample in filter(scenario.__contains__, worst):
-                until = scenario[: scenario.index(sample) + 1]
-                costs = costs_of(
-                    self.floats, mix.draft, until, verifier.comparison.gauges_for(sample)
-                )
+        for run in scenarios(verifier.samples, verifier.with_state):
+            some = [sample for sample in worst if sample in run]
+            for sample, costs in sensitivities_of(
+                self.floats, mix.draft, run, some, verifier.comparison
+            ):
                 foreseen = costs.rounding.total() + costs.clipping.total()
                 measured = min(1.0, 10 ** (-mix.readings[sample].db / 10))
                 scale = max(1.0, measured / foreseen if foreseen else 1.0) / len(worst)
@@ -227,8 +235,8 @@ class Lifter:
                 total.clipping.update({node: c * scale for node, c in costs.clipping.items()})
         return total
 
-    def _chosen(self, mix: Mix, costs: Costs, short: float, aims: bool) -> list[Lift]:
-        """Those that gain the most for their bytes, until they are enough."""
+    def _chosen(self, mix: Mix, costs: Sensitivities, short: float, aims: bool) -> list[Lift]:
+        """Choose the lifts that gain the most for their bytes and time, until they suffice."""
         steps = list(self._steps(mix, costs.rounding))
         left = sum(step.cost for step in steps)
         allowed = left * 10 ** (-(short + 1) / 10) if short > 0 else math.inf
@@ -245,23 +253,39 @@ class Lifter:
         least = max((step.cost for step in steps), default=0) / 1000
         # The CPU comes last: once what the accelerator can still gain is little.
         resorts = sum(step.cost for step in steps if self._stays(step)) < left / 20
+        work, total = work_by_origin(mix.draft, self.target)
+        # What the floor may yet need comes first.
+        spare_work = 0.0 if short > 0 else max(0.0, work.total() - ASKED_SHARE * total)
+        # Even a lift that takes neither bytes nor multiply-adds brings conversions.
+        overhead = 1 / max(4, 4 * len(work))
+
+        def price(step: Lift) -> float:
+            time = sum(work[origin] for origin in step.origins) / max(1, total)
+            return overhead + step.added_bytes / max(weights, _FOR_FLOOR[0]) + time
+
         chosen = []
-        for step in sorted(steps, key=lambda s: -s.cost / (s.added_bytes + _FOR_AIM[0])):
-            stays = self._stays(step)
+        for step in sorted(steps, key=lambda step: -step.cost / price(step)):
+            stays, own_work = self._stays(step), sum(work[origin] for origin in step.origins)
+            is_cheap = stays and own_work <= spare_work
             reasons = (
                 (left > allowed and (stays or resorts), _FOR_FLOOR),
-                (left > wished and stays, _FOR_GOAL),
-                (step.cost > aim and stays, _FOR_AIM),
+                (left > wished and is_cheap, _FOR_GOAL),
+                (step.cost > aim and is_cheap, _FOR_AIM),
             )
             rooms = [max(free, share * weights) for holds, (free, share) in reasons if holds]
+            if self.spare_bytes is not None and (rooms or (stays and step.added_bytes)):
+                rooms = [self.spare_bytes]
             fits = rooms and (not step.added_bytes or added + step.added_bytes <= rooms[0])
-            if fits and step.cost > least:
-                chosen.append(replace(step, is_needed=left > allowed))
+            if fits and (step.cost > least or (self.spare_bytes and step.cost)):
+                shown = step.shown.model_copy(update={"multiply_adds": own_work})
+                chosen.append(replace(step, shown=shown, is_needed=left > allowed))
                 left, added = left - step.cost, added + step.added_bytes
+                spare_work = max(0.0, spare_work - own_work)
+                work = Counter({key: n for key, n in work.items() if key not in step.origins})
         return chosen
 
     def _stays(self, step: Lift) -> bool:
-        """On the accelerator."""
+        """Whether the lifted nodes stay on the accelerator."""
         return step.mark is Mark.WIDE or self.target.has_floats
 
     def _steps(self, mix: Mix, costs: Counter[Node]) -> Iterator[Lift]:
@@ -270,8 +294,9 @@ class Lifter:
         for node in costs:
             groups.setdefault(_first_of_its_encoding(node), []).append(node)
         for first, group in groups.items():
-            nodes = {reader for node in group for reader in readers_behind(node)}
-            nodes |= {behind_qdq(first)} if is_q(first) and not is_dq(operand_of(first)) else set()
+            nodes = {reader for node in group for reader in qdq.readers_behind(node)}
+            if is_q(first) and not is_dq(operand_of(first)):
+                nodes.add(qdq.behind_qdq(first))
             origins = frozenset(filter(None, map(Mark.ORIGIN.of, nodes)))
             for mark in self.marks:
                 is_new = any((origin, mark) not in done for origin in origins)
@@ -283,21 +308,21 @@ class Lifter:
 
     def _widens(self, tensor: Node, readers: set[Node]) -> bool:
         if dequantizes(tensor) and any(family_of(node.target) in _WEIGHTED for node in readers):
-            return _bits(tensor) < 8
-        return _bits(tensor) < 16 and not self.target.numbers.dynamic
+            return bits_of(tensor) < 8
+        return bits_of(tensor) < 16 and not self.target.numbers.dynamic
 
     def _record(self, draft: Draft, tensor: Node, nodes: set[Node], mark: Mark) -> Lifted:
         node, kind = shown_at(tensor)
         floats = self.target.capabilities.floats
         if mark is Mark.WIDE:
-            bits, name = 8, "8 bits" if _bits(tensor) < 8 else "16 bits"
+            bits, name = 8, "8 bits" if bits_of(tensor) < 8 else "16 bits"
         elif self.target.has_floats:
             bits, name = floats.float_bits or 32, floats.name
         else:
             bits, name = 32, "fp32 on the CPU"
         operands = {a for each in nodes for a in each.all_input_nodes if dequantizes(a)}
         weights = [dq for dq in operands if operand_of(dq) in draft.analysis(constants)]
-        added = sum(dq.meta["val"].numel() * max(0, bits - _bits(dq)) // 8 for dq in weights)
+        added = sum(dq.meta["val"].numel() * max(0, bits - bits_of(dq)) // 8 for dq in weights)
         return Lifted(
             node=origin_of(node),
             tensor=kind,
@@ -308,7 +333,7 @@ class Lifter:
 
 
 def precisions_of(lifts: Iterable[Lift], target: Target) -> dict[str, Any]:
-    """As a recipe has them."""
+    """Give the precision of each lifted node, as a recipe holds it."""
     names = {Mark.WIDE: "wide", Mark.FLOAT: "float" if target.has_floats else "cpu"}
     ordered = sorted(lifts, key=lambda lift: lift.mark is Mark.FLOAT)
     return {origin: names[lift.mark] for lift in ordered for origin in sorted(lift.origins)}
@@ -322,20 +347,13 @@ def mark_precisions(draft: Draft, precisions: Mapping[str, str]) -> None:
     draft.forget()
 
 
-def _bits(node: Node) -> int:
-    """Of the codes of a q or dq node."""
-    given = arguments_of(node)
-    return (
-        8 if given["quant_max"] is None else (given["quant_max"] - given["quant_min"]).bit_length()
-    )
-
-
 def _first_of_its_encoding(node: Node) -> Node:
     """A tensor that is only moved keeps its encoding, and was rounded where that began."""
     while is_q(node):
         source = operand_of(node)
         source = operand_of(source) if source.target is operator.getitem else source
-        before = source.all_input_nodes[:1] if family_of(source.target) in MOVES else []
+        moves = family_of(source.target) in MOVES or qdq.is_transparent(source)
+        before = source.all_input_nodes[:1] if moves and not is_dq(source) else []
         if not before or not is_dq(before[0]) or not is_q(operand_of(before[0])):
             break
         if Encoding.of(before[0]) != Encoding.of(node):

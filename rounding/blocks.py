@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.diagnostics.capabilities import Precision
+from fxmend.passes.graph.coded import TILE, interned
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import constant_value, constants
 from fxmend.passes.graph.marks import Mark
-from fxmend.passes.graph.ops import arguments_of, aten, family_of, op_name, ops
+from fxmend.passes.graph.ops import aten, family_of, op_name
 from fxmend.passes.graph.qdq import is_blockwise, operand_of
-from fxmend.passes.graph.tensors import is_static, place_of
+from fxmend.passes.graph.tensors import is_static, place_of, rank_of
+from fxmend.rounding.products import Product
 
 # A smaller table saves too little for the operators that it adds.
 _LEAST_TABLE = 2**14
@@ -34,9 +36,9 @@ def quantize_products(draft: Draft, numbers: Precision) -> None:
     looked_up = (operand_of(n) for n in draft.operations if family_of(n.target) is aten.embedding)
     tables = {place_of(draft.stored[table]) for table in looked_up if table in draft.stored}
     for node in draft.operations:
-        if not (parts := _as_linear(draft, node)):
+        if not (layer := _as_linear(draft, node)):
             continue
-        x, weight, bias, transposed = parts
+        x, weight, bias, transposed = layer.x, layer.weight, layer.bias, layer.is_transposed
         # With the codes of its table, a tied weight is stored once.
         is_tied = weight in draft.stored and place_of(draft.stored[weight]) in tables
         bits = 8 if Mark.WIDE.of(node) or is_tied else numbers.weight_bits or 8
@@ -114,37 +116,35 @@ def _is_open(draft: Draft, node: Node, weight: Any) -> bool:
     return value.dim() == 2 and value.dtype is torch.float32 and not is_blockwise(weight)
 
 
-def _as_linear(draft: Draft, node: Node) -> tuple[Node, Node, Node | None, bool] | None:
-    """Its input, weight and bias, and whether the weight is transposed."""
-    op, given = family_of(node.target), arguments_of(node)
-    if op is aten.linear:
-        parts = given["input"], given["weight"], given["bias"], False
-    elif op in ops("mm matmul"):
-        parts = node.args[0], node.args[1], None, True
-    elif (
-        op is aten.addmm and given["alpha"] == given["beta"] == 1 and given["input"] in draft.stored
-    ):
-        parts = given["mat1"], given["mat2"], given["input"], True
-    else:
+def _as_linear(draft: Draft, node: Node) -> Product | None:
+    """Give the node as a product, if a linear layer with a quantized weight can take its place."""
+    layer = Product.of(node)
+    if not layer or rank_of(layer.x) < 2 or not is_static(layer.weight.meta["val"]):
         return None
-    x, weight, bias, _ = parts
-    is_plain = bias is None or bias.meta["val"].shape == node.meta["val"].shape[-1:]
-    is_rows = x.meta["val"].dim() > 1 and is_static(weight.meta["val"])
-    return parts if is_plain and is_rows and _is_open(draft, node, weight) else None
+    if layer.bias and layer.bias.meta["val"].shape != node.meta["val"].shape[-1:]:
+        return None
+    is_added = layer.is_transposed and layer.bias and layer.bias not in draft.stored
+    return layer if not is_added and _is_open(draft, node, layer.weight) else None
 
 
 def _stored(draft: Draft, weight: Tensor, bits: int, block: int | None) -> tuple[Any, ...]:
-    """The arguments of `dequantize_affine` that give the weight back."""
+    """Round to the nearest, and give the arguments of `dequantize_affine`."""
     ao, size = torchao_operators(), [1, block or weight.shape[1]]
     limits = torch.int8, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
-    scales, zeros = ao.choose_qparams_affine(
-        weight, "SYMMETRIC_NO_CLIPPING_ERR", size, *limits, None, torch.float32, torch.int8
-    )
-    # XNNPACK keeps the scales of blocks in bfloat16.
-    scales = scales.bfloat16().float() if block else scales
-    codes = ao.quantize_affine(weight, size, scales, zeros, *limits)
-    scales, zeros = (draft.store(each.reshape(len(weight), -1)) for each in (scales, zeros))
-    return draft.store(codes), size, scales, zeros, *limits
+    how = "SYMMETRIC_NO_CLIPPING_ERR", size, *limits, None, torch.float32, torch.int8
+
+    def encoded(rows: Tensor) -> list[Tensor]:
+        scales, zeros = ao.choose_qparams_affine(rows, *how)
+        # XNNPACK keeps the scales of blocks in bfloat16.
+        scales = scales.bfloat16().float() if block else scales
+        codes = ao.quantize_affine(rows, size, scales, zeros, *limits)
+        return [each.reshape(len(rows), -1) for each in (scales, zeros, codes)]
+
+    # torchao makes several float copies of what it is given, so it gets a tile at a time.
+    tiles = map(encoded, weight.split(max(1, 4 * TILE // weight.shape[1])))
+    scales, zeros, codes = (draft.store(torch.cat(each)) for each in zip(*tiles, strict=True))
+    draft.stored[codes] = interned(draft.stored[codes])
+    return codes, size, scales, zeros, *limits
 
 
 def _by_rows(draft: Draft, like: Node, x: Node) -> Node:

@@ -1,0 +1,66 @@
+"""Choose better integers than the nearest, before any tensor gets more bits."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+from fxmend.diagnostics import InputError
+from fxmend.lowering.backends.backend import backend_of
+from fxmend.lowering.quantization.mixed_precision import Mix
+from fxmend.lowering.stages.candidate import Candidate
+from fxmend.lowering.verification.policy import floors_of
+from fxmend.lowering.verification.verdict import mean_level
+from fxmend.lowering.worker.failure import Failure
+from fxmend.rounding.rounder import Rounder
+from fxmend.rounding.samples import RoundingSamples
+
+# A graph that lies so far above the default floor is left with the nearest codes.
+_AMPLE_DB = 15.0
+# Each layer has gained on held-out rows. Activations that still need more bits can hide that at
+# the outputs, whose SQNR then moves by chance, up to this much.
+_CHANCE_DB = 1.0
+_NEEDS_SAMPLES = (
+    "The recipe's weights were rounded on calibration samples that are not among those given. Give"
+    ' the same samples. Or delete "rounding" and "ranges" from the recipe, for the nearest codes.'
+)
+
+
+def round_weights(candidate: Candidate) -> Candidate:
+    """Transform the graph and round its weights anew, unless held-out samples lose by it."""
+    method, search, target = candidate.method, candidate.lifter, candidate.method.settings.target
+    attempt = method.attempt
+    recipe = method.recipe.rounding if method.recipe and method.replays else None
+    if not search or attempt.quantizer is not None or (method.replays and not recipe):
+        return candidate
+    floats = search.floats
+    samples = (
+        RoundingSamples.named(floats, recipe.samples) if recipe else RoundingSamples.of(floats)
+    )
+    if not samples:
+        raise InputError(_NEEDS_SAMPLES)
+    # Methods that share weights must all give them the same codes, or the file holds them twice.
+    nearest = search.mix((), candidate.draft) if attempt.is_alone and not recipe else None
+    rounder = Rounder(floats, samples, backend_of(target).weight_storage, attempt.rounded)
+    with method.clock.running("better rounding"):
+        ample = floors_of(target.numbers).quantized + _AMPLE_DB
+        passes = nearest and not nearest.verdict.failure
+        if nearest and passes and (nearest.level >= ample or method.clock.is_over):
+            return replace(candidate, mix=nearest)
+        method.clock.say("rounding the weights")
+        # Ranges that are kept from a recipe are those of the graph as it is.
+        transforms = recipe.transforms if recipe else attempt.is_alone and not attempt.ranges
+        first = rounder.transformed(target.numbers, attempt.shelf.mapped) if transforms else rounder
+        for tried in (first, rounder) if first.transforms else (first,):
+            other = replace(search, floats=tried.floats, rounder=tried)
+            with contextlib.suppress(Failure):
+                mix = other.mix((), None if tried.transforms else candidate.draft.fork())
+                if not nearest or _level(mix, samples) >= _level(nearest, samples) - _CHANCE_DB:
+                    return replace(candidate, draft=mix.draft, lifter=other, mix=mix)
+    return replace(candidate, mix=nearest)
+
+
+def _level(mix: Mix, samples: RoundingSamples) -> float:
+    unseen = {id(samples.calls[place]) for place in samples.held_out}
+    held_out = {s: reading for s, reading in mix.readings.items() if id(s.inputs) in unseen}
+    return mean_level(held_out or mix.readings)

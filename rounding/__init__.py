@@ -1,0 +1,1 @@
+"""Choose the integers of a quantized graph well, which costs nothing on the device."""
