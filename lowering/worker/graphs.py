@@ -34,6 +34,13 @@ class _TensorType:
     dtype: torch.dtype
 
 
+@dataclass(frozen=True)
+class _MemoryFormat:
+    """pickle would name it through any module that has imported torch, such as the user's."""
+
+    name: str
+
+
 class _Row(NamedTuple):
     name: str
     op: str
@@ -102,6 +109,8 @@ def decode(data: bytes, call_graph: Any) -> ExportedProgram:
     def restored(item: Any) -> Any:
         if isinstance(item, _TensorType):
             return fake_tensor(mode, item.shape, item.strides, item.dtype)
+        if isinstance(item, _MemoryFormat):
+            return pkgutil.resolve_name(item.name)
         return nodes[item.name] if isinstance(item, _Operand) else item
 
     targets = {row.target: row.target and pkgutil.resolve_name(row.target) for row in rows}
@@ -131,6 +140,8 @@ def decode(data: bytes, call_graph: Any) -> ExportedProgram:
 
 
 def _as_data(item: Any) -> Any:
+    if isinstance(item, torch.memory_format):
+        return _MemoryFormat(str(item))
     if isinstance(item, Tensor):
         return _TensorType(tuple(item.shape), item.stride(), item.dtype)
     return _Operand(item.name) if isinstance(item, Node) else item
