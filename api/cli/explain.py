@@ -28,13 +28,12 @@ def explain(
         return typer.echo(entry.model_dump_json(indent=2) if as_json else entry.page())
     from fxmend.diagnostics.logs import explain_log
     from fxmend.diagnostics.render import logs as render_logs
-    from fxmend.diagnostics.tracebacks import clues_in
 
     explanations = explain_log(log := _read_log(subject))
     if output_format is Format.JSON:
         typer.echo(json.dumps([each.model_dump() for each in explanations], indent=2))
     else:
-        typer.echo(render_logs.render(explanations, clues_in(log)))
+        typer.echo(render_logs.render(explanations, log))
 
 
 def _read_log(name: str) -> str:

@@ -116,6 +116,6 @@ Exception: An error occurred when running the 'LiftAnything' pass
 
 def test_an_unknown_error_gets_its_pass_its_operator_and_the_next_command():
     text = CliRunner().invoke(app, ["explain", "-"], input=UNKNOWN).stdout
-    assert "does not know this error's cause" in text and "= error: ZeroDivisionError" in text
+    assert "does not know this error's cause" in text and "4 | ZeroDivisionError" in text
     assert "the pass LiftAnything" in text and "operator named: hypot" in text
     assert "fxmend reduce MODEL -t qnn:SOC:PRECISION" in text

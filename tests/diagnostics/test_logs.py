@@ -93,7 +93,17 @@ def test_a_good_run_is_all_harmless():
 
 
 def test_harmless_lines_do_not_pass_for_the_cause_of_an_unknown_error():
-    assert "not known" in render_logs.render(explain_log(GOOD_RUN + "ValueError: something new"))
+    log = GOOD_RUN + "ValueError: something new"
+    unknown = render_logs.render(explain_log(log), log).partition("not known")[2]
+    assert "6 | ValueError: something new" in unknown and "option 66" not in unknown
+
+
+def test_an_unknown_log_gets_its_likeliest_lines_and_no_request_for_more():
+    error = "E 00:00:0{}.1 executorch:novel.cpp:12] Check failed (rank == 3): cannot frobnicate\n"
+    log = "I 00:00:00.1 executorch:main.cpp:9] Loading\n" + error.format(1) + error.format(2)
+    shown = render_logs.render(explain_log(log), log)
+    assert shown.count("cannot frobnicate") == 1 and "\n2 | E 00:00:01" in shown
+    assert "fxmend verify" in shown and "2>&1" not in shown and "Loading" not in shown
 
 
 @pytest.mark.parametrize(
