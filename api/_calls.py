@@ -15,6 +15,7 @@ from fxmend.diagnostics.errors import only_own_errors
 from fxmend.diagnostics.progress import progress_bar
 from fxmend.diagnostics.recipe import Recipe
 from fxmend.diagnostics.report import joined
+from fxmend.hub.calls import takes_checkpoints
 from fxmend.language import LanguageModel
 from fxmend.passes.checking.pipeline import Pass, Pipeline, Repaired
 from fxmend.passes.checking.rule import Rule
@@ -22,6 +23,8 @@ from fxmend.passes.graph.capture import Model, capture, capture_methods, capture
 from fxmend.passes.graph.export import Export
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
+from fxmend.passes.graph.java_types import with_java_types
+from fxmend.runtime.pte.weights import loaded, read_weights
 
 if TYPE_CHECKING:
     from fxmend.lowering import Lowered
@@ -34,6 +37,7 @@ Progress = Callable[[str], None] | None
 
 
 @only_own_errors
+@takes_checkpoints
 def diagnose(
     model: Any,
     inputs: Any = None,
@@ -87,6 +91,7 @@ def diagnose(
 
 
 @only_own_errors
+@takes_checkpoints
 def repair(
     model: Any,
     inputs: Any = None,
@@ -111,6 +116,7 @@ def repair(
 
 
 @only_own_errors
+@takes_checkpoints
 def lower(
     model: Any,
     inputs: Any = None,
@@ -125,6 +131,9 @@ def lower(
     max_bytes: int | None = None,
     recipe: Any = None,
     quantized_io: bool = False,
+    java_types: bool = False,
+    external_weights: bool = False,
+    base_weights: str | os.PathLike[str] | None = None,
     buckets: Any = None,
     padding: Any = None,
     constant_methods: Mapping[str, Any] | None = None,
@@ -153,10 +162,12 @@ def lower(
 ) -> Lowered:
     """Repair, quantize and lower the model, execute the program and compare it with the model.
 
-    A dictionary of models, with one of inputs, gives a program of several methods.
+    A dictionary of models, with one of inputs, gives a program of several methods. `"hf:NAME"` and
+    `"timm:NAME"` name a pretrained model, whose samples may be a folder or a text file.
 
     Args:
-        calibration: Samples to take value ranges from, and to check on.
+        calibration: Samples to take value ranges from, and to check on: a list, a `Dataset`, a
+            `DataLoader` or an array, with or without labels.
         validation: Samples that only check.
         metric: A function of the model's outputs and the program's, and the least mean over the
             samples that passes. It decides in place of the signal-to-noise ratio.
@@ -164,7 +175,11 @@ def lower(
         max_bytes: The largest file. What room it leaves goes to the most sensitive weights.
         recipe: An earlier `lowered.recipe`, or the path of one, to replay with no search.
         quantized_io: Let the program take and give integer codes in place of floats.
-        buckets: The sizes at which to lower a dynamic dimension, each as a method.
+        java_types: Give the inputs and outputs types that Android's Java API has, and no None.
+        external_weights: Keep the weights in a `.ptd` file, which `save` writes beside the program.
+        base_weights: The `.ptd` of another program. The weights that it holds are taken from it.
+        buckets: The sizes at which to lower the dynamic dimensions, each as a method: numbers for
+            one dimension, and tuples such as `(height, width)` for several.
         padding: What fills an input up to its bucket: a number, or one for each input by name.
         constant_methods: Values that the program gives by name, such as a runner's metadata.
         share_weights: On QNN, store the methods' weights once. A build without that is verified.
@@ -197,7 +212,12 @@ def lower(
         recipe = Recipe.read(recipe)
         select = recipe.options.select if select is None else select
         ignore = ignore or recipe.options.ignore
-    return _lower(
+    if (external_weights or base_weights) and target.backend == "qnn":
+        raise InputError(
+            "QNN compiles the weights into its context, so no .ptd file can hold them."
+        )
+    base = None if base_weights is None else read_weights(base_weights)
+    lowered = _lower(
         (model, inputs, kwargs, dynamic_shapes, calibration, validation),
         target=target,
         select=select,
@@ -208,6 +228,7 @@ def lower(
         max_bytes=max_bytes,
         recipe=recipe,
         quantized_io=quantized_io,
+        java_types=java_types,
         buckets=buckets,
         padding=padding,
         constant_methods=constant_methods,
@@ -230,9 +251,16 @@ def lower(
         timeout=timeout,
         progress=progress,
     )
+    if external_weights or base_weights:
+        from fxmend._weights import with_external_weights
+        from fxmend.lowering.devices.choice import runner_on
+
+        return with_external_weights(lowered, base, base_weights, runner_on(device, runner))
+    return lowered
 
 
 @only_own_errors
+@takes_checkpoints
 def verify(
     model: Any,
     program: bytes | str | os.PathLike[str],
@@ -250,16 +278,20 @@ def verify(
     app_qnn: str | None = None,
     layers: bool = False,
     state_as_io: bool = False,
+    weights: Any = None,
+    java_types: bool = False,
 ) -> Report:
     """Execute any `.pte` on the samples, in order, and compare its answers with the model's.
 
     `program` is a path or the bytes. The target is read from it, as a float one: give that of a
     quantized program. With `layers`, the tensors inside it are compared too, and the report names
-    the first that departs. The other arguments mean what they mean to `lower`.
+    the first that departs. `weights` is the path of the program's `.ptd` file or a list of several,
+    by default the one beside it. The other arguments mean what they mean to `lower`.
     """
     from fxmend.lowering.methods.state_as_io import with_state_as_io
     from fxmend.lowering.stages.settings import Settings
     from fxmend.runtime import read_pte
+    from fxmend.runtime.slots import named_slots
     from fxmend.troubleshooting.verify import target_of, verify_program
 
     if not isinstance(program, bytes | bytearray | memoryview | str | os.PathLike):
@@ -270,9 +302,11 @@ def verify(
     options |= {"device": device, "runner": runner, "app_qnn": app_qnn}
     pipeline = pipeline_for(target, None, (), (), ())
     settings = Settings.checked(target=target, pipeline=pipeline, layers=layers, **options)
-    buffer = (
-        Path(program).read_bytes() if isinstance(program, str | os.PathLike) else bytes(program)
-    )
+    paths = [weights] if isinstance(weights, str | os.PathLike) else weights or ()
+    source = Path(program) if isinstance(program, str | os.PathLike) else bytes(program)
+    buffer = loaded(source, file, paths)
+    if layers and hasattr(buffer, "weights"):
+        raise InputError("layers needs a program that holds its weights. Lower it without a .ptd.")
     if layers or not settings.device:
         _prepare(target)
     with undisturbed():
@@ -280,13 +314,18 @@ def verify(
         if isinstance(model, LanguageModel):
             models = _captured(target, model, *given)
         else:
-            models = capture_methods(model, *given, each=capture_on_samples)
+            takes = named_slots(file, model if isinstance(model, Mapping) else None)
+            # With these two, the program takes other inputs than the samples hold.
+            takes = None if java_types or state_as_io else takes
+            models = capture_methods(model, *given, takes, each=capture_on_samples)
         models = dict(with_state_as_io(models).methods) if state_as_io else models
+        models = _for_java(models) if java_types else models
         is_declared = dynamic_shapes is not None or isinstance(model, LanguageModel)
         return verify_program(models, buffer, file, settings, is_declared)
 
 
 @only_own_errors
+@takes_checkpoints
 def reduce(
     model: Any,
     inputs: Any = None,
@@ -345,7 +384,15 @@ def _lower(model_arguments: tuple[Any, ...], **options: Any) -> Lowered:
             return model.finish(_lower_export(export, settings), settings)
         methods = capture_methods(model, *given)
         export = with_state_as_io(methods) if settings.state_as_io else Export(methods)
+        if settings.java_types:
+            export = dataclasses.replace(export, methods=_for_java(export.methods))
         return _lower_export(export, settings)
+
+
+def _for_java(models: Mapping[str, Model]) -> dict[str, Model]:
+    from fxmend.lowering.worker.wire import dynamic_shapes_of
+
+    return {name: with_java_types(m, dynamic_shapes_of(m.program)) for name, m in models.items()}
 
 
 def _lower_export(export: Export, settings: Settings) -> Lowered:

@@ -23,6 +23,7 @@ from fxmend.passes.rules.constants import FoldConstants
 from fxmend.passes.rules.convolutions import Convolutions
 from fxmend.passes.rules.data_dependent import DataDependent
 from fxmend.passes.rules.float32.rules import Float32
+from fxmend.passes.rules.float_types import FloatTypes
 from fxmend.passes.rules.indexing import Indexing
 from fxmend.passes.rules.integers import Integers
 from fxmend.passes.rules.masks import Masks
@@ -37,6 +38,7 @@ from fxmend.passes.rules.ranges import Ranges
 from fxmend.passes.rules.rank import Ranks
 from fxmend.passes.rules.recomposed import Recomposed
 from fxmend.passes.rules.reductions import Reductions
+from fxmend.passes.rules.reference import Reference
 from fxmend.passes.rules.resizing import Resizing
 from fxmend.passes.rules.slow_on_htp import SlowOnHtp
 from fxmend.passes.rules.truth import Truth
@@ -46,6 +48,8 @@ T = TypeVar("T")
 # Where a node breaks several rules, the first one's fix is applied first.
 PASSES: tuple[RuleSet, ...] = (
     Program(),
+    Reference(),
+    FloatTypes(),
     Complex(),
     DataDependent(),
     FoldConstants(),

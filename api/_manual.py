@@ -8,7 +8,7 @@ from fxmend._catalogue import all_rules, own_preconditions, unknown_code
 from fxmend.diagnostics import Effect, Target
 from fxmend.lowering.quantization.forecast import FORESEEN_LOSS
 from fxmend.lowering.recovery.findings import MET
-from fxmend.lowering.report.shipping import OLDER_QNN, SHARED_STATE, UNFIT_SPECS
+from fxmend.lowering.report.shipping import NOT_FOR_JAVA, OLDER_QNN, SHARED_STATE, UNFIT_SPECS
 from fxmend.passes.checking.pipeline import BROKEN_POSTCONDITION, DECLINED_TRANSFORM
 from fxmend.passes.checking.rule import Rule, Scope
 
@@ -53,6 +53,7 @@ def met_entries() -> list[Entry]:
     described = {**MET, "declined": DECLINED_TRANSFORM, "foreseen loss": FORESEEN_LOSS}
     described |= {"broken postcondition": BROKEN_POSTCONDITION}
     described |= {"older QNN": OLDER_QNN, "unfit specs": UNFIT_SPECS, "shared state": SHARED_STATE}
+    described |= {"not for Java": NOT_FOR_JAVA}
     return [
         Entry(code=code, name=kind, effect=effect, documentation=text, scope="every target")
         for kind, (code, effect, text) in described.items()

@@ -6,8 +6,10 @@ from pydantic import BaseModel
 
 from fxmend.diagnostics.target import socs
 
-ANDROID_PACKAGE_QNN = "2.37"
-"""The QNN that ExecuTorch's Android package depends on, as its release workflow has it for 1.5."""
+JAVA_TYPES = ("uint8", "int8", "int32", "int64", "float16", "float32", "float64")
+"""The types of the tensors that Android's Java API can make and read."""
+JAVA_STAND_INS = {"bool": "uint8", "int16": "int32", "uint16": "int32", "bfloat16": "float32"}
+"""For another type, one of those that holds all its values."""
 
 
 class Signature(BaseModel, frozen=True):
@@ -35,6 +37,10 @@ class AppNeeds(BaseModel, frozen=True):
     qnn_libraries: tuple[str, ...] = ()
     """By their paths in the QNN SDK."""
     methods: tuple[Signature, ...] = ()
+    external_tensors: int = 0
+    """How many tensors the program takes from a `.ptd` file."""
+    not_for_java: tuple[str, ...] = ()
+    """The inputs and outputs that Android's Java API cannot pass."""
 
 
 def qnn_libraries_for(soc: str) -> tuple[str, ...]:

@@ -75,6 +75,7 @@ class RecipeOptions(_Part):
     xnnpack_fallback: bool = False
     min_partition_operators: int = Field(default=0, ge=0)
     quantized_io: bool = False
+    java_types: bool = False
     share_weights: bool = False
     state_as_io: bool = False
     max_context_bytes: int | None = None

@@ -287,7 +287,7 @@ class Verification(BaseModel, frozen=True):
     executed_samples: int = 0
     metrics: tuple[MetricScore, ...] = ()
     call_ms: dict[str, float] = {}
-    """By method, the quickest call as a runner measured it."""
+    """By method, the mean time of a few calls after a first one, as a runner measured it."""
     domain: tuple[str, ...] = ()
     """The sizes, positions, streams and values that were checked beyond the user's samples."""
     excused: tuple[Excused, ...] = ()

@@ -51,13 +51,18 @@ class Lowered:
     _compilation: Callable[[], Compile] = field(repr=False)
     _recipe: Recipe = field(repr=False)
     _open: Callable[[float], Session] = field(repr=False)
-    companions: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """The text files that the app needs with the program, such as `tokenizer.json`, by name."""
+    companions: Mapping[str, str | bytes] = field(default_factory=dict, repr=False)
+    """The files that the app needs with the program, such as `tokenizer.json`, by name."""
 
     @property
     def recipe(self) -> dict[str, Any]:
         """Every decision, as a JSON document that `lower(recipe=)` replays."""
         return self._recipe.model_dump(mode="json")
+
+    @property
+    def examples(self) -> dict[str, tuple[Any, ...]]:
+        """The flat example inputs of each method that has some."""
+        return {n: d.model.inputs for n, d in self._drafts.items() if d.model.inputs is not None}
 
     def save_recipe(self, path: str | os.PathLike[str]) -> None:
         text = json.dumps(self.recipe, indent=2)
@@ -73,7 +78,7 @@ class Lowered:
         for each, content in beside.items():
             write_whole(each, content)
 
-    def files_beside(self, path: str | os.PathLike[str]) -> dict[Path, str]:
+    def files_beside(self, path: str | os.PathLike[str]) -> dict[Path, str | bytes]:
         """Give the companions by their paths: for `model.pte`, `model.tokenizer.json` and so on."""
         return {Path(path).with_suffix(f".{name}"): text for name, text in self.companions.items()}
 
@@ -192,7 +197,7 @@ def run_calls(
     buffer: bytes, calls: Calls, device: Executor | None = None, seconds: float | None = None
 ) -> list[list[Any]]:
     """Execute methods in order on one loaded program."""
-    file = read_pte(bytes(buffer))
+    file = read_pte(buffer := buffer if isinstance(buffer, bytes) else bytes(buffer))
     methods = {each.name: each for each in file.methods}
     for name, inputs in calls:
         if name not in methods:
@@ -205,7 +210,7 @@ def run_calls(
     if executor.why_not:
         raise FxmendError(f"The program cannot be executed: {executor.why_not}.")
     with _explained("The program cannot be executed"):
-        return executor.run(bytes(buffer), dense, seconds or _RUN_SECONDS)
+        return executor.run(buffer, dense, seconds or _RUN_SECONDS)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmend.passes.forms import kernels, scattering, uncommon
+from fxmend.passes.forms import kernels, scattering, shifting, uncommon
 from fxmend.passes.forms.pieces import around_axis, one_hot, take, triangle
 from fxmend.passes.graph.ops import aten
 from fxmend.passes.rules.sorting import bucketize, sort_by_topk
@@ -60,6 +60,14 @@ def _fmod(x: Tensor, other: Any) -> Tensor:
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.__lshift__.Scalar: lambda x, bits: x * 2**bits,
     aten.__rshift__.Scalar: lambda x, bits: torch.div(x, 2**bits, rounding_mode="floor"),
+    aten.__lshift__.Tensor: shifting.shifted_left,
+    aten.__rshift__.Tensor: shifting.shifted_right,
+    aten.bitwise_left_shift.Scalar_Tensor: shifting.shifted_left,
+    aten.bitwise_left_shift.Tensor: shifting.shifted_left,
+    aten.bitwise_left_shift.Tensor_Scalar: lambda x, bits: x * 2**bits,
+    aten.bitwise_right_shift.Scalar_Tensor: shifting.shifted_right,
+    aten.bitwise_right_shift.Tensor: shifting.shifted_right,
+    aten.bitwise_right_shift.Tensor_Scalar: lambda x, bits: x // 2**bits,
     aten._grouped_mm.default: kernels.grouped_product,
     aten.addbmm.default: uncommon.addbmm,
     aten.addmv.default: uncommon.addmv,

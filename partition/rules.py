@@ -35,6 +35,7 @@ from fxmend.passes.graph.ops import (
 )
 from fxmend.passes.graph.tensors import is_float, tensors_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
+from fxmend.passes.rules.attention_strides import ViewAfterAttention
 from fxmend.passes.rules.data_dependent import sized_by_data
 from fxmend.passes.rules.pooling import (
     ADAPTIVE_AVG,
@@ -327,5 +328,6 @@ class Delegation(Pass):
         NearEquivalent(),
         *xnnpack.RESPELLINGS,
         LargeDepthwiseWindow(),
+        ViewAfterAttention(),
         NotDelegated(),
     )

@@ -93,7 +93,9 @@ def writes_back(node: Node) -> bool:
 
 
 def _is_work(node: Node) -> bool:
-    if node.op != "call_function" or node.target is operator.getitem or is_qdq(node):
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
+    if is_qdq(node) or Mark.CONVERSION.of(node):
         return False
     # The cast of a zero point belongs to its dequantize node.
     is_encoding = all(is_qdq(user) and user.args[0] is not node for user in node.users)

@@ -182,21 +182,41 @@ class AttentionInParts(Rule):
         query, key, value = call.query, call.key, call.value
         if call.target.precision == "int8" or call.is_quantized or call.dropout_p:
             return None
-        if not (_is_plain(call) and is_static(key) and query.dim() == key.dim() == 4):
+        tensors = query, key, value
+        if call.is_constant or any(
+            t.dtype is not torch.float32 or t.dim() != query.dim() for t in tensors
+        ):
             return None
-        if key.shape[:3] != value.shape[:3] or len(query) != len(key) or not key.numel():
+        # Only the batch may be dynamic.
+        if query.dim() not in (3, 4) or not all(
+            type(n) is int and n for t in tensors for n in t.shape[1:]
+        ):
             return None
-        if query.shape[1] < key.shape[1] or AttentionCopiesCache().check(call):
+        if str(key.shape[:-1]) != str(value.shape[:-1]) or str(query.shape[0]) != str(key.shape[0]):
             return None
-        is_large = call.is_causal and query.shape[2] * key.shape[2] > LARGEST_CONSTANT
+        if query.dim() == 4 and (
+            query.shape[1] < key.shape[1] or AttentionCopiesCache().check(call)
+        ):
+            return None
+        is_large = call.is_causal and query.shape[-2] * key.shape[-2] > LARGEST_CONSTANT
         return None if is_large else Violation("xnnpack does not take attention whole")
 
     def rewrite(self, call: Call) -> Rewrite:
         scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
         mask = call["attn_mask"]
         if call.is_causal:
-            mask = torch.ones(call.query.shape[2], call.key.shape[2], dtype=torch.bool).tril()
-        return Rewrite(by_products, call["query"], call["key"], call["value"], mask, scale)
+            mask = torch.ones(call.query.shape[-2], call.key.shape[-2], dtype=torch.bool).tril()
+        attend = by_products if call.query.dim() == 4 else _without_heads
+        return Rewrite(attend, call["query"], call["key"], call["value"], mask, scale)
+
+
+def _without_heads(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Tensor:
+    def with_one_head(x: Tensor) -> Tensor:
+        return x.reshape(-1, 1, *x.shape[1:]) if x.dim() == 3 else x
+
+    query, key, value = map(with_one_head, (query, key, value))
+    result = by_products(query, key, value, None if mask is None else with_one_head(mask), scale)
+    return result.reshape(-1, *result.shape[2:])
 
 
 class LayerNormInParts(Rule):

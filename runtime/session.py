@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import tempfile
 import time
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from fxmend.diagnostics import InputError
 from fxmend.diagnostics.wording import counted
 from fxmend.runtime.pte.contents import Method, Value
 from fxmend.runtime.pte.reader import read_pte
+from fxmend.runtime.pte.weights import WithWeights
 
 Calls = Sequence[tuple[str, Sequence[Any]]]
 """Methods by name, each with its flat inputs."""
@@ -49,7 +51,7 @@ class Executor(Protocol):
         """The results of calls that are all known beforehand, in one session."""
 
     def milliseconds(self, buffer: bytes, method: str) -> float | None:
-        """The quickest call that it made of the method, where it measures them."""
+        """The time of a call of the method after a first one, where it measures that."""
 
 
 def native_runtime() -> Any:
@@ -64,7 +66,13 @@ class RuntimeSession:
     """ExecuTorch's Python runtime in this process. It is native code, so it is for workers."""
 
     def __init__(self, buffer: bytes) -> None:
-        self.buffer = buffer
+        self.buffer, self.weights = buffer, {}
+        if isinstance(buffer, WithWeights):
+            # The runtime reads weights only from a file, which lasts as long as this session.
+            self.file = tempfile.TemporaryFile()  # noqa: SIM115
+            self.file.write(buffer.weights)
+            self.file.flush()
+            self.weights = {"data_path": f"/dev/fd/{self.file.fileno()}"}
         self.known = {method.name: method for method in read_pte(buffer).methods}
         self.reset()
 
@@ -87,7 +95,7 @@ class RuntimeSession:
 
     def reset(self) -> None:
         self.close()
-        self.program = native_runtime().load_program(self.buffer)
+        self.program = native_runtime().load_program(bytes(self.buffer), **self.weights)
         # Loading a method gives shared state its first value, so none may be loaded later.
         for method in self.known.values():
             if method.arenas > 1:

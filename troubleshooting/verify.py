@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from fxmend.diagnostics import Effect, Finding, InputError, Report, Status, Target
 from fxmend.diagnostics.report import Assumption, Layer, Placement, Verification, joined
@@ -116,7 +117,7 @@ class _Check:
         assumptions, notes = list(verifier.declared.coverage.assumptions), list(verifier.notes)
         readings: Readings = {}
         try:
-            readings = verifier.read(self.samples, executed(self._open(), self.samples, self.name))
+            readings = verifier.read(self.samples, self._answers())
             verdict = self._with_later_calls(readings, buckets)
         except Failure as crash:
             verdict = Verdict(failure=crash)
@@ -138,12 +139,17 @@ class _Check:
             command="verify",
             target=self.attempt.target,
             findings=tuple(found),
-            notes=(*notes, *excuse_notes(verdict)),
+            notes=(*self.draft.model.notes, *notes, *excuse_notes(verdict)),
             layers=tuple(layers),
             verification=checked,
             assumptions=tuple(assumptions),
             graph=outline(self.draft),
         )
+
+    def _answers(self) -> Iterable[list[Any]]:
+        if self.attempt.device and not self.state.before[self.name]:
+            return self.attempt.execute(self.buffer, self.draft, self.samples)
+        return executed(self._open(), self.samples, self.name)
 
     def _open(self) -> Session:
         return self.state.primed(self.name, self.attempt.open(self.buffer, self.draft))

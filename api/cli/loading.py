@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, is_tensor, nn
+from torch import Tensor, float64, is_tensor, nn
 from torch.export import ExportedProgram
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxmend.cli.factory import call_factory, function_of, imported
 from fxmend.cli.model_files import ModelFiles
+from fxmend.cli.paths import holds_tensors
 from fxmend.cli.pt2 import load_pt2
-from fxmend.cli.tensor_files import Inputs, as_inputs, read_inputs, read_tensors
+from fxmend.cli.tensor_files import Inputs, read_inputs, read_items, read_tensors
 from fxmend.diagnostics import InputError
+from fxmend.hub.names import is_checkpoint
 from fxmend.language import LanguageModel
 from fxmend.passes.graph.capture import as_call
 from fxmend.passes.graph.parameters import Parameters
@@ -27,18 +29,21 @@ _EXPORT_OPTIONS = {"kwargs", "dynamic_shapes"}
 
 def load_arguments(files: ModelFiles) -> dict[str, Any]:
     module_of = functools.cache(imported)  # the model and the metric may come from one file
-    if files.factory is None:
-        call: dict[str, Any] = {"model": load_pt2(Path(files.origin)), "inputs": None}
+    if is_checkpoint(files.origin):
+        call: dict[str, Any] = {"model": files.origin, "inputs": None}
+    elif files.factory is None:
+        call = {"model": load_pt2(Path(files.origin)), "inputs": None}
     else:
         call = _unpack(call_factory(module_of(files.origin), files.origin, files.factory), files)
     if files.inputs:
-        call |= _arranged(read_inputs(files.inputs), call)
+        call |= _arranged(_doubles_as_arrays(read_inputs(files.inputs), call), call)
     for kind, paths in (("calibration", files.calibration), ("validation", files.validation)):
         if paths and isinstance(call["model"], Mapping):
             call[kind] = _samples_by_method(paths, list(call["model"]))
         elif paths:
-            samples = (sample for path in paths for sample in _samples(path, call))
-            call[kind] = [_as_sample(sample, call) for sample in samples]
+            # The library decodes a checkpoint's texts, images and sounds.
+            parts = (read_items(path) if holds_tensors(path) else [path] for path in paths)
+            call[kind] = [item for part in parts for item in part]
     if files.metric:
         origin, name, floor = files.metric
         call["metric"] = function_of(module_of(origin), origin, name, "scores two outputs"), floor
@@ -83,6 +88,14 @@ def _arranged(given: Inputs, call: Mapping[str, Any]) -> dict[str, Any]:
     return {"inputs": tuple(given[name] for name in places), "kwargs": {**keywords, **by_name}}
 
 
+def _doubles_as_arrays(given: Inputs, call: Mapping[str, Any]) -> Inputs:
+    """Files hold float64 by accident. The library gives arrays of it the model's own type."""
+    example = tree_leaves(_example(call)) if not isinstance(call["model"], Mapping) else ()
+    if any(is_tensor(value) and value.dtype is float64 for value in example):
+        return given
+    return tree_map_only(Tensor, lambda t: t.numpy() if t.dtype is float64 else t, given)
+
+
 def _example(call: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     if call["inputs"] is None and not call.get("kwargs"):
         return getattr(call["model"], "example_inputs", None)
@@ -96,11 +109,6 @@ def _parameters(call: Mapping[str, Any]) -> Parameters | None:
     if isinstance(model, nn.Module) and not isinstance(model, ScriptModule) and example:
         return Parameters.of_module(model, *example)
     return None
-
-
-def _as_sample(sample: Inputs, call: Mapping[str, Any]) -> Inputs:
-    arranged = _arranged(sample, call)
-    return sample if arranged.get("kwargs") else arranged["inputs"]
 
 
 def _samples_by_method(paths: list[Path], methods: list[str]) -> dict[str, list[Any]]:
@@ -117,43 +125,3 @@ def _samples_by_method(paths: list[Path], methods: list[str]) -> dict[str, list[
             several = samples if isinstance(samples, list | tuple) else [samples]
             found.setdefault(method, []).extend(several)
     return found
-
-
-def _samples(path: Path, call: Mapping[str, Any]) -> Iterator[Inputs]:
-    """A list holds samples. Anything else is one sample, or many along the first axis."""
-    content = read_tensors(path)
-    if isinstance(content, list):
-        yield from (as_inputs(sample, path) for sample in content)
-        return
-    stacked = as_inputs(content, path)
-    ours, theirs = _beside_example(stacked, call)
-    if not (ours and theirs and all(tensor.ndim for tensor in ours)):
-        yield stacked
-        return
-    has_own_axis = ours[0].ndim > theirs[0].ndim
-    step = 1 if has_own_axis else max(1, len(theirs[0]))
-    if len({len(tensor) for tensor in ours}) > 1:
-        if has_own_axis:
-            raise InputError(f"The tensors in {path} hold different numbers of samples.")
-        yield stacked
-        return
-    # A last batch that is not full would not fit the model.
-    for start in range(0, max(1, len(ours[0]) - step + 1), step):
-        rows = start if has_own_axis else slice(start, start + step)
-        yield tree_map_only(Tensor, lambda tensor, rows=rows: tensor[rows], stacked)
-
-
-def _beside_example(given: Inputs, call: Mapping[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
-    """The file's tensors, and those of the example that they stand for."""
-    parameters, example = _parameters(call), _example(call)
-    if not (parameters and example):
-        return [], []
-    args, kwargs = as_call(given, None)
-    try:
-        ours = parameters.flatten(args, {**example[1], **kwargs})
-    except InputError:
-        return [], []  # the library says what does not fit
-    own = set(map(id, tree_leaves(given)))
-    pairs = zip(ours, parameters.flatten(*example), strict=True)
-    tensors = [(a, b) for a, b in pairs if id(a) in own and all(map(is_tensor, (a, b)))]
-    return [a for a, _ in tensors], [b for _, b in tensors]

@@ -45,6 +45,13 @@ def lower(
     quantized_io: Annotated[
         bool, Option("--quantized-io", help="Take and give integer codes in place of floats.")
     ] = False,
+    java_types: options.JavaTypes = False,
+    external_weights: Annotated[
+        bool, Option("--external-weights", help="Write the weights to a .ptd beside the program.")
+    ] = False,
+    base_weights: Annotated[
+        Path | None, Option(metavar="FILE", help="Take the weights that this .ptd holds from it.")
+    ] = None,
     buckets: options.Buckets = None,
     padding: options.Padding = None,
     constant: Annotated[
@@ -86,8 +93,9 @@ def lower(
     settings = Settings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration, validation, metric, floor)
     sizes, constants = options.bucketing(buckets, padding), options.named(constant or [])
-    reads = [*files.paths, *runners(device, runner)]
-    check_outputs(output, report, save_recipe, reads=reads)
+    reads = [*files.paths, base_weights, *runners(device, runner)]
+    weights = output.with_suffix(".ptd") if external_weights and not base_weights else None
+    check_outputs(output, weights, report, save_recipe, reads=reads)
     # Only a recipe may take the place of the one that is replayed.
     check_outputs(output, report, reads=[recipe])
     replayed = Recipe.read(recipe).model_dump() if recipe else None
@@ -105,6 +113,9 @@ def lower(
             max_bytes=max_bytes,
             recipe=replayed,
             quantized_io=quantized_io,
+            java_types=java_types,
+            external_weights=external_weights,
+            base_weights=base_weights,
             **sizes,
             constant_methods=constants,
             share_weights=share_weights,

@@ -10,8 +10,12 @@ from typing import Any
 
 from fxmend.cli.paths import Kind, check_tensor_file, kind_of
 from fxmend.diagnostics import InputError
+from fxmend.hub.names import is_checkpoint
 
-_FORMS = "a .pt2 from torch.export.save, or file.py:name, a function that returns (module, inputs)"
+_FORMS = (
+    "a .pt2 from torch.export.save, hf:NAME, timm:NAME, or file.py:name, a function that returns"
+    " (module, inputs)"
+)
 _NO_CODE = "Load it into its module in a function that returns (module, inputs); give file.py:name."
 _WAYS_OUT = {
     Kind.TORCH_SAVE: _NO_CODE,
@@ -25,7 +29,7 @@ _WAYS_OUT = {
 @dataclass(frozen=True)
 class ModelFiles:
     origin: Path | str
-    """A file, or the name of an importable module."""
+    """A file, the name of an importable module, or that of a checkpoint."""
     factory: str | None
     inputs: list[Path]
     calibration: list[Path]
@@ -45,7 +49,8 @@ class ModelFiles:
     ) -> ModelFiles:
         tensors = inputs or [], calibration or [], validation or []
         files = cls(*_parse(model), *tensors, _parse_metric(metric, floor))
-        for path in itertools.chain(*tensors):
+        takes_media = is_checkpoint(files.origin)
+        for path in files.inputs if takes_media else itertools.chain(*tensors):
             check_tensor_file(path)
         return files
 
@@ -68,6 +73,8 @@ def _file_of(origin: Path | str) -> Path | None:
     """A module's file is known before its import only where it lies under the working folder."""
     if isinstance(origin, Path):
         return origin
+    if is_checkpoint(origin):
+        return None
     stem = Path(*origin.split("."))
     return next(filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))), None)
 
@@ -92,6 +99,8 @@ def _parse_metric(metric: str | None, floor: float | None) -> tuple[Path | str, 
 
 
 def _parse(model: str) -> tuple[Path | str, str | None]:
+    if is_checkpoint(model):
+        return model, None
     if function := _function(model):
         return function
     if model.endswith((".py", ".py:")):

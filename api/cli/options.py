@@ -13,13 +13,16 @@ from fxmend.diagnostics.report import Format
 from fxmend.diagnostics.target import FORMS
 
 TARGET_HELP = f"{FORMS}."
+SAMPLES_HELP = (
+    ".pt, .npy or .npz; for hf: and timm:, also a folder or a text file. Repeat for more."
+)
 
 Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A .pt2, or file.py:name or package.module:name of a function that returns "
-        "(module, inputs).",
+        help="A .pt2; hf:NAME or timm:NAME of a pretrained model; or file.py:name or "
+        "package.module:name of a function that returns (module, inputs).",
     ),
 ]
 OneTarget = Annotated[str, Option("--target", "-t", metavar="TARGET", help=TARGET_HELP)]
@@ -29,11 +32,11 @@ Inputs = Annotated[
 ]
 Calibration = Annotated[
     list[Path] | None,
-    Option(metavar="FILE", help="Samples for value ranges: .pt, .npy or .npz. Repeat for more."),
+    Option(metavar="FILE", help=f"Samples for value ranges: {SAMPLES_HELP}"),
 ]
 Validation = Annotated[
     list[Path] | None,
-    Option(metavar="FILE", help="Samples that only check: .pt, .npy or .npz. Repeat for more."),
+    Option(metavar="FILE", help=f"Samples that only check: {SAMPLES_HELP}"),
 ]
 Tolerance = Annotated[
     float | None, Option(metavar="DB", help="The least signal-to-noise ratio to accept.")
@@ -46,7 +49,8 @@ Floor = Annotated[
     float | None, Option(metavar="SCORE", help="The least mean of --metric to accept.")
 ]
 Buckets = Annotated[
-    str | None, Option(metavar="SIZES", help="Lower the dynamic dimension at these sizes: 32,128.")
+    str | None,
+    Option(metavar="SIZES", help="Lower at these sizes: 32,128, or 224x320,480x640 for two axes."),
 ]
 Padding = Annotated[
     list[str] | None,
@@ -80,6 +84,13 @@ Device = Annotated[
 Runner = Annotated[
     Path | None, Option(metavar="FILE", help="For adb: an ExecuTorch runner built for Android.")
 ]
+JavaTypes = Annotated[
+    bool, Option("--java-types", help="The program takes and gives only types that Java has.")
+]
+Weights = Annotated[
+    list[Path] | None,
+    Option(metavar="FILE", help="A .ptd with the program's weights. By default, that beside it."),
+]
 AppQnn = Annotated[
     str | None, Option(metavar="VERSION", help="The QNN that the app ships, such as 2.37.")
 ]
@@ -105,7 +116,9 @@ def bucketing(buckets: str | None, padding: list[str] | None) -> dict[str, Any]:
     fills = None
     if padding:
         fills = named(padding) if "=" in padding[0] or padding[1:] else _parsed(padding[0])
-    return {"buckets": buckets and _parsed(f"[{buckets}]"), "padding": fills}
+    sizes = [_parsed(f"[{size.replace('x', ',')}]") for size in split([buckets or ""])]
+    listed = [size[0] if len(size) == 1 else size for size in sizes]
+    return {"buckets": listed or None, "padding": fills}
 
 
 def _parsed(text: str) -> Any:

@@ -65,7 +65,16 @@ def _kind_of_archive(path: Path) -> Kind:
     return next((kind for name, kind in _BY_MEMBER.items() if name in members), Kind.UNKNOWN)
 
 
+def holds_tensors(path: Path) -> bool:
+    return not path.is_dir() and kind_of(path) in (Kind.TORCH_SAVE, Kind.NUMPY)
+
+
 def check_tensor_file(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(
+            f"{path} is a folder, which only a model named as hf:NAME or timm:NAME can read. Save"
+            " tensors with torch.save, numpy.save or numpy.savez."
+        )
     if (kind := kind_of(path)) not in (Kind.TORCH_SAVE, Kind.NUMPY):
         raise InputError(
             f"{path} is {kind.value}. Save tensors with torch.save, numpy.save or numpy.savez."

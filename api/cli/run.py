@@ -13,6 +13,7 @@ from fxmend.diagnostics import InputError
 from fxmend.diagnostics.render.tables import named
 from fxmend.diagnostics.wording import inert
 from fxmend.runtime import read_pte
+from fxmend.runtime.pte.weights import loaded
 
 
 def run(
@@ -27,6 +28,7 @@ def run(
         Path | None,
         Option("--output", "-o", metavar="FILE", help="Save the outputs, as .pt or .npz."),
     ] = None,
+    weights: options.Weights = None,
     timeout: options.Timeout = None,
     device: options.Device = None,
     runner: options.Runner = None,
@@ -34,7 +36,8 @@ def run(
 ) -> None:
     """Execute a .pte on this machine or on a phone."""
     inputs = inputs or []
-    methods = {each.name: each for each in read_pte(program).methods}
+    contents = read_pte(program)
+    methods = {each.name: each for each in contents.methods}
     steps: list[tuple[str, Path | None]] = [(method, None)] * bool(inputs or not sequence)
     steps += [_step(item, method, methods) for item in sequence or ()]
     for name, _ in steps:
@@ -43,22 +46,25 @@ def run(
     files = [*inputs, *(path for _, path in steps if path)]
     for path in files:
         check_tensor_file(path)
-    check_outputs(output, reads=[program, *files, *runners(device, runner)])
+    check_outputs(output, reads=[program, *files, *(weights or ()), *runners(device, runner)])
     if output and output.suffix.lower() == ".npy":
         raise InputError(f"Cannot write {output}: outputs are saved as .pt or .npz.")
     with working(verbose) as progress:
-        from fxmend.cli.tensor_files import flat_for, read_calls, read_inputs, write_tensors
+        from fxmend.cli.tensor_files import read_call, read_calls, write_tensors
         from fxmend.lowering.devices.choice import runner_on
         from fxmend.lowering.lowered import run_calls
 
         calls = []
         for name, file in steps:
             if file:
-                calls += [(name, values) for values in read_calls(file, methods[name])]
+                listed, notes = read_calls(file, methods[name])
+                calls += [(name, values) for values in listed]
+                for note in notes:
+                    tell("note", note)
             else:
-                calls.append((name, flat_for(methods[name], read_inputs(inputs))))
+                calls.append((name, read_call(inputs, methods[name])))
         progress("executing")
-        buffer, executor = program.read_bytes(), runner_on(device, runner)
+        buffer, executor = loaded(program, contents, weights or ()), runner_on(device, runner)
         answers = run_calls(buffer, calls, executor, timeout)
     for name in dict.fromkeys(name for name, _ in calls):
         if executor and (time := executor.milliseconds(buffer, name)) is not None:

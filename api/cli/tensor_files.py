@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import pickle
 from collections import Counter
@@ -17,8 +18,10 @@ from fxmend.cli.paths import Kind, kind_of
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.files import write_whole
+from fxmend.passes.graph.datasets import CallReader, tensor_of
 from fxmend.passes.graph.parameters import in_order_of
 from fxmend.runtime.pte.contents import Method
+from fxmend.runtime.slots import slots_of
 
 Inputs = tuple[Any, ...] | dict[str, Any]
 """The arguments of one call, in order or by name."""
@@ -31,9 +34,9 @@ def read_tensors(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
         arrays = np.load(path, allow_pickle=False)
         if isinstance(arrays, np.ndarray):
-            return torch.from_numpy(arrays)
+            return tensor_of(arrays)
         with arrays:
-            named = {name: torch.from_numpy(array) for name, array in arrays.items()}
+            named = {name: tensor_of(array) for name, array in arrays.items()}
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} holds objects other than tensors, and loading those could run code. "
@@ -82,20 +85,26 @@ def flat_for(method: Method, inputs: Inputs) -> list[Any]:
     return in_order_of(names, inputs, f"{method.name} takes the inputs")
 
 
-def read_calls(path: Path, method: Method) -> list[Any]:
-    """A list holds calls. Anything else is one call, or many along an axis that the inputs lack."""
+def read_items(path: Path) -> list[Inputs]:
+    """A list holds several items. Anything else is one, which may be a stack or a batch."""
     content = read_tensors(path)
-    if isinstance(content, list):
-        return [flat_for(method, as_inputs(call, path)) for call in content]
-    values = flat_for(method, as_inputs(content, path))
-    pairs = zip(values, method.inputs, strict=False)
-    if not values or not all(
-        getattr(v, "ndim", 0) > len(wanted.shape or ()) for v, wanted in pairs
-    ):
-        return [values]
-    if len(set(map(len, values))) > 1:
-        raise InputError(f"The tensors in {path} hold different numbers of calls.")
-    return list(zip(*values, strict=True))
+    return [as_inputs(item, path) for item in (content if isinstance(content, list) else [content])]
+
+
+def read_call(paths: Sequence[Path], method: Method) -> list[Any]:
+    """The flat inputs of one call, in the method's types where those are of the same kind."""
+    values = flat_for(method, read_inputs(paths))
+    pairs = zip(values, slots_of(method), strict=False)
+    converted = [slot.converted(value) if slot else value for value, slot in pairs]
+    return [*converted, *values[len(converted) :]]
+
+
+def read_calls(path: Path, method: Method) -> tuple[list[list[Any]], list[str]]:
+    """The flat inputs of each call that the file holds, and notes on what was left out."""
+    names = list(filter(None, method.names.inputs))
+    reader = CallReader(slots_of(method), functools.partial(flat_for, method), names)
+    calls = [values for _, values in reader.calls(read_items(path), f"In {path}, item")]
+    return calls, reader.notes
 
 
 def write_tensors(path: Path, values: Sequence[Any]) -> None:

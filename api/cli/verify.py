@@ -25,7 +25,7 @@ def verify(
             "--samples",
             "--validation",
             metavar="FILE",
-            help="Samples to check on: .pt, .npy or .npz.",
+            help=f"Samples to check on: {options.SAMPLES_HELP}",
         ),
     ] = None,
     target: Annotated[
@@ -47,6 +47,8 @@ def verify(
     state_as_io: Annotated[
         bool, Option("--state-as-io", help="The program passes shared state in and out.")
     ] = False,
+    weights: options.Weights = None,
+    java_types: options.JavaTypes = False,
     timeout: options.Timeout = None,
     device: options.Device = None,
     runner: options.Runner = None,
@@ -59,7 +61,7 @@ def verify(
     settings = Settings.gather(None, None, fail_on) if fail_on else Settings()
     files = ModelFiles.check(model, inputs, None, samples, metric, floor)
     read_pte(program)
-    check_outputs(output, reads=[*files.paths, program, *runners(device, runner)])
+    check_outputs(output, reads=[*files.paths, program, *(weights or ()), *runners(device, runner)])
     reporter = Reporter(format, output, files.paths)
     with reporter.publishing_failures(), working(verbose) as progress:
         arguments = files.load()
@@ -73,6 +75,8 @@ def verify(
             tolerance=tolerance,
             layers=layers,
             state_as_io=state_as_io,
+            weights=weights,
+            java_types=java_types,
             timeout=timeout,
             device=device,
             runner=runner,

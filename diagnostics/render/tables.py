@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from fxmend.diagnostics.needs import ANDROID_PACKAGE_QNN, AppNeeds, is_older
+from fxmend.diagnostics.needs import AppNeeds
 from fxmend.diagnostics.report import (
     Assumption,
     Cost,
@@ -21,6 +21,7 @@ from fxmend.diagnostics.report import (
     Verification,
 )
 from fxmend.diagnostics.wording import (
+    counted,
     decibels,
     of_method,
     percent,
@@ -200,13 +201,13 @@ def need_rows(app: AppNeeds) -> list[tuple[str, str]]:
     rows = [("libraries", ", ".join(("executorch", *app.libraries)))]
     rows += [("operators", ",".join(app.operators))] * bool(app.operators)
     if app.qnn_version:
-        pinned = (
-            f". ExecuTorch's Android package brings {ANDROID_PACKAGE_QNN}, which cannot load it"
-        )
-        too_old = is_older(ANDROID_PACKAGE_QNN, app.qnn_version)
-        rows.append(("QNN", f"{app.qnn_version} or newer{pinned * too_old}"))
+        rows.append(("QNN", f"{app.qnn_version} or newer"))
     if app.qnn_libraries:
         rows.append(("QNN libraries", ", ".join(Path(path).name for path in app.qnn_libraries)))
+    if app.external_tensors:
+        rows.append(("weights", f"a .ptd file with {counted(app.external_tensors, 'tensor')}"))
+    if app.not_for_java:
+        rows.append(("not for Java", "; ".join(app.not_for_java)))
     return rows
 
 

@@ -50,7 +50,7 @@ def write(
             started.add(name)
         expand_loops(program)
         _write_in_place(program)
-        _give_contiguous(program)
+        _copy_results(program)
     # Methods may be given one arena for activations, so even state of their own must lie apart.
     planning = MemoryPlanningPass(share_mutable_buffers=len(edges) > 1 and bool(started))
     config = ExecutorchBackendConfig(
@@ -90,14 +90,16 @@ def _write_in_place(program: ExportedProgram) -> None:
     program.graph_module.recompile()
 
 
-def _give_contiguous(program: ExportedProgram) -> None:
-    """Some of PyTorch's decompositions make the result of a permuted image channels-last."""
+def _copy_results(program: ExportedProgram) -> None:
+    """Copy a result that is channels-last, and a placeholder, which would not be written back."""
     output: Any = program.graph.output_node()
-    results = list(output.args[0])
+    results, buffers = list(output.args[0]), program.graph_signature.inputs_to_buffers
     for place, spec in enumerate(program.graph_signature.output_specs):
         result = results[place]
         value = result.meta.get("val") if isinstance(result, Node) else None
-        if spec.kind is OutputKind.USER_OUTPUT and is_permuted(value):
+        source = buffers.get(result.name, result.name) if spec.target else None
+        is_moved = source != spec.target and result.op == "placeholder"
+        if is_moved or (spec.kind is OutputKind.USER_OUTPUT and is_permuted(value)):
             order = {"dim_order": list(range(value.dim()))}  # type: ignore[union-attr]
             with program.graph.inserting_before(output):
                 results[place] = program.graph.call_function(

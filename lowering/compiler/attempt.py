@@ -151,6 +151,8 @@ class Attempt:
         return None
 
     def execute(self, buffer: bytes, draft: Draft, samples: Samples) -> Answers:
+        if self.device and has_state(draft):
+            return self.execute_long_runs(buffer, draft, samples)
         return retried(lambda: answers(self.open(buffer, draft), samples, self.method))
 
     def execute_long_runs(self, buffer: bytes, draft: Draft, samples: Samples) -> Answers:

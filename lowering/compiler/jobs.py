@@ -46,6 +46,7 @@ _WHILE_LOWERING = (
     Feature.FEWER_OVERRIDES,
     Feature.NO_IDLE_RETRACES,
     Feature.NONZERO_BY_ROWS,
+    Feature.STATE_APART,
 )
 _kept: dict[str, tuple[Any, tuple[Any, PassLog]]] = {}
 """In a worker, each method's last Edge program, and what it was made of."""

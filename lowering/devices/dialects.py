@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import re
 import shlex
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from fxmend.lowering.devices.place import Files
 from fxmend.runtime.pte.contents import Method
 
-PROGRAM, RESULTS = "model.pte", "results"
+PROGRAM, WEIGHTS, RESULTS = "model.pte", "model.ptd", "results"
+TIMED_CALLS = 3
+Shapes = Sequence[Sequence[int]]
 
 
 def input_name(call: int, index: int) -> str:
@@ -29,20 +32,40 @@ def output_name(call: int, index: int) -> str:
 class Dialect(Protocol):
     kinds: tuple[str, ...]
     """The kinds of input that it takes."""
+    is_qnn: bool
+    """Whether it takes inputs below their largest size, but no `.ptd` and no output of None."""
 
-    def script(self, runner: str, method: Method, calls: int) -> str: ...
+    def script(self, job: Job) -> str: ...
 
     def milliseconds(self, log: str, results: Files) -> float | None:
-        """What the runner measured for a call."""
+        """What the runner measured for a call of a timed job."""
+
+
+class Job(NamedTuple):
+    """One start of a runner. It has no flag that it can do without, since old runners lack some."""
+
+    runner: str
+    method: Method
+    calls: int
+    shapes: Shapes | None = None
+    """Those of the inputs, where they are smaller than the method's."""
+    has_weights: bool = False
+    is_timed: bool = False
+    """Each call is repeated, so only the time counts."""
 
 
 class ExecutorRunner:
     kinds: tuple[str, ...] = ("tensor", "int", "float", "bool", "none")
+    is_qnn = False
 
-    def script(self, runner: str, method: Method, calls: int) -> str:
+    def script(self, job: Job) -> str:
+        method, calls = job.method, job.calls
         inputs = [f"in-{index}" for index in range(len(method.inputs))]
-        flags = {"model_path": PROGRAM, "method_name": method.name, "output_file": "out"}
-        command = _command(runner, flags | {"inputs": ",".join(inputs), "print_output": "none"})
+        flags = {"model_path": PROGRAM, "output_file": "out", "inputs": ",".join(inputs)}
+        flags |= {"method_name": method.name} if method.index else {}
+        flags |= {"data_path": WEIGHTS} if job.has_weights else {}
+        flags |= {"num_executions": str(1 + TIMED_CALLS)} if job.is_timed else {}
+        command = _command(job.runner, flags)
         outputs = [index for index, value in enumerate(method.outputs) if value.shape is not None]
 
         def give(call: int) -> list[str]:
@@ -61,26 +84,30 @@ class ExecutorRunner:
         return _lines(["rm -f ended", "{", *feed, f"}} | {{ {serve}; }}"])
 
     def milliseconds(self, log: str, results: Files) -> float | None:
-        found = re.search(r"executed successfully 1 time\(s\) in ([\d.]+) ms", log)
-        return float(found[1]) if found else None
+        warm = re.findall(r"Iteration \d+ of \d+: ([\d.]+) ms", log)[1:]
+        return statistics.fmean(map(float, warm)) if warm else None
 
 
 class QnnExecutorRunner:
     kinds: tuple[str, ...] = ("tensor",)
+    is_qnn = True
 
-    def script(self, runner: str, method: Method, calls: int) -> str:
-        places = range(len(method.inputs))
-        listed = [" ".join(input_name(call, index) for index in places) for call in range(calls)]
-        flags = {"model_path": PROGRAM, "method_index": str(method.index)}
+    def script(self, job: Job) -> str:
+        places = range(len(job.method.inputs))
+        listed = [" ".join(input_name(call, i) for i in places) for call in range(job.calls)]
+        files = {"inputs.txt": listed * (TIMED_CALLS if job.is_timed else 1)}
+        flags = {"model_path": PROGRAM, "method_index": str(job.method.index)}
         flags |= {"input_list_path": "inputs.txt", "output_folder_path": RESULTS}
-        return _lines(
-            [
-                ": > inputs.txt",
-                *(f"echo {line} >> inputs.txt" for line in listed),
-                f"{_command(runner, flags)} || exit",
-                f"mv inference_speed.txt {RESULTS}",
-            ]
-        )
+        flags |= {"warm_up": "1"} if job.is_timed else {}
+        if job.shapes:
+            # It needs both flags. With no output shapes it writes each output as long as it is.
+            shapes = [", ".join(map(str, shape or [1])) for shape in job.shapes]
+            files |= {"shapes.txt": shapes, "none.txt": []}
+            flags |= {"input_shape_path": "shapes.txt", "output_shape_path": "none.txt"}
+        writes = [f": > {name}" for name in files]
+        writes += [f"echo {line} >> {name}" for name, lines in files.items() for line in lines]
+        run = f"{_command(job.runner, flags)} || exit"
+        return _lines([*writes, run, f"mv inference_speed.txt {RESULTS}"])
 
     def milliseconds(self, log: str, results: Files) -> float | None:
         return float(results["inference_speed.txt"])

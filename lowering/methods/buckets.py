@@ -1,15 +1,16 @@
-"""A dynamic dimension at several fixed sizes, each a method of one program."""
+"""Dynamic dimensions at several fixed sizes, each a method of one program."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
 from fxmend.diagnostics import InputError
@@ -19,9 +20,10 @@ from fxmend.lowering.scenarios.blends import MOST_IN_A_ROW, blends
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.eager import ModelSession
 from fxmend.lowering.scenarios.samples import Coverage, Origin, Sample
-from fxmend.lowering.scenarios.sizes import at_sizes, resized, symbols_of
+from fxmend.lowering.scenarios.sizes import at_sizes, resized
 from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.graph.capture import Model, capture
+from fxmend.passes.graph.dimensions import Dimensions, Size, size_name
 from fxmend.passes.graph.domain import Domain, Inputs
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.functional import open_draft
@@ -37,19 +39,20 @@ class Buckets:
     def __init__(self, method: str, model: Model, sizes: Any, padding: Any) -> None:
         self.method, self.draft = method, open_draft(model)
         self.fakes = [node.meta.get("val") for node in self.draft.inputs]
-        self.symbol = _one_symbol(self.draft)
-        self.sizes = _checked(sizes, model.program.range_constraints.get(self.symbol))
+        self.dimensions = Dimensions(self.draft)
+        self.sizes, self.size_of = self.dimensions.checked(sizes), self.dimensions.size_of
         self.fills = None if padding is None else _fills(self.draft, padding)
 
     @property
-    def names(self) -> dict[int, str]:
-        return {size: f"{self.method}_{size}" for size in self.sizes}
+    def names(self) -> dict[Size, str]:
+        return {size: f"{self.method}_{size_name(size)}" for size in self.sizes}
 
     @property
     def least_filled(self) -> list[Inputs]:
         """For each bucket, the example at the least size that is padded to it."""
-        starts = (before + 1 for before in (min(1, self.sizes[0] - 1), *self.sizes[:-1]))
-        sizes = [size for size in starts if self.fills and size not in self.sizes]
+        starts = list(self.dimensions.just_past(self.sizes)) if self.fills else []
+        least = {self._bucket_for(size): size for size in reversed(starts)}
+        sizes = [least[bucket] for bucket in self.sizes if least.get(bucket, bucket) != bucket]
         return [self._at(self.draft.model.inputs or (), size) for size in sizes]
 
     def padded_verifier(self, of_a_bucket: Verifier) -> Verifier | None:
@@ -63,8 +66,8 @@ class Buckets:
         shared = of_a_bucket.original.model.shared
         draft = open_draft(dataclasses.replace(self.draft.model, shared=shared))
         samples = [
-            Sample(x, f"a padded call of size {self.size_of(x)}", Origin.SIZES, fresh=True)
-            for x in calls
+            Sample(x, f"a padded call of size {size_name(size)}", Origin.SIZES, fresh=True)
+            for x, size in zip(calls, map(self.size_of, calls), strict=True)
         ]
         scenarios = Scenarios(samples, Coverage(), Domain())
         return Verifier(draft, ModelSession(draft), scenarios, of_a_bucket.limits)
@@ -81,8 +84,9 @@ class Buckets:
     def description(self) -> str:
         """The sizes that the program takes, for the report."""
         if self.fills:
-            return f"sizes 1 to {self.sizes[-1]:,} in {counted(len(self.sizes), 'bucket')}"
-        return f"the sizes {', '.join(map(str, self.sizes))}"
+            largest = "x".join(f"{length:,}" for length in self.sizes[-1])
+            return f"sizes 1 to {largest} in {counted(len(self.sizes), 'bucket')}"
+        return f"the sizes {', '.join(map(size_name, self.sizes))}"
 
     def models(self) -> dict[str, Model]:
         """Each is calibrated and checked on all samples: padded, cut or continued to its size."""
@@ -104,52 +108,47 @@ class Buckets:
             )
         return made
 
-    def size_of(self, inputs: Sequence[Any]) -> int:
-        axes = (
-            pair
-            for value, fake in zip(inputs, self.fakes, strict=False)
-            if isinstance(value, Tensor)
-            for pair in zip(value.shape, fake.shape, strict=True)  # type: ignore[union-attr]
-        )
-        return next(
-            n for n, size in axes if not isinstance(size, int) and size.node.expr == self.symbol
-        )
+    def pick(self, inputs: Sequence[Any]) -> Size | None:
+        return self._bucket_for(self.size_of(inputs))
 
-    def pick(self, inputs: Sequence[Any]) -> int | None:
-        size = self.size_of(inputs)
-        return next((n for n in self.sizes if n == size or (n > size and self.fills)), None)
+    def _bucket_for(self, size: Size) -> Size | None:
+        fits = operator.le if self.fills else operator.eq
+        return next((bucket for bucket in self.sizes if all(map(fits, size, bucket))), None)
 
     def call(self, session: Session, inputs: Sequence[Any]) -> list[Any]:
         """Pad the inputs to their bucket, and cut the results back."""
         size, bucket = self.size_of(inputs), self.pick(inputs)
         if bucket is None:
             way_out = "" if self.fills else " Lower with padding= to take the sizes between."
-            raise InputError(f"No bucket takes size {size}. There are {self.sizes}.{way_out}")
+            there = f"There are [{', '.join(map(size_name, self.sizes))}].{way_out}"
+            raise InputError(f"No bucket takes size {size_name(size)}. {there}")
         results = session.call(self.names[bucket], self._fitted(inputs, bucket))
         written = [node for node in self.draft.inputs if node in written_placeholders(self.draft)]
         fakes = values_of((*written, *self.draft.output.args[0]))  # type: ignore[misc]
         return [
-            resized(result, fake, {self.symbol: size}) if size < bucket else result
+            resized(result, fake, self.dimensions.symbols_at(size)) if size != bucket else result
             for result, fake in zip(results, fakes, strict=True)
         ]
 
-    def _at(self, inputs: Sequence[Any], size: int, more: Iterable[Inputs] = ()) -> Inputs:
+    def _at(self, inputs: Sequence[Any], size: Size, more: Iterable[Inputs] = ()) -> Inputs:
         columns = zip(zip(inputs, *more, strict=True), self.fakes, strict=False)
-        return tuple(resized(v, fake, {self.symbol: size}, rest) for (v, *rest), fake in columns)
+        symbols = self.dimensions.symbols_at(size)
+        return tuple(resized(v, fake, symbols, rest) for (v, *rest), fake in columns)
 
-    def _all_fitted(self, samples: Sequence[Inputs], size: int) -> Iterator[Inputs]:
+    def _all_fitted(self, samples: Sequence[Inputs], size: Size) -> Iterator[Inputs]:
         """One that is too short goes on with blends of them all."""
         more = blends(samples)
         for inputs in samples:
-            copies = min(size // max(1, self.size_of(inputs)), MOST_IN_A_ROW)
+            copies = min(math.prod(size) // max(1, math.prod(self.size_of(inputs))), MOST_IN_A_ROW)
             yield self._fitted(inputs, size, itertools.islice(more, copies))
 
-    def _fitted(self, inputs: Sequence[Any], size: int, more: Iterable[Inputs] = ()) -> Inputs:
+    def _fitted(self, inputs: Sequence[Any], size: Size, more: Iterable[Inputs] = ()) -> Inputs:
         if not self.fills or self.pick(inputs) != size:
             return self._at(inputs, size, more)
         padded = list(inputs)
         for place, fill in self.fills.items():
-            value, shape = inputs[place], at_sizes(self.fakes[place], {self.symbol: size})
+            value = inputs[place]
+            shape = at_sizes(self.fakes[place], self.dimensions.symbols_at(size))
             padded[place] = torch.full(shape, fill, dtype=value.dtype)
             padded[place][tuple(map(slice, value.shape))] = value
         return tuple(padded)
@@ -203,27 +202,6 @@ def in_buckets(
 def peers_of(buckets: Iterable[Buckets]) -> dict[str, str]:
     """For each method that is one size of another, that other."""
     return {name: each.method for each in buckets for name in each.names.values()}
-
-
-def _one_symbol(draft: Draft) -> Any:
-    symbols = symbols_of([node.meta.get("val") for node in draft.inputs])
-    if len(symbols) != 1:
-        raise InputError(
-            f"buckets need one dynamic dimension, and the model has {len(symbols)}. Give"
-            " dynamic_shapes with the same Dim on each axis that varies."
-        )
-    if draft.model.inputs is None:
-        raise InputError("buckets need example inputs, and there are none.")
-    return next(iter(symbols))
-
-
-def _checked(sizes: Any, bounds: Any) -> list[int]:
-    is_list = isinstance(sizes, Sequence) and sizes
-    if not (is_list and all(isinstance(size, int) and size > 0 for size in sizes)):
-        raise InputError(f"buckets cannot be {sizes!r}. Give sizes, as in [32, 128].")
-    if bounds is not None and max(sizes) > bounds.upper:
-        raise InputError(f"The bucket {max(sizes)} is past the dimension's max of {bounds.upper}.")
-    return sorted(set(sizes))
 
 
 def _fills(draft: Draft, padding: Any) -> dict[int, Any]:

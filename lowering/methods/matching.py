@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_unflatten
 from fxmend.diagnostics import InputError
 from fxmend.lowering.methods.buckets import Buckets
 from fxmend.passes.graph.capture import Model, capture
+from fxmend.passes.graph.dimensions import Size, size_name
 from fxmend.runtime.by_name import to_program_order
 from fxmend.runtime.pte.contents import Method, ProgramFile, Value
 
@@ -38,8 +39,8 @@ def matched(
     for name, model in models.items():
         sizes = _bucket_sizes(name, file) if name not in in_file else []
         if sizes:
-            largest = in_file[f"{name}_{sizes[-1]}"]
-            buckets.append(_buckets(name, model, sizes, largest, has_dynamic_shapes))
+            methods = [in_file[f"{name}_{size_name(size)}"] for size in sizes]
+            buckets.append(_buckets(name, model, sizes, methods, has_dynamic_shapes))
             found |= buckets[-1].models()
             continue
         if list(models) == ["forward"] and len(in_file) == 1:
@@ -57,18 +58,22 @@ def inputs_of(method: Method, model: Model) -> list[Value]:
     return [method.inputs[places.index(place)] for place in range(len(places))]
 
 
-def _bucket_sizes(name: str, file: ProgramFile) -> list[int]:
-    matches = (re.fullmatch(rf"{re.escape(name)}_(\d+)", each.name) for each in file.methods)
-    return sorted(int(match[1]) for match in matches if match)
+def _bucket_sizes(name: str, file: ProgramFile) -> list[Size]:
+    matches = (re.fullmatch(rf"{re.escape(name)}_(\d+(x\d+)*)", m.name) for m in file.methods)
+    return sorted(tuple(map(int, match[1].split("x"))) for match in matches if match)
 
 
 def _buckets(
-    name: str, model: Model, sizes: list[int], largest: Method, has_dynamic_shapes: bool
+    name: str, model: Model, sizes: list[Size], methods: list[Method], has_dynamic_shapes: bool
 ) -> Buckets:
-    values, size = inputs_of(largest, model), Dim("size")
-    if not has_dynamic_shapes:
-        axes = {(at, axis): size for at, value in enumerate(values) for axis in value.padded_axes}
-        model = _with_dimensions(model, axes)
+    values, axes = inputs_of(methods[-1], model), {}
+    dimensions = [(Dim(f"size{n}"), lengths) for n, lengths in enumerate(zip(*sizes, strict=True))]
+    for at, value in enumerate(() if has_dynamic_shapes else values):
+        for turn, axis in enumerate(value.padded_axes):
+            own = tuple((inputs_of(each, model)[at].shape or ())[axis] for each in methods)
+            alike = [dim for dim, lengths in dimensions if lengths == own] or [dimensions[0][0]]
+            axes[at, axis] = alike[turn % len(alike)]
+    model = _with_dimensions(model, axes)
     names = model.program.graph_signature.user_inputs
     fills = {n: v.padding for n, v in zip(names, values, strict=False) if v.padding is not None}
     return Buckets(name, model, sizes, fills or None)

@@ -12,17 +12,18 @@ from torch import Tensor, nn
 
 from fxmend.diagnostics import InputError
 from fxmend.lowering.scenarios.eager import ModelSession
-from fxmend.lowering.scenarios.samples import Sample, Samples
+from fxmend.lowering.scenarios.samples import Coverage, Origin, Sample, Samples
 from fxmend.lowering.scenarios.streams import Later, later_calls, read_after
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.domain import Inputs
-from fxmend.passes.graph.draft import Draft, state_of
+from fxmend.passes.graph.draft import Draft, hides_state, state_of
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.tensors import place_of
 from fxmend.runtime.pte.contents import ProgramFile
 from fxmend.runtime.session import Session
 
 Calls = Sequence[tuple[str, tuple[Any, ...]]]
+_CALLS_AFTER_A_RESET = 4
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,26 @@ class State:
         held = [buffer for buffer in self.shared if reader in buffer.names]
         writers = [w for w in self.writers if any(w in buffer.names for buffer in held)]
         if reader in self.writers or not writers:
-            return Later()
+            return Later(self._after_resets(reader, held, calls))
         draft = self.drafts[writer := writers[-1]]
         names = {b.names[writer]: b.names[reader] for b in held if writer in b.names}
         later = later_calls(draft, writer, draft.model.runs[0].calls, executable(draft))
         # Buffers that it does not hold would be at other values in the program.
         limit = executable(draft) if len(names) == len(held) else 0
         return read_after(later, writer, names, calls, self.before[writer], limit)
+
+    def _after_resets(self, reader: str, held: list[Buffer], calls: Sequence[Inputs]) -> Coverage:
+        """A method whose answers do not show what it writes is checked by those that read it."""
+        samples, first = list[Sample](), {b.names[reader]: b.first.detach() for b in held}
+        for setter in (name for name in self.writers if hides_state(self.drafts[name])):
+            own = {b.names[setter]: b for b in self.shared if setter in b.names}
+            after = self._after_samples(setter, {name: b.first for name, b in own.items()})
+            state = {own[n].names[reader]: v for n, v in after.items() if reader in own[n].names}
+            lead = [(setter, inputs) for inputs in self.drafts[setter].model.runs[0].calls]
+            for inputs in calls[:_CALLS_AFTER_A_RESET] if state and setter != reader else ():
+                sample = Sample(inputs, f"a call after {setter}", Origin.STREAM, fresh=True)
+                samples.append(dataclasses.replace(sample, state=first | state, lead=lead))
+        return Coverage([dataclasses.replace(each, lead=()) for each in samples], samples)
 
     def unshared_in(self, file: ProgramFile) -> str | None:
         """A buffer that the memory plan does not share. Python's runtime could hide that."""
@@ -111,14 +125,15 @@ class State:
                 start = {b.names[method]: values[b.name] for b in self.shared if method in b.names}
                 self.drafts[method] = _opened(dataclasses.replace(models[method], shared=start))
                 self.before[method] = tuple(calls) if start else ()
-            if group is not list(groups.values())[-1] and (after := self._after_samples(method)):
+            is_last = group is list(groups.values())[-1]
+            if not is_last and (after := self._after_samples(method, start)):
                 values |= {b.name: after[b.names[method]] for b in self.shared if method in b.names}
                 calls += [(method, inputs) for inputs in self.drafts[method].model.runs[0].calls]
 
-    def _after_samples(self, method: str) -> dict[str, Tensor]:
+    def _after_samples(self, method: str, start: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Nothing where the model refuses one of them; the method's own check then says so."""
         model = self.drafts[method].model
-        buffers = {name: value.clone() for name, value in model.shared.items()}
+        buffers = {name: value.detach().clone() for name, value in start.items()}
         try:
             (session := ModelSession(self.drafts[method])).hold(buffers)
             for inputs in model.runs[0].calls if buffers else ():

@@ -27,25 +27,28 @@ class Ends:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, draft: Draft, on_cpu: Collection[str]) -> Ends:
+    def of(cls, draft: Draft, on_cpu: Collection[str], takes_wide: bool = True) -> Ends:
         """Find those that have one encoding, and that only the delegate reads or writes."""
 
         def is_delegated(node: Node) -> bool:
             is_quantized = node.op == "call_function" and not Mark.FLOAT.of(node)
             return is_quantized and Mark.NODE.of(node) not in on_cpu
 
+        def fits(encoding: Encoding) -> bool:
+            return encoding.is_plain and (takes_wide or not encoding.is_wide)
+
         inputs, written = {}, written_placeholders(draft)
         for place, node in enumerate(draft.inputs):
             encodings = {Encoding.of(user) if is_q(user) else None for user in node.users}
             encoding = encodings.pop() if len(encodings) == 1 and node not in written else None
-            if encoding and encoding.is_plain and all(map(is_delegated, readers_of(node))):
+            if encoding and fits(encoding) and all(map(is_delegated, readers_of(node))):
                 inputs[place] = encoding
         listed: Any = draft.output.args[0]
         outputs = {
             place - len(listed): Encoding.of(node)
             for place, node in enumerate(listed)
             if isinstance(node, Node) and is_dq(node) and is_q(operand_of(node))
-            if Encoding.of(node).is_plain and is_delegated(behind_qdq(node))
+            if fits(Encoding.of(node)) and is_delegated(behind_qdq(node))
         }
         floats = [
             f"input {i}" for i, n in enumerate(draft.inputs) if is_float(n) and i not in inputs
@@ -55,7 +58,8 @@ class Ends:
             for place, node in enumerate(listed)
             if isinstance(node, Node) and is_float(node) and place - len(listed) not in outputs
         ]
-        note = f"Left in float, as no one encoding in the delegate holds it: {', '.join(floats)}."
+        codes = "encoding" if takes_wide else "8-bit encoding"
+        note = f"Left in float, as no one {codes} in the delegate holds it: {', '.join(floats)}."
         results = len(listed) + len(written.intersection(draft.inputs))
         return cls(inputs, outputs, len(draft.inputs), results, (note,) if floats else ())
 

@@ -24,6 +24,11 @@ SHARED_STATE = (
     Effect.DEVICE_RISK,
     "Methods share state, and Android's Module and ExecuTorch's runners give each its own copy.",
 )
+NOT_FOR_JAVA = (
+    "APP004",
+    Effect.DEVICE_RISK,
+    "Android's Java API cannot pass a bool, int16, uint16 or bfloat16 tensor, nor None.",
+)
 _FOR_SHARED_STATE = (
     "For those, lower with state_as_io=True (--state-as-io), and pass the state from call to call."
     " In C++, construct Module with share_memory_arenas=true; Python's runtime shares arenas by"
@@ -48,6 +53,10 @@ def with_needs(
             " arenas, as in Android's Module and ExecuTorch's runners"
         )
         found.append(_finding(SHARED_STATE, message, _FOR_SHARED_STATE))
+    if app.not_for_java:
+        message = f"{', '.join(app.not_for_java)}, which Android's Java API cannot pass"
+        way_out = "For a Java or Kotlin app, lower with java_types=True (--java-types)."
+        found.append(_finding(NOT_FOR_JAVA, message, way_out))
     return report.model_copy(update={"app": app, "findings": (*report.findings, *found)})
 
 

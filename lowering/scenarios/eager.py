@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
-from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from fxmend.diagnostics.errors import summarize
 from fxmend.passes.graph.draft import Draft, state_of, written_placeholders
 from fxmend.passes.graph.tensors import place_of
+from fxmend.runtime.reference import ReferencePrecision
 
 
 class ModelSession:
@@ -26,7 +27,7 @@ class ModelSession:
         tensors = {**self.model.program.state_dict, **self.model.program.constants}
         self.held = {name: tensors[name] for name in state_of(original)}
         self.state = list(self.held.values())
-        self.source, self.note = self.model.module, ""
+        self.source, self.note, self.precision = self.model.module, "", ReferencePrecision()
         try:
             self._start()
         except Exception as error:
@@ -35,6 +36,8 @@ class ModelSession:
             self.note = f"Compared with the exported graph, since the module {_problem(error)}"
             self.source = None
             self._start()
+        if reason := self.precision.choose(original, self._answers):
+            self.note = f"{self.note} {reason}".strip()
 
     @property
     def description(self) -> str:
@@ -46,9 +49,14 @@ class ModelSession:
         own = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), list(inputs))
         args, kwargs = tree_unflatten(self._with_strings(own), self.model.program.call_spec.in_spec)
         with torch.no_grad(), _as_exported():
-            outputs = tree_leaves(self.copied(*args, **kwargs))
+            outputs = self.precision.call(self.copied, args, kwargs)
         written = [value for value, writes in zip(own, self.writes, strict=True) if writes]
         return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), [*written, *outputs])
+
+    def _answers(self, inputs: Sequence[Any]) -> list[Any]:
+        results = self.call("", inputs)
+        self.reset()
+        return results
 
     def reset(self) -> None:
         if self.state:

@@ -28,6 +28,7 @@ from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.marks import origin_of
 from fxmend.passes.graph.ops import op_name
 from fxmend.passes.graph.qdq import is_quantized
+from fxmend.passes.graph.reference import reference_forms
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class MethodTask:
 
     @property
     def quantizes(self) -> bool:
-        return self.settings.target.quantized and not self.original.analysis(is_quantized)
+        is_done = any(map(self.original.analysis, (is_quantized, reference_forms)))
+        return self.settings.target.quantized and not is_done
 
     @property
     def recipe(self) -> MethodRecipe | None:

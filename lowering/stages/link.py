@@ -41,6 +41,8 @@ class LinkedProgram:
 
     def execute(self, candidate: Candidate, samples: Samples, name: str) -> Answers:
         """Call a method, or the user's method that its buckets stand for, after those before it."""
+        if not (name in self.buckets or self.state.before[name]):
+            return candidate.method.attempt.execute(self.executable, candidate.lowered, samples)
         session = candidate.method.attempt.open(self.executable, candidate.lowered)
         primed = self.state.primed(candidate.method.name, session)
         return answers(BucketSession(primed, self.buckets), samples, name)
@@ -51,7 +53,9 @@ def link(
 ) -> LinkedProgram:
     results = {name: c.build.result for name, c in chosen.items() if c.build.result}
     first, settings = next(iter(results.values())), next(iter(chosen.values())).method.settings
-    ends = {name: _ends_of(result) for name, result in results.items() if settings.quantized_io}
+    ends = {
+        n: _ends_of(r, settings.java_types) for n, r in results.items() if settings.quantized_io
+    }
     padding = {name: said for each in buckets.values() for name, said in each.padding.items()}
     constants = settings.constant_methods
     options = replace(first.options, ends=ends, constant_methods=constants, padding=padding)
@@ -73,8 +77,8 @@ def link(
     return program
 
 
-def _ends_of(result: Result) -> Ends:
-    return Ends.of(result.draft, {op.node for op in result.survey.cpu_operators})
+def _ends_of(result: Result, for_java: bool) -> Ends:
+    return Ends.of(result.draft, {op.node for op in result.survey.cpu_operators}, not for_java)
 
 
 def _packed(candidate: Candidate, result: Result, ends: Mapping[str, Ends]) -> wire.Packed:

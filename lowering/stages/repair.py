@@ -17,7 +17,7 @@ from fxmend.lowering.verification.verifier import Verifier
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.engine import Engine
 from fxmend.passes.checking.pipeline import Pipeline
-from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, state_of
+from fxmend.passes.graph.draft import Draft, live_nodes
 from fxmend.passes.graph.evaluate import is_random
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.ops import aten
@@ -123,12 +123,10 @@ def _drop_harmful_fixes(
 
 def _drop_unread_state(draft: Draft) -> None:
     """Drop the buffers that are written and never read. transformers has one in each layer."""
-    for name, buffer in state_of(draft).items():
-        users = [user for user in buffer.users if user.target is not ASSERT_METADATA]
-        is_unread = len(users) == 1 and users[0].target is aten.copy_.default
-        if is_unread and buffer not in users[0].args[1:] and name not in draft.model.shared:
-            operands = users[0].all_input_nodes
-            draft.graph.erase_node(users[0])
+    for write in draft.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        if write not in draft.analysis(live_nodes):
+            operands = write.all_input_nodes
+            draft.graph.erase_node(write)
             draft.sweep(operands)
             draft.edits += 1
     draft.forget()

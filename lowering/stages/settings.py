@@ -44,6 +44,7 @@ class Settings(BaseModel, frozen=True):
     """What `max_bytes` leaves for the lifts of one method."""
     recipe: Recipe | None = None
     quantized_io: bool = False
+    java_types: bool = False
     buckets: Any = None
     padding: Any = None
     constant_methods: Annotated[dict[str, Any], BeforeValidator(lambda v: v or {})] = {}

@@ -147,7 +147,8 @@ class Engine:
         first = {_key(v): self._finding(v) for v in self._weighed(draft)}
         for _ in range(MAX_ROUNDS):
             with editing(draft):
-                if not self._apply_fixes(draft, violations):
+                early = [found for found in violations if found.rule.comes_first]
+                if not (self._apply_fixes(draft, early) or self._apply_fixes(draft, violations)):
                     break
             violations = self.check(draft).violations
         self._repaired = self.check(draft)

@@ -152,7 +152,9 @@ class Pipeline:
     def diagnose(self, draft: Draft, target: Target) -> Report:
         engine = self.engine(target)
         findings = grouped([*engine.diagnose(draft), *_in_branches(draft, engine)])
-        report = Report(command="diagnose", target=target, graph=outline(draft))
+        report = Report(
+            command="diagnose", target=target, graph=outline(draft), notes=draft.model.notes
+        )
         return self._completed(report, draft, engine, findings)
 
     def repair(self, model: Model, target: Target) -> Repaired:
@@ -166,7 +168,7 @@ class Pipeline:
         is_wanted = self.toolchain.has(Feature.TIDYING) and engine.target.capabilities.delegates
         flattened = bool(is_wanted or _in_branches(draft, engine)) and flatten_branches(draft)
         mark_origins(draft)
-        graph, notes = outline(draft), (BOTH_BRANCHES,) if flattened else ()
+        graph, notes = outline(draft), (*draft.model.notes, *[BOTH_BRANCHES] * flattened)
         engine.repair(draft)
         work = [p.run(draft, engine) for p in self.passes if isinstance(p, Pass) and p.transforms]
         unreached = {"status": Status.NOT_REPAIRED, "fix": None, "help": _UNREACHED}

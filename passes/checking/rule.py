@@ -124,6 +124,8 @@ class Rule(BaseModel, frozen=True):
     """A toolchain with this feature deals with the fault by itself, so the rule is skipped."""
     needs: Feature | None = None
     """The rule is skipped unless the toolchain has this feature."""
+    comes_first: bool = False
+    """Its fix reads a pattern of several nodes, so the others wait for it."""
     stops_lowering: bool = False
     """No way of lowering mends it, so `lower` refuses a model in which it stands."""
     help: str = "Write the operator another way, or let `fxmend lower` find a form that works."

@@ -24,6 +24,7 @@ class Feature(Enum):
     SUPPORT_CHECK = "fxmend's check of what QNN supports"
     NO_HADAMARD = "switching RecomposeHadamard off"
     NONZERO_BY_ROWS = "tracing nonzero by rows"
+    STATE_APART = "storing state apart from a constant that equals it"
     FEWER_TRACES = "one trace in place of three"
     FEWER_OVERRIDES = "registering only the operators that occur"
     CACHED_OPERATOR_LISTS = "listing torch's operators once"

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import io
 import logging
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -19,9 +21,10 @@ from torch.export.graph_signature import InputKind
 from torch.utils._pytree import MappingKey, SequenceKey, tree_leaves, tree_map_only
 
 from fxmend.diagnostics.errors import InputError, summarize
-from fxmend.diagnostics.names import Names
+from fxmend.diagnostics.names import Name, Names, order_by_name
 from fxmend.passes.graph.compat import check_input_constraints, with_stack_filter
 from fxmend.passes.graph.containers import register_output_dataclasses
+from fxmend.passes.graph.datasets import CallReader, Slot, items_of, with_tensors
 from fxmend.passes.graph.domain import Domain, Run
 from fxmend.passes.graph.frozen import Frozen
 from fxmend.passes.graph.guards import guards_of
@@ -57,6 +60,9 @@ class Model:
     """Those of the flat inputs and outputs. They last when `program` is replaced by a flat one."""
     frozen: Frozen | None = None
     """What export froze of `module`."""
+    other_methods: Mapping[str, ExportedProgram] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    """What the report is to say of the samples."""
 
     @property
     def runs(self) -> tuple[Run, ...]:
@@ -87,7 +93,7 @@ def capture(
     calibration: Iterable[Any] | None = None,
     validation: Iterable[Any] | None = None,
 ) -> Model:
-    given = None if inputs is None and kwargs is None else as_call(inputs, kwargs)
+    given = None if inputs is None and kwargs is None else _example_for(model, inputs, kwargs)
     frozen = None
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
@@ -105,28 +111,44 @@ def capture(
         program = frozen.program
     if len(program.graph.nodes) > MAX_NODES:
         raise InputError(f"The graph has over {MAX_NODES:,} nodes. Export the model in parts.")
-    samples = _flat_samples(program, calibration, given, "calibration")
-    checks = _flat_samples(program, validation, given, "validation")
     module = model if isinstance(model, nn.Module) else None
+    slots = [Slot.of(node.meta.get("val")) for node in _user_inputs(program)]
+    reader = _reader(Parameters.of_program(program), slots, given, module)
+    samples = _flat_samples(program, reader, calibration, "calibration")
+    checks = _flat_samples(program, reader, validation, "validation")
     from_module = module is not None and not isinstance(model, torch.fx.GraphModule)
     example = flat_inputs(program, *given) if given else next(iter((*samples, *checks)), None)
     captured = Model(program, example, samples, from_module, module=module, validation=checks)
-    return dataclasses.replace(captured, names=names_of(program), frozen=frozen)
+    names, notes = names_of(program), tuple(reader.notes)
+    return dataclasses.replace(captured, names=names, frozen=frozen, notes=notes)
 
 
 def capture_on_samples(
-    model: object, inputs: Any, kwargs: Any, dynamic_shapes: Any, samples: Any
+    model: object,
+    inputs: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    samples: Any,
+    takes: Sequence[tuple[Name, Slot | None]] | None = None,
 ) -> Model:
-    """For checking alone. The first sample is the example, and sizes that differ are dynamic."""
-    samples = None if samples is None else list(_batches(samples, "validation"))
+    """For checking alone. The first sample is the example, and sizes that differ are dynamic.
+
+    `takes` are the inputs of the program that is to be checked, which batches are cut to.
+    """
+    samples = None if samples is None else list(items_of(samples, "validation data"))
+    notes: list[str] = []
     if samples and isinstance(model, nn.Module):
+        example = _example_for(model, inputs, kwargs)
         if inputs is None:
-            inputs, kwargs = _sample_call(samples[0], ((), dict(kwargs or {})))
-        example = as_call(inputs, kwargs)
-        parameters, calls = Parameters.of_module(model, *example), [example]
-        for number, sample in enumerate(samples, 1):
-            with _fitting(f"Validation sample {number}"):
-                calls.append(parameters.arranged(*_sample_call(sample, example)))
+            example = _call_like(model, samples[0], example[1], takes or ())
+        parameters = Parameters.of_module(model, *example)
+        slots = _slots_for(parameters, example, takes or (), has_types=inputs is not None)
+        defaults = example if inputs is not None else ((), kwargs or {})
+        reader = _reader(parameters, slots, defaults, model)
+        read = reader.calls(samples, "Validation sample")
+        samples, notes = [parameters.unflatten(values) for _, values in read], reader.notes
+        calls = [example, *samples] if inputs is not None else samples
+        inputs, kwargs = next(iter(calls), example)
         sizes = {tuple(getattr(v, "shape", None) for v in tree_leaves(call)) for call in calls}
         if dynamic_shapes is None and len(sizes) > 1:
             dynamic_shapes = torch.export.AdditionalInputs()
@@ -135,7 +157,40 @@ def capture_on_samples(
     captured = capture(model, inputs, kwargs, dynamic_shapes, None, samples)
     if captured.inputs is None:
         raise InputError("There is nothing to check on. Give samples: a list of tuples of inputs.")
-    return captured if samples else dataclasses.replace(captured, validation=(captured.inputs,))
+    checks = captured.validation or (captured.inputs,)
+    return dataclasses.replace(captured, validation=checks, notes=(*captured.notes, *notes))
+
+
+def _call_like(
+    model: nn.Module, sample: Any, kwargs: Any, takes: Sequence[tuple[Name, Slot | None]]
+) -> tuple[tuple[Any, ...], Any]:
+    """A call with the structure of the model's: the sample, or else one of the program's inputs."""
+    call = with_tensors(_sample_call(sample, ((), kwargs)))
+    own = list(inspect.signature(model.forward).parameters)
+    is_plain = len(tree_leaves(call)) <= len(takes) and (len(takes) > 1 or set(call[1]) <= set(own))
+    if is_plain or not takes or not all(slot for _, slot in takes):
+        return call
+    names, blanks = [name for name, _ in takes], [torch.empty(0) for _ in takes]
+    if set(names) <= set(own) and names != own[: len(names)]:
+        return (), {**kwargs, **dict(zip(names, blanks, strict=True))}
+    is_nested = any("." in (name or "") for name in names)
+    return call if is_nested or kwargs else (tuple(blanks), {})
+
+
+def _slots_for(
+    parameters: Parameters, example: Any, takes: Sequence[tuple[Name, Slot | None]], has_types: bool
+) -> list[Slot | None]:
+    """The program's inputs in the model's order, or else tensors like the example's of any size."""
+    values = parameters.flatten(*example)
+    if len(takes) != len(values):
+        return [Slot(v.dtype, (None,) * v.dim()) if torch.is_tensor(v) else None for v in values]
+    slots = [takes[at][1] for at in order_by_name([name for name, _ in takes], parameters.names)]
+    return [
+        dataclasses.replace(slot, dtype=value.dtype)
+        if slot and has_types and torch.is_tensor(value)
+        else slot
+        for slot, value in zip(slots, values, strict=True)
+    ]
 
 
 def capture_methods(
@@ -158,19 +213,26 @@ def capture_methods(
             models[name] = each(method, *((argument or {}).get(name) for argument in given))
         except InputError as error:
             raise InputError(f"In the method {name!r}: {error}") from error.__cause__
-    return models
+    return {
+        name: dataclasses.replace(
+            each, other_methods={n: other.program for n, other in models.items() if n != name}
+        )
+        for name, each in models.items()
+    }
 
 
 def flat_inputs(
     program: ExportedProgram, args: Any, kwargs: Mapping[str, Any], what: str = "The input"
 ) -> tuple[Any, ...]:
     """The arguments of a call in the order of the graph's placeholders, checked against them."""
-    specs = program.graph_signature.input_specs
-    placeholders = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
-    expected = [node for node, spec in placeholders if spec.kind is InputKind.USER_INPUT]
-    parameters = Parameters.of_program(program)
+    expected, parameters = _user_inputs(program), Parameters.of_program(program)
     with _fitting(what):
-        values = parameters.flatten(args, kwargs)
+        values = [
+            slot.converted(value)
+            if isinstance(value, np.ndarray) and (slot := Slot.of(node.meta.get("val")))
+            else value
+            for node, value in zip(expected, parameters.flatten(args, kwargs), strict=True)
+        ]
         # The check's messages spell a path as an argument's place, and then its name.
         paths: list[Any] = [(SequenceKey(1), MappingKey(name)) for name in parameters.names]
         named = list(zip(paths, values, strict=True))
@@ -185,6 +247,12 @@ def flat_inputs(
         dense_like(value, node.meta["val"]) if isinstance(value, Tensor) else value
         for node, value in zip(expected, values, strict=True)
     )
+
+
+def _user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
+    specs = program.graph_signature.input_specs
+    placeholders = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    return [node for node, spec in placeholders if spec.kind is InputKind.USER_INPUT]
 
 
 @contextlib.contextmanager
@@ -203,30 +271,45 @@ def as_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, .
         return (), {**inputs, **(kwargs or {})}
     if inputs is None or isinstance(inputs, tuple | list):
         return tuple(inputs or ()), dict(kwargs or {})
-    if isinstance(inputs, Tensor):
+    if isinstance(inputs, Tensor | np.ndarray):
         return (inputs,), dict(kwargs or {})
     raise InputError(f"The inputs are a {type(inputs).__name__}. Give a tuple of tensors.")
 
 
-def _flat_samples(
-    program: ExportedProgram, data: Any, example: Any, kind: str
-) -> tuple[tuple[Any, ...], ...]:
-    samples = tuple(
-        flat_inputs(program, *_sample_call(batch, example), what=f"{kind.title()} sample {number}")
-        for number, batch in enumerate(_batches(data, kind), 1)
+def _example_for(model: object, inputs: Any, kwargs: Any) -> tuple[tuple[Any, ...], Any]:
+    """The example as a call. NumPy's floats, which are float64 by default, get the model's type."""
+    call = as_call(inputs, kwargs)
+    if not isinstance(model, nn.Module):
+        return call
+    weights = (weight for weight in model.parameters() if weight.is_floating_point())
+    return with_tensors(call, next((weight.dtype for weight in weights), torch.float32))
+
+
+def _reader(
+    parameters: Parameters, slots: Sequence[Slot | None], example: Any, module: nn.Module | None
+) -> CallReader:
+    return CallReader(
+        slots,
+        lambda item: parameters.flatten(*_sample_call(item, example)),
+        list(filter(None, parameters.names)),
+        tree_leaves(example[1]) if example else (),
+        inspect.signature(module.forward).parameters if module else (),
     )
-    if data is not None and not samples:
+
+
+def _flat_samples(
+    program: ExportedProgram, reader: CallReader, data: Any, kind: str
+) -> tuple[tuple[Any, ...], ...]:
+    if data is None:
+        return ()
+    parameters = Parameters.of_program(program)
+    calls = reader.calls(items_of(data, f"{kind} data"), f"{kind.title()} sample")
+    samples = tuple(
+        flat_inputs(program, *parameters.unflatten(values), what=name) for name, values in calls
+    )
+    if not samples:
         raise InputError(f"The {kind} data is empty. Give at least one tuple of inputs.")
     return samples
-
-
-def _batches(data: Any, kind: str) -> Iterable[Any]:
-    if isinstance(data, Tensor | Mapping):
-        return [data]
-    if isinstance(data, str) or not isinstance(data, Iterable | None):
-        what = type(data).__name__
-        raise InputError(f"The {kind} data is a {what}. Give a list of tuples of inputs.")
-    return () if data is None else data
 
 
 def _sample_call(batch: Any, example: Any) -> tuple[tuple[Any, ...], Any]:
@@ -271,6 +354,7 @@ def _export(
         with (
             with_stack_filter(_model_frames),
             batched_nms_as_operator(),
+            _BroadcastsSelection(),
             register_output_dataclasses(model),
             _graph_dumps_logged(),
         ):
@@ -286,11 +370,24 @@ def _export(
         ) from error
 
 
+class _BroadcastsSelection(torch.overrides.TorchFunctionMode):
+    """Export bounds the length of a `masked_select` by its values before they are broadcast."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.masked_select, Tensor.masked_select):
+            given = dict(zip(("input", "mask"), args, strict=False)) | (kwargs or {})
+            if str(given["input"].shape) != str(given["mask"].shape):
+                return func(*torch.broadcast_tensors(given["input"], given["mask"]))
+        return func(*args, **kwargs or {})
+
+
 def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
     """The frames inside the model. torch keeps only those named `forward`, and loses helpers."""
     inside: list[traceback.FrameSummary] = []
     for frame in reversed(stack):
         if frame.filename == __file__:
+            if frame.name == "__torch_function__":
+                continue
             break
         if frame.name == "forward" or not frame.filename.startswith(TORCH_FOLDER):
             inside.append(frame)

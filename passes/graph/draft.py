@@ -67,6 +67,7 @@ class Draft:
         """Constants that may be shared, by a glimpse of their values."""
         self.private: set[Node] = set()
         """Constants that were copied so as not to be shared."""
+        self._converted: dict[str, Node] = {}
         self._analyses: dict[Callable[..., Any], Any] = {}
         self._taken = {name.partition(".")[0] for name in tensors}
         self._first_input = next(iter(self.inputs), None)
@@ -143,6 +144,21 @@ class Draft:
         self.specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
         self.stored[node] = value
         return node
+
+    def stored_in_float32(self, node: Node) -> Node:
+        """A stored tensor's float32 copy, made once. A parameter stays one, as quantizers need."""
+        spec, old = self.specs[node], self.stored[node]
+        name = f"{spec.target}_float32"
+        if (known := self._converted.get(name)) and not known._erased:
+            return known
+        with self.graph.inserting_after(node):
+            new = self._converted[name] = self.graph.placeholder(f"{node.name}_float32")
+        value, new.target = old.detach().float(), new.name
+        new.meta["val"] = self.fake_mode.from_tensor(value, static_shapes=True)
+        self.specs[new] = dataclasses.replace(spec, arg=TensorArgument(new.name), target=name)
+        is_parameter = spec.kind is InputKind.PARAMETER
+        self.stored[new] = torch.nn.Parameter(value, requires_grad=False) if is_parameter else value
+        return new
 
     def sweep(self, nodes: Iterable[Node]) -> None:
         """Erase those of `nodes` that nothing reads, and whatever only they read."""
@@ -238,6 +254,30 @@ def state_of(draft: Draft) -> dict[str, Node]:
     """The buffers that a run writes to, by name."""
     written = written_placeholders(draft)
     return {str(draft.specs[node].target): node for node in draft.stored if node in written}
+
+
+def live_nodes(draft: Draft) -> set[Node]:
+    """The nodes on which an answer depends: in this call, in a later one or in another method."""
+    writes = draft.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    by_tensor = {write.args[0]: write for write in writes}
+    seen = (
+        n for n, spec in draft.specs.items() if not spec.target or spec.target in draft.model.shared
+    )
+    pending, live = [draft.output, *seen], set()
+    while pending:
+        if (node := pending.pop()) not in live:
+            live.add(node)
+            pending += [*node.all_input_nodes, *filter(None, [by_tensor.get(node)])]
+    return live
+
+
+def hides_state(draft: Draft) -> bool:
+    """Whether no output depends on what the state held, as in a reset."""
+    needed = {draft.output}
+    for node in reversed(draft.graph.nodes):
+        if any(user in needed for user in node.users):
+            needed.add(node)
+    return needed.isdisjoint(state_of(draft).values())
 
 
 def _written(draft: Draft) -> set[Node]:

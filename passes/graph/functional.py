@@ -35,7 +35,7 @@ from fxmend.passes.graph.ops import (
 )
 from fxmend.passes.graph.tensors import is_float, tensors_of, values_of
 
-WRITE, IN_PLACE_TARGET = "fxmend_write", "fxmend_in_place_target"
+WRITE, IN_PLACE_TARGET, AUTOCAST = "fxmend_write", "fxmend_in_place_target", "fxmend_autocast"
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
 _REGIONS = (_AUTOCAST, torch.ops.higher_order.wrap_with_set_grad_enabled)
 
@@ -144,8 +144,8 @@ def _inline(draft: Draft, region: Node) -> None:
         results = copy_body(draft, body_node, operands)
     while (node := node.next) is not region:
         # A region without gradients may lie inside one of autocast.
-        if region.target is _AUTOCAST or "fxmend_autocast" in region.meta:
-            node.meta["fxmend_autocast"] = True
+        if region.target is _AUTOCAST or AUTOCAST in region.meta:
+            node.meta[AUTOCAST] = True
             _cast_as_autocast_did(draft, node)
     for user in list(region.users):
         user.replace_all_uses_with(results[user.args[1]])

@@ -19,6 +19,8 @@ class Mark(Enum):
     """Why the node is kept out of quantization."""
     WIDE = "fxmend_wide"
     """Why the node gets 16 bits for its activations, and at least 8 for its weights."""
+    CONVERSION = "fxmend_conversion"
+    """The node converts an input, an output or state between the model's floats and float32."""
     IN_PLACE = "fxmend_in_place"
     """The node updates a buffer in a way that the CPU can do in place."""
     LLM_KERNELS = "fxmend_llm_kernels"

@@ -42,6 +42,8 @@ CONVOLUTIONS = ops(
 _ALIASES = {
     "__and__": "bitwise_and",
     "__iand__": "bitwise_and",
+    "__ilshift__": "__lshift__",
+    "__irshift__": "__rshift__",
     "__ior__": "bitwise_or",
     "__ixor__": "bitwise_xor",
     "__or__": "bitwise_or",

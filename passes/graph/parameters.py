@@ -97,8 +97,11 @@ class Parameters:
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call, in the containers and the order of the example."""
-        call: tuple[tuple[Any, ...], dict[str, Any]]
-        call = tree_unflatten(self.flatten(args, kwargs), self.spec)
+        return self.unflatten(self.flatten(args, kwargs))
+
+    def unflatten(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Put flat values into the containers of the example."""
+        call: tuple[tuple[Any, ...], dict[str, Any]] = tree_unflatten(values, self.spec)
         return call
 
 

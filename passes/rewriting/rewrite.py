@@ -29,7 +29,7 @@ class Rewrite:
         self.function, self.arguments = function, (args, kwargs)
         self.node: Node | None = None
         self.decompositions: dict[Any, Callable[..., Any]] | None = None
-        self.shares = True
+        self.shares = self.folds = True
         self.selects = False
 
     @property
@@ -46,6 +46,11 @@ class Rewrite:
     def unshared(self) -> Rewrite:
         """Keep the new constants apart from equal ones."""
         self.shares = False
+        return self
+
+    def unfolded(self) -> Rewrite:
+        """Leave in the graph what it computes from constants, such as a weight's dequantize."""
+        self.folds = False
         return self
 
     def selecting(self) -> Rewrite:

@@ -53,7 +53,7 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
         raise Declined("its shape depends on the data")
     try:
         template = _checked_template(draft, node, rewrite, operands, exact)
-        folded = _fold(draft, template, operands)
+        folded = _fold(draft, template, operands) if rewrite.folds else {}
         if _is_among_qdq(node) and not draft.model.samples and _computes(template, folded):
             raise Declined("its new tensors need example inputs to be calibrated on")
     except (Declined, NoValues) as reason:

@@ -111,7 +111,7 @@ def _by_groups(query: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: fl
 def by_products(query: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float) -> Tensor:
     (batch, heads, length, _), room = query.shape, keys.shape[2]
     keys, values = keys.flatten(0, 1), values.flatten(0, 1)
-    grouped = (query * scale).reshape(len(keys), -1, query.shape[-1])
+    grouped = (query * scale).reshape(keys.shape[0], -1, query.shape[-1])
     if is_static(query) and is_static(keys) and length >= room:
         scores = grouped.bmm(keys.transpose(1, 2))
     else:
@@ -124,7 +124,7 @@ def by_products(query: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: f
         scores = scores + (
             (shown - 1.0) * -least if mask.dtype is torch.bool else mask.clamp(least)
         )
-    result = scores.softmax(-1).reshape(len(keys), -1, room).bmm(values)
+    result = scores.softmax(-1).reshape(keys.shape[0], -1, room).bmm(values)
     result = result.reshape(batch, heads, length, -1)
     # A row that sees nothing gives zeros.
     return result if mask is None else result * shown.amax(-1, True)

@@ -19,6 +19,7 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import CASTS, MOVES, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rewriting.rewrite import SMALL_CONSTANT, Declined, Rewrite
+from fxmend.passes.rules.camera import BytesMovedBeforeCast, moves_before
 
 _WHOLE_NUMBERS = ops("floor ceil round trunc sign floor_divide")
 
@@ -232,8 +233,10 @@ class IntegersAsCodes(Rule):
             return None
         while source.op in MOVES:
             source = source.producer()
+        moves = moves_before(call)
+        is_given = bool(moves) and moves[-1].all_input_nodes[0].op == "placeholder"
         message = f"integers from {source.name} are cast to a quantized tensor"
-        return Violation(message, quiet=source.node.op == "placeholder")
+        return Violation(message, quiet=source.node.op == "placeholder" or is_given)
 
     def rewrite(self, call: Call) -> Rewrite:
         low, high = map(int, call.producer().value_range())
@@ -254,6 +257,7 @@ class Casts(RuleSet):
         CastRounds(),
         NonBlockingCast(),
         CastToBool(),
+        BytesMovedBeforeCast(),
         BytesAsTruthValues(),
         PromotedOperand(),
         PromotedByLimit(),

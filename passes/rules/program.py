@@ -41,7 +41,7 @@ from fxmend.passes.graph.tensors import (
     tensors_of,
 )
 from fxmend.passes.rewriting.rewrite import Rewrite
-from fxmend.passes.rules.buffers import MutatedBuffer, UnreadBuffer
+from fxmend.passes.rules.buffers import CopiedBuffer, MutatedBuffer, UnreadBuffer
 from fxmend.passes.rules.custom import CustomKernel, CustomOperator
 from fxmend.passes.rules.frozen import ChangingAttribute, TrainingBranch, TrainingMode
 
@@ -278,6 +278,8 @@ class DoubleInput(Rule):
     def check(self, call: Call) -> Violation | None:
         if is_float(call.node) and call.result.dtype is torch.float64 and call.result.dim():
             casts = all(user.op in CASTS for user in call.users)
+            if all(Mark.CPU.of(user.node) for user in call.users):
+                return None
             return None if casts and call.is_stored else Violation(f"{call.node.target} is float64")
         return None
 
@@ -329,6 +331,7 @@ class LongResultOfRankFive(Rule):
 class Program(RuleSet):
     preconditions: tuple[Rule, ...] = (
         MutatedBuffer(),
+        CopiedBuffer(),
         UnreadBuffer(),
         TrainingMode(),
         TrainingBranch(),

@@ -106,6 +106,8 @@ class ProgramFile(BaseModel, frozen=True):
     methods: tuple[Method, ...]
     named_data: dict[str, int] = {}
     """The sizes of what delegates keep outside their blobs, such as XNNPACK's weights."""
+    external_keys: tuple[str, ...] = ()
+    """The tensors that it takes from a `.ptd` file."""
 
     @property
     def backends(self) -> tuple[str, ...]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from fxmend.diagnostics.needs import AppNeeds, Signature, qnn_libraries_for
+from collections.abc import Iterator
+
+from fxmend.diagnostics.needs import JAVA_TYPES, AppNeeds, Signature, qnn_libraries_for
 from fxmend.runtime.pte.contents import ProgramFile
 
 _BACKENDS = {
@@ -28,6 +30,8 @@ def needs_of(file: ProgramFile) -> AppNeeds:
     versions = (d.qnn_version for method in file.methods for d in method.delegates)
     return AppNeeds(
         size=file.size,
+        external_tensors=len(file.external_keys),
+        not_for_java=tuple(_not_for_java(file)),
         backends=file.backends,
         libraries=tuple(dict.fromkeys(libraries)),
         operators=tuple(operators),
@@ -45,3 +49,11 @@ def needs_of(file: ProgramFile) -> AppNeeds:
             for method in file.methods
         ),
     )
+
+
+def _not_for_java(file: ProgramFile) -> Iterator[str]:
+    for method in file.methods:
+        for role, values in (("input", method.inputs), ("output", method.outputs)):
+            for index, value in enumerate(values):
+                if value.kind == "none" or (value.dtype and value.dtype not in JAVA_TYPES):
+                    yield f"{role} {value.name or index} of {method.name} is {value.dtype}"

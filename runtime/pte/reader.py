@@ -9,6 +9,7 @@ import re
 import stat
 import struct
 from collections import Counter
+from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -79,7 +80,9 @@ class _Blobs(NamedTuple):
 
 # A QNN blob names its compiler's build in plain text, near its start.
 _QNN_BUILD, _QNN_BUILD_WITHIN = re.compile(rb"v(\d{1,2}\.\d{1,3}\.\d{1,3})\.\d{6}"), 1 << 16
-_CHAIN_INSTRUCTIONS = 2
+# XNNPACK and Vulkan name a weight by its SHA-256, in a string that follows its length.
+_KEY, _KEYS_WITHIN = re.compile(rb"[@F]\0\0\0((?:scale_)?[0-9a-f]{64})\0"), 1 << 24
+_CHAIN_INSTRUCTIONS, _IS_EXTERNAL = 2, 1
 _KERNEL_CALL, _DELEGATE_CALL, _LAST_INSTRUCTION = 1, 2, 5
 _KINDS = (
     "none", "int", "bool", "float", "tensor", "string",
@@ -162,7 +165,28 @@ def _read_program(data: Bytes) -> ProgramFile:
         stated = labels.decoded(data[span.start : span.stop])
         methods = tuple(labels.labelled(m, stated.get(m.name, labels.Labels())) for m in methods)
     sizes = {name: len(span) for name, span in named.items()}
-    return ProgramFile(size=size, methods=_with_encodings(methods), named_data=sizes)
+    needed = dict.fromkeys(key for key in _keys_read(program, blobs) if key not in named)
+    methods = _with_encodings(methods)
+    return ProgramFile(size=size, methods=methods, named_data=sizes, external_keys=tuple(needed))
+
+
+def _keys_read(program: CheckedTable, blobs: _Blobs) -> Iterator[str]:
+    """The keys of the tensors that kernels and delegates look up as named data."""
+    for method in program.tables(_Program.METHODS):
+        for extra in filter(None, map(_extra_of, method.tables(_Method.VALUES))):
+            if extra.number(2, Uint8Flags) == _IS_EXTERNAL:
+                yield extra.text(1)
+        for delegate in method.tables(_Method.DELEGATES):
+            if delegate.text(_Delegate.BACKEND) in ("XnnpackBackend", "VulkanBackend"):
+                head = _blob_of(delegate, blobs)[:_KEYS_WITHIN]
+                yield from (key.decode() for key in _KEY.findall(blobs.data, head.start, head.stop))
+
+
+def _extra_of(value: CheckedTable) -> CheckedTable | None:
+    if value.number(_Union.TAG, Uint8Flags) != _KINDS.index("tensor") + 1:
+        return None
+    tensor = value.table(_Union.BODY, "a tensor")
+    return tensor.table(_Tensor.EXTRA, "a tensor's name") if tensor.has(_Tensor.EXTRA) else None
 
 
 def encoding_methods(method: str, role: str, index: int) -> tuple[str, str]:
@@ -284,10 +308,14 @@ def _read_value(value: CheckedTable) -> Value:
     )
 
 
-def _read_delegate(delegate: CheckedTable, blobs: _Blobs) -> Delegate:
+def _blob_of(delegate: CheckedTable, blobs: _Blobs) -> range:
     blob = delegate.table(_Delegate.BLOB, "a delegate's blob")
     spans = item_at(blobs.spans, blob.number(0, Uint8Flags), "blob location")
-    span = item_at(spans, blob.number(1, Uint32Flags), "blob")
+    return item_at(spans, blob.number(1, Uint32Flags), "blob")
+
+
+def _read_delegate(delegate: CheckedTable, blobs: _Blobs) -> Delegate:
+    span = _blob_of(delegate, blobs)
     chips = [
         chip
         for spec in delegate.tables(_Delegate.COMPILE_SPECS)

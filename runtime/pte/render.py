@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from fxmend.diagnostics.render.tables import named, need_rows
 from fxmend.diagnostics.wording import counted, inert, size
@@ -23,6 +23,13 @@ def render(program: ProgramFile) -> str:
     lines += ["", "the app needs"]
     lines += [f"  {heading:<16}{text}" for heading, text in need_rows(needs_of(program))]
     # Names come from the file, so a line break in one must not start a line of its own.
+    return "\n".join(inert(line.replace("\n", r"\n")) for line in lines)
+
+
+def render_weights(sizes: Mapping[str, int]) -> str:
+    """The tensors of a `.ptd` file, the largest first."""
+    lines = [f"ExecuTorch weights: {size(sum(sizes.values()))} in {counted(len(sizes), 'tensor')}"]
+    lines += [f"  {size(sizes[key]):>10}  {key}" for key in sorted(sizes, key=lambda k: -sizes[k])]
     return "\n".join(inert(line.replace("\n", r"\n")) for line in lines)
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -417,14 +418,14 @@ def test_a_repaired_program_is_saved_loaded_and_lowered_by_stock(tmp_path):
         ({"inputs": None}, "needs example inputs"),
         ({"inputs": 3}, "inputs are a int"),
         ({"inputs": torch.ones(5)}, "torch.export refuses"),
-        ({"inputs": (torch.ones(2).numpy(),)}, "ndarray"),
+        ({"inputs": (np.array(["a", "b"]),)}, "ndarray"),
         ({"model": module(lambda x: x if x.sum() > 0 else -x)}, "test_inputs.py:.*data-dependent"),
         ({"kwargs": [1]}, "kwargs is a list"),
         ({"dynamic_shapes": {"wrong": None}}, "dynamic_shapes"),
         ({"calibration": 5}, "calibration data is a int"),
         ({"calibration": []}, "is empty"),
         ({"calibration": [torch.ones(3)]}, "sample 1 does not fit"),
-        ({"calibration": [torch.ones(2).double()]}, "float64"),
+        ({"calibration": [torch.ones(2).long()]}, "int64"),
         ({"target": "xnpack"}, "xnnpack"),
         ({"target": ""}, "target"),
         ({"target": None}, "target"),

@@ -71,7 +71,8 @@ def test_bad_input_names_its_cause():
         ((model, b"no program", samples), "not an ExecuTorch program"),
         ((model, 3, samples), "is a int"),
         ((model, buffer, []), "example inputs"),
-        ((model, buffer, [(torch.randn(2, 16),)]), r"takes float32\[8, 16\]"),
+        ((model, buffer, [(torch.randn(8, 15),)]), "refuses the model"),
+        ((model, buffer, [(torch.randn(2, 16),)]), "has 2 rows .* one call takes 8"),
         (({"encode": model}, buffer, {"encode": samples}), "no method 'encode'"),
     ):
         with pytest.raises(InputError, match=cause):

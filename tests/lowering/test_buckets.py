@@ -61,7 +61,7 @@ def test_an_exported_program_takes_only_its_buckets_without_padding():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"buckets": [4], "dynamic_shapes": None}, "one dynamic dimension, and the model has 0"),
+        ({"buckets": [4], "dynamic_shapes": None}, "a dynamic dimension, and the model has none"),
         ({"buckets": [0]}, "Give sizes"),
         ({"buckets": [128]}, "past the dimension's max"),
         ({"padding": 0}, "Give buckets too"),
@@ -81,3 +81,19 @@ def test_the_bound_of_a_dim_without_max_is_reported():
     assert "takes `inputs_0` up to [1, 6, 8]" in str(lowered.report)
     with pytest.raises(InputError, match="at most"):
         lowered.run(*text(7))
+
+
+def test_a_bucket_is_a_height_and_a_width_in_strides():
+    model = nn.Conv2d(3, 2, 4, stride=4).eval()
+    shapes = ({2: 4 * Dim("h", min=2, max=8), 3: 4 * Dim("w", min=2, max=8)},)
+    options = {"dynamic_shapes": shapes, "padding": 0}
+    image = torch.randn(1, 3, 12, 16)
+    lowered = fxmend.lower(model, image, FP16, buckets=[(32, 16), (16, 24)], **options)
+    names = [method.name for method in read_pte(lowered.buffer).methods]
+    assert lowered.report.ok and names == ["forward_16x24", "forward_32x16"]
+    for x in (torch.randn(1, 3, *size) for size in ((16, 24), (20, 8), (8, 20))):
+        assert db(run(model, (x,)), lowered.run(x)) > 50
+    assert fxmend.verify(model, lowered.buffer, [(image,)]).ok
+    for buckets, cause in (([16], "2 dynamic dimensions"), ([(16, 18)], r"form 4 \* n")):
+        with pytest.raises(InputError, match=cause):
+            fxmend.diagnose(model, image, FP16, buckets=buckets, **options)

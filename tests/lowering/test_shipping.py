@@ -44,7 +44,7 @@ def test_the_app_needs_a_qnn_as_new_as_the_compiler(tmp_path):
     assert [finding.code for finding in lowered.report.findings] == ["APP001"]
     assert not fxmend.verify(model, lowered.buffer, [(X,)], app_qnn=version).findings
     text = inspect(lowered, tmp_path)
-    assert "libQnnHtpV79Skel.so" in text and "Android package brings 2.37" in text
+    assert "libQnnHtpV79Skel.so" in text and "2.51.0 or newer" in text
 
 
 def test_qnn_segments_are_aligned_for_the_npu():

@@ -77,6 +77,10 @@ PATCHES = {
     Feature.NONZERO_BY_ROWS: Patch(
         "tracing:nonzero_by_rows", ("torch._subclasses.fake_impls:op_implementations_dict",)
     ),
+    Feature.STATE_APART: Patch(
+        "emitter:state_apart_from_constants",
+        ("executorch.exir.emit._emitter:_Emitter._tensor_spec_to_evalue self spec",),
+    ),
     Feature.FEWER_TRACES: Patch(
         "tracing:fewer_traces",
         ("torch.export:ExportedProgram.run_decompositions self decomp_table",),

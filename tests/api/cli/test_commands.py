@@ -72,8 +72,8 @@ def test_lower_then_run(cli, refused):
 
     np.save("short.npy", x[:, :, :2])
     assert "[1, 3, 6, 10]" in refused("run m.pte --inputs short.npy")
-    np.save("wide.npy", x.double())
-    assert "is float64[1, 3, 6, 10]" in refused("run m.pte --inputs wide.npy")
+    np.save("wide.npy", x.long())
+    assert "is int64[1, 3, 6, 10]" in refused("run m.pte --inputs wide.npy")
     assert "takes 1 input, not 0" in refused("run m.pte")
     assert "Choose from forward" in refused("run m.pte --method decode")
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fxmend.cli.model_files import ModelFiles
+from fxmend.passes.graph.capture import capture
 
 X, SHIFT = torch.arange(6.0).view(2, 3), torch.ones(2, 3)
 
@@ -66,7 +67,9 @@ def test_inputs_from_files(files, exported):
     assert_same(load(model, files.split())["inputs"], (X, SHIFT))
 
 
-@pytest.mark.parametrize("files", ["list.pt", "stacked.npz", "joined.npz", "0.pt 1.pt 2.pt"])
+@pytest.mark.parametrize(
+    "files", ["list.pt", "stacked.npz", "joined.npz", "labelled.npz", "0.pt 1.pt 2.pt"]
+)
 def test_calibration_from_files(files):
     samples = [(X + i, SHIFT * i) for i in range(3)]
     xs, shifts = zip(*samples, strict=True)
@@ -75,7 +78,17 @@ def test_calibration_from_files(files):
     np.savez("joined.npz", torch.cat([*xs, X[:1]]), torch.cat([*shifts, X[:1]]))
     for i, sample in enumerate(samples):
         torch.save(sample, f"{i}.pt")
-    assert_same(load("nets.py:shifted", calibration=files.split())["calibration"], samples)
+    np.savez("labelled.npz", x=torch.cat(xs).double(), y=np.arange(6), shift=torch.cat(shifts))
+    assert_same(capture(**load("nets.py:shifted", calibration=files.split())).calibration, samples)
+
+
+def test_run_takes_stacked_calls_of_float64_with_labels(cli):
+    assert cli("lower nets.py:shifted -t portable -o m.pte --no-verify").exit_code == 0
+    np.savez("calls.npz", x=np.ones((6, 3)), shift=np.zeros((6, 3)), label=np.arange(6))
+    np.savez("call.npz", x=np.ones((2, 3)), shift=np.zeros((2, 3)))
+    assert cli("run m.pte --inputs call.npz --sequence calls.npz -o y.pt").exit_code == 0
+    assert_same(torch.load("y.pt"), [SHIFT] * 4)
+    assert cli("diagnose nets.py:shifted -t portable --inputs call.npz").exit_code == 0
 
 
 def test_several_methods_take_their_tensors_by_name(cli):

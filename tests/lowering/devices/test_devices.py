@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shlex
 import subprocess
 import time
 
@@ -66,17 +67,47 @@ def test_a_runner_finds_a_wrong_program(runners, doubling):
     assert not fxmend.verify(module(lambda x: x * 3), doubling[1], [(X,)], device=device).ok
 
 
-def test_a_smaller_dynamic_input_is_refused(runners):
+def test_only_qnns_runner_takes_a_smaller_dynamic_input(runners):
     shapes = ({0: torch.export.Dim("n", max=9)},)
     buffer = fxmend.lower(nn.ReLU(), X, "portable", dynamic_shapes=shapes).buffer
     with pytest.raises(InputError, match=r"only at its largest size, \[9\]"):
         run_calls(buffer, [("forward", [X])], runner_on(f"runner:{runners}/executor_runner", None))
+    device = runner_on(f"runner:{runners}/qnn_executor_runner", None)
+    torch.testing.assert_close(run_calls(buffer, [("forward", [X])], device), [[X.relu()]])
+
+
+def test_the_time_leaves_the_first_call_out(scripted, doubling):
+    times = (f"echo Iteration {n} of 4: {ms} ms" for n, ms in enumerate((900, 1, 2, 3), 1))
+    device = runner_on(f"runner:{scripted('; '.join(('cp in-0 out-0.bin', *times)))}", None)
+    run_calls(doubling[1], [("forward", [X])], device)
+    assert device.milliseconds(doubling[1], "forward") == 2
+
+
+def test_a_stream_is_checked_in_a_few_starts_of_the_runner(runners, scripted, tmp_path):
+    real = shlex.quote(f"{runners}/executor_runner")
+    counting = scripted(f'echo >> {tmp_path}/starts; exec {real} "$@"')
+    model = module(lambda m, x: m.mean.lerp_(x, 0.5) * 2, mean=nn.Buffer(torch.zeros(6)))
+    samples = [(x,) for x in torch.randn(40, 6)]
+    buffer = fxmend.lower(model, X, "xnnpack", verify=False).buffer
+    assert fxmend.verify(model, buffer, samples, device=f"runner:{counting}").ok
+    assert len((tmp_path / "starts").read_text()) < 20
+
+
+def test_a_runner_loads_external_weights(runners):
+    model, device = nn.Linear(6, 8).eval(), f"runner:{runners}/executor_runner"
+    lowered = fxmend.lower(model, X, "xnnpack", external_weights=True, device=device)
+    assert "exactly as the verified program" in lowered.report.notes[-1]
 
 
 @pytest.mark.parametrize(
     ("content", "error", "cause"),
     [
         ("echo Backend XnnpackBackend is not registered.; exit 1", ToolchainError, "has no Xnn"),
+        (
+            "echo unknown command line flag \\'server_mode\\'; exit 1",
+            ToolchainError,
+            "1.4 or later",
+        ),
         ("kill -SEGV $$", FxmendError, r"died \(SIGSEGV\)"),
         (": > out-0.bin", ToolchainError, "wrote 0 bytes of an output of 24"),
         (b"\x7fELF\x02\x01\x01" + bytes(57), ToolchainError, "does not start"),
@@ -129,7 +160,7 @@ def test_the_command_line_runs_on_a_phone(phone, runners, doubling, tmp_path):
     line += ["--device", "adb:R5C1", "--runner", runners / "executor_runner"]
     result = CliRunner().invoke(app, list(map(str, line)), catch_exceptions=False)
     assert re.findall(r"max (\S+)", result.stdout) == ["2", "4"], result.output
-    assert (phone / "calls").read_text().count("sh run.sh") == 1
+    assert (phone / "calls").read_text().count("sh run.sh") == 2  # once more, to time a call
 
 
 def test_another_chip_is_refused_before_any_work(phone, runners):
