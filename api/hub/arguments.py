@@ -12,11 +12,10 @@ from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
-from fxmend.diagnostics import FxmendError, InputError, ToolchainError
+from fxmend.diagnostics import FxmendError, InputError, Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
-from fxmend.diagnostics.wording import counted
 from fxmend.hub.checkpoint import Checkpoint, Shape
-from fxmend.hub.media import Texts
+from fxmend.hub.media import Sounds, Texts
 from fxmend.language import LanguageModel
 from fxmend.passes.graph.datasets import items_of
 from fxmend.passes.graph.tensors import describe
@@ -81,7 +80,7 @@ class Resolved:
         checkpoint, arguments = self.checkpoint, self.arguments
         own = [item for items in media.values() for item in items]
         with _reading(f"The processor of {self.name} fails"):
-            calls = checkpoint.prepare(own or checkpoint.medium.made_up(), self._shape())
+            calls = checkpoint.prepare(own or checkpoint.medium.stand_ins(), self._shape())
         arguments["model"], rest = checkpoint.module, iter(calls)
         for key, items in media.items():
             self.calls[key] = [next(rest) for _ in items]
@@ -90,7 +89,7 @@ class Resolved:
             arguments["inputs"] = calls[0]
         if not media:
             arguments["samples" if "samples" in arguments else "calibration"] = calls
-            self.notes.append(self._made_up(len(calls)))
+            self.notes.append(self._without_samples(len(calls)))
         shapes = describe(arguments["inputs"])
         self.notes.append(f"{self.name} takes {shapes}, as its processor makes them.")
 
@@ -100,8 +99,8 @@ class Resolved:
         rest = [tree_leaves(item)[0] for items in others.values() for item in items]
         config: Any = model.config
         if not media and config.is_encoder_decoder:
-            samples = checkpoint.medium.made_up()
-            self.notes.append(self._made_up(len(samples)))
+            samples = checkpoint.medium.stand_ins()
+            self.notes.append(self._without_samples(len(samples)))
         if samples and not isinstance(checkpoint.medium, Texts):
             samples = [features for (features,) in checkpoint.prepare(samples, None)]
         text = config.get_text_config(decoder=True)
@@ -121,11 +120,18 @@ class Resolved:
             return None
         return next((value.shape for value in read_pte(program).methods[0].inputs), None)
 
-    def _made_up(self, count: int) -> str:
-        plural = self.checkpoint.medium.plural
+    def _without_samples(self, count: int) -> str:
+        """Give the note on the stand-ins, which must be real ones where they set ranges."""
+        medium, target = self.checkpoint.medium, self.arguments.get("target")
+        numbers = Target.parse(target).numbers if target else None
+        if isinstance(medium, Sounds) and numbers and numbers.quantized and not numbers.dynamic:
+            raise InputError(
+                f"{target} takes its ranges from samples, and fxmend has no real sounds of its own."
+                " Give a folder of some as calibration."
+            )
         return (
-            f"No samples were given, so {counted(count, 'made-up sample')} stood in, and the"
-            f" figures say little of real {plural}. Give some of those as calibration."
+            f"No samples were given, so {count} of fxmend's own {medium.plural} stood in. Yours may"
+            " reach other values: give some as calibration."
         )
 
 

@@ -1,8 +1,7 @@
-"""Texts, images and sounds: read from files, or made up where the user has none."""
+"""Texts, images and sounds: read from files, or stand-ins where the user has none."""
 
 from __future__ import annotations
 
-import random
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from fxmend.diagnostics import InputError
 
-_MADE_UP = 8
+_PHOTOGRAPHS = ("astronaut", "coffee", "camera", "brick", "rocket", "chelsea", "clock", "coins")
 _SENTENCES = """\
 Where can I leave my bicycle overnight?
 The committee met in Lisbon on 3 March, and put off its decision until the autumn.
@@ -36,7 +35,7 @@ class Medium(Protocol):
     def decoded(self, item: Any) -> Any | None:
         """Give the item as a processor takes it, or None if it is not of this medium."""
 
-    def made_up(self) -> list[Any]: ...
+    def stand_ins(self) -> list[Any]: ...
 
 
 class Texts:
@@ -52,7 +51,7 @@ class Texts:
     def decoded(self, item: Any) -> Any | None:
         return item if isinstance(item, str) else None
 
-    def made_up(self) -> list[Any]:
+    def stand_ins(self) -> list[Any]:
         return list(_SENTENCES)
 
 
@@ -75,19 +74,13 @@ class Images:
             return None
         return ImageOps.exif_transpose(item).convert("RGB")
 
-    def made_up(self) -> list[Any]:
-        """Discs of all sizes that hide each other, which have the statistics of photographs."""
-        from PIL import Image, ImageDraw
+    def stand_ins(self) -> list[Any]:
+        """The photographs that come with scikit-image, whole and as a mirrored close-up."""
+        from PIL import Image, ImageOps
+        from skimage import data
 
-        draw, side = random.Random(0), 512
-        images = [Image.new("RGB", (side, side)) for _ in range(_MADE_UP)]
-        for image in images:
-            canvas = ImageDraw.Draw(image)
-            for radius in sorted((3 * draw.paretovariate(1.5) for _ in range(3000)), reverse=True):
-                x, y, grey = draw.uniform(0, side), draw.uniform(0, side), draw.randint(0, 255)
-                colour = tuple(min(255, max(0, round(draw.gauss(grey, 40)))) for _ in "rgb")
-                canvas.ellipse((x - radius, y - radius, x + radius, y + radius), colour)
-        return images
+        whole = [Image.fromarray(getattr(data, name)()).convert("RGB") for name in _PHOTOGRAPHS]
+        return whole + [ImageOps.mirror(ImageOps.crop(each, min(each.size) // 5)) for each in whole]
 
 
 @dataclass(frozen=True)
@@ -112,11 +105,11 @@ class Sounds:
         frames, rate = soundfile.read(item, dtype="float32", always_2d=True)
         return resample_poly(frames.mean(1), self.rate, rate)
 
-    def made_up(self) -> list[Any]:
+    def stand_ins(self) -> list[Any]:
         """Two seconds of a buzz whose pitch and loudness waver, over some noise."""
         draw, times = np.random.default_rng(0), np.arange(2 * self.rate) / self.rate
         sounds = []
-        for pitch, pace in draw.uniform((90, 2), (260, 6), (_MADE_UP, 2)):
+        for pitch, pace in draw.uniform((90, 2), (260, 6), (4, 2)):
             buzz = (pitch * (times + 0.02 * np.sin(pace * times))) % 1 - 0.5
             noise = draw.normal(0, 0.01, len(times))
             sounds.append(0.4 * buzz * np.sin(np.pi * pace * times) ** 2 + noise)

@@ -83,7 +83,7 @@ def test_a_text_model_takes_a_file_of_lines(tmp_path):
     lowered = fxmend.lower(name, target="portable")
     (method,) = lowered.report.app.methods
     assert method.input_names == ("input_ids", "attention_mask", "token_type_ids")
-    assert method.output_names == ("logits",) and "made-up" in " ".join(lowered.report.notes)
+    assert method.output_names == ("logits",) and "stood in" in " ".join(lowered.report.notes)
     assert lowered.report.ok and fxmend.verify(name, lowered.buffer, texts).ok
 
 
@@ -98,11 +98,14 @@ def test_sounds_become_one_channel_at_the_models_rate(tmp_path, photos):
         soundfile.write(folder / name, np.tile(tone[:, None], channels), rate)
     (plain,), (resampled,) = resolved(f"hf:{tmp_path}", folder)
     assert plain.shape == (1, 16_000) and torch.cosine_similarity(plain, resampled) > 0.999
+    with pytest.raises(InputError, match="no real sounds"):
+        fxmend.lower(f"hf:{tmp_path}", target="xnnpack:int8")
     with pytest.raises(InputError, match="takes sounds, and the folder"):
         resolved(f"hf:{tmp_path}", photos)
 
 
-def test_bad_names_and_files_are_named(resnet, photos):
+def test_photographs_stand_in_and_bad_names_and_files_are_named(resnet, photos):
+    assert len(resolved(resnet, None)) == 16
     with pytest.raises(InputError, match="Cannot load timm:no_such_model"):
         fxmend.diagnose("timm:no_such_model", target="xnnpack")
     (photos / "broken.jpg").write_text("no image")
