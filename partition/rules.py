@@ -152,6 +152,8 @@ class _Respelling(Rule):
             return fold(call)
         if call.node.target in EQUIVALENTS:
             return call.rewritten(EQUIVALENTS[call.node.target])
+        if call.op is aten.masked_select:
+            return Rewrite(torch.broadcast_tensors, call["input"], call["mask"]).selecting()
         if _is_near(call):
             raise Declined("OPS005 mends it, within a bound")
         if call.op in ADAPTIVE_MAX:

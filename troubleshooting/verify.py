@@ -26,6 +26,7 @@ from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.checking.findings import outline
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.evaluate import is_random
+from fxmend.passes.graph.floats import computed_types
 from fxmend.passes.graph.qdq import is_quantized
 from fxmend.runtime.by_name import to_program_order
 from fxmend.runtime.codes import to_codes
@@ -72,8 +73,12 @@ def verify_program(
     smallest = {each.names[each.sizes[0]]: each for each in buckets}
     reports = {}
     for name in models:
-        check = _Check(state, buffer, in_file[name], replace(attempt, method=name), settings)
-        reports[name] = check.report(smallest.get(name))
+        given_check = state, buffer, in_file[name], replace(attempt, method=name), settings
+        reports[name] = _Check(*given_check, in_float32=False).report(smallest.get(name))
+        # A program may compute a model of half precision in float32, as those of `lower` do.
+        if not reports[name].ok and state.drafts[name].analysis(computed_types):
+            again = _Check(*given_check, in_float32=True).report(smallest.get(name))
+            reports[name] = again if again.ok else reports[name]
     if buffer_name := state.unshared_in(file):
         failure = Failure(
             "lower", "mismatch", f"the methods share {buffer_name}, and the program's do not"
@@ -90,7 +95,13 @@ class _Check:
     """One method of the program against its model, over the same domain as in `lower`."""
 
     def __init__(
-        self, state: State, buffer: bytes, method: Method, attempt: Attempt, settings: Settings
+        self,
+        state: State,
+        buffer: bytes,
+        method: Method,
+        attempt: Attempt,
+        settings: Settings,
+        in_float32: bool,
     ) -> None:
         self.state, self.buffer, self.attempt, self.settings = state, buffer, attempt, settings
         self.name, self.draft = method.name, (draft := state.drafts[method.name])
@@ -105,7 +116,7 @@ class _Check:
         else:
             limits = Limits.of(draft, attempt.target, attempt.tolerance)
         largest = [value.shape for value in inputs_of(method, draft.model)]
-        declaration = replace(declaration_of(state, attempt, calibrates=False), largest=largest)
+        declaration = replace(declaration_of(state, attempt, False, in_float32), largest=largest)
         limits = replace(limits, metric=settings.metric)
         self.verifier = Verifier(draft, declaration.model, declaration.scenarios(), limits)
         # A runner takes each input at one size.

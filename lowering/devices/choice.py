@@ -8,10 +8,10 @@ from typing import Any
 
 from fxmend.diagnostics import InputError, Target
 from fxmend.lowering.devices.adb import Adb
-from fxmend.lowering.devices.dialects import dialect_of
 from fxmend.lowering.devices.phone import Phone
 from fxmend.lowering.devices.place import Here
 from fxmend.lowering.devices.runner import Runner
+from fxmend.runtime.dialects import dialect_of
 
 _FORMS = "A device is runner:PATH, adb or adb:SERIAL."
 

@@ -14,7 +14,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics import InputError, ToolchainError
-from fxmend.lowering.devices.dialects import (
+from fxmend.lowering.devices.place import Ended, Files, Place
+from fxmend.lowering.toolchain.unfit import UnfitToolchain
+from fxmend.lowering.worker.failure import Failure
+from fxmend.passes.graph.capture import log
+from fxmend.runtime import raw
+from fxmend.runtime.dialects import (
     PROGRAM,
     RESULTS,
     WEIGHTS,
@@ -23,11 +28,6 @@ from fxmend.lowering.devices.dialects import (
     input_name,
     output_name,
 )
-from fxmend.lowering.devices.place import Ended, Files, Place
-from fxmend.lowering.toolchain.unfit import UnfitToolchain
-from fxmend.lowering.worker.failure import Failure
-from fxmend.passes.graph.capture import log
-from fxmend.runtime import raw
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.pte.weights import WithWeights
 from fxmend.runtime.session import Calls

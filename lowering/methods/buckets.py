@@ -70,7 +70,8 @@ class Buckets:
             for x, size in zip(calls, map(self.size_of, calls), strict=True)
         ]
         scenarios = Scenarios(samples, Coverage(), Domain())
-        return Verifier(draft, ModelSession(draft), scenarios, of_a_bucket.limits)
+        model = ModelSession(draft, bool(of_a_bucket.model.precision.widened))
+        return Verifier(draft, model, scenarios, of_a_bucket.limits)
 
     @property
     def padding(self) -> dict[str, BucketPadding]:

@@ -19,9 +19,12 @@ from fxmend.runtime.reference import ReferencePrecision
 
 
 class ModelSession:
-    """Calls a copy of the model that shares its weights. `original` is its draft, as opened."""
+    """Calls a copy of the model that shares its weights. `original` is its draft, as opened.
 
-    def __init__(self, original: Draft) -> None:
+    `in_float32` says that the program computes the model's half precision in float32.
+    """
+
+    def __init__(self, original: Draft, in_float32: bool = False) -> None:
         self.model, written = original.model, written_placeholders(original)
         self.writes = [node in written for node in original.inputs]
         tensors = {**self.model.program.state_dict, **self.model.program.constants}
@@ -36,7 +39,7 @@ class ModelSession:
             self.note = f"Compared with the exported graph, since the module {_problem(error)}"
             self.source = None
             self._start()
-        if reason := self.precision.choose(original, self._answers):
+        if in_float32 and (reason := self.precision.choose(original, self._answers)):
             self.note = f"{self.note} {reason}".strip()
 
     @property

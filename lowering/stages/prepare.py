@@ -23,6 +23,7 @@ from fxmend.passes.graph.evaluate import is_random
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.qdq import is_quantized
 from fxmend.passes.graph.tensors import tensors_in
+from fxmend.passes.rules.float_types import OtherFloatType
 
 BY_REQUEST = "kept there on request"
 
@@ -55,16 +56,21 @@ def prepare(state: State, settings: Settings, cache: Cache) -> list[MethodTask]:
         method = MethodTask(draft, settings, attempt, clock, None, recipe)
         can_compare = draft.model.inputs is not None and not any(map(is_random, draft.operations))
         if can_compare and (settings.verify or method.quantizes):
-            method = replace(method, declaration=declaration_of(state, attempt, method.quantizes))
+            rules = settings.pipeline.engine(settings.target).rules
+            in_float32 = any(isinstance(rule, OtherFloatType) for rule in rules)
+            declaration = declaration_of(state, attempt, method.quantizes, in_float32)
+            method = replace(method, declaration=declaration)
         methods.append(method)
     return methods
 
 
-def declaration_of(state: State, attempt: Attempt, calibrates: bool) -> Declaration:
+def declaration_of(
+    state: State, attempt: Attempt, calibrates: bool, in_float32: bool
+) -> Declaration:
     draft = state.drafts[attempt.method]
     others = functools.partial(state.after_writers, attempt.method, attempt.executable_calls)
     has_ranges = attempt.target.quantized or draft.analysis(is_quantized)
-    calls, model = attempt.executable_calls(draft), ModelSession(draft)
+    calls, model = attempt.executable_calls(draft), ModelSession(draft, in_float32)
     return Declaration(draft, attempt.method, model, calibrates, has_ranges, calls, None, others)
 
 

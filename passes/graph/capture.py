@@ -22,6 +22,7 @@ from torch.utils._pytree import MappingKey, SequenceKey, tree_leaves, tree_map_o
 
 from fxmend.diagnostics.errors import InputError, summarize
 from fxmend.diagnostics.names import Name, Names, order_by_name
+from fxmend.passes.graph import selection
 from fxmend.passes.graph.compat import check_input_constraints, with_stack_filter
 from fxmend.passes.graph.containers import register_output_dataclasses
 from fxmend.passes.graph.datasets import CallReader, Slot, items_of, with_tensors
@@ -102,6 +103,8 @@ def capture(
             )
         program, given = model, given or model.example_inputs
         restore_symbols(program)
+        if given and (again := selection.to_export_again(program)):
+            program = _export(again, given[0], given[1], None)
     elif not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InputError(_not_a_model(model))
     elif given is None:
@@ -354,7 +357,7 @@ def _export(
         with (
             with_stack_filter(_model_frames),
             batched_nms_as_operator(),
-            _BroadcastsSelection(),
+            selection.BroadcastFirst(),
             register_output_dataclasses(model),
             _graph_dumps_logged(),
         ):
@@ -370,25 +373,14 @@ def _export(
         ) from error
 
 
-class _BroadcastsSelection(torch.overrides.TorchFunctionMode):
-    """Export bounds the length of a `masked_select` by its values before they are broadcast."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.masked_select, Tensor.masked_select):
-            given = dict(zip(("input", "mask"), args, strict=False)) | (kwargs or {})
-            if str(given["input"].shape) != str(given["mask"].shape):
-                return func(*torch.broadcast_tensors(given["input"], given["mask"]))
-        return func(*args, **kwargs or {})
-
-
 def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
     """The frames inside the model. torch keeps only those named `forward`, and loses helpers."""
     inside: list[traceback.FrameSummary] = []
     for frame in reversed(stack):
         if frame.filename == __file__:
-            if frame.name == "__torch_function__":
-                continue
             break
+        if frame.filename == selection.__file__:
+            continue
         if frame.name == "forward" or not frame.filename.startswith(TORCH_FOLDER):
             inside.append(frame)
     return traceback.StackSummary.from_list(inside[::-1])

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import RuleSet
-from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.rule import QNN, QNN_QUANTIZED, Rule, Scope, Violation
 from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft
@@ -250,5 +250,30 @@ def _is_at_an_end(call: Call) -> bool:
     return bool(other_floats_of(call.node)) and leaves
 
 
+class BFloat16AtAnEnd(Rule):
+    """QNN's builders stop at the cast of a quantized model's bfloat16 input or output.
+
+    No rewrite that keeps the model's types avoids that cast. `fxmend lower` runs it on the CPU.
+    """
+
+    code: str = "TYP004"
+    ops: Ops = CASTS
+    effect: Effect = Effect.CRASH
+    scope: Scope = QNN_QUANTIZED
+    handled_by: Feature | None = Feature.PARTITIONER
+    help: str = "Use `fxmend lower`, or take and give float32."
+    witness = Witness(lambda x, weight: F.linear(x, weight).bfloat16(), (3, 8), weight=(4, 8))
+
+    def check(self, call: Call) -> Violation | None:
+        if torch.bfloat16 in (call.input.dtype, call.result.dtype) and _is_at_an_end(call):
+            return Violation("an input or output of the quantized model is bfloat16")
+        return None
+
+
 class FloatTypes(RuleSet):
-    preconditions: tuple[Rule, ...] = (OtherFloatType(), AutocastRegion(), ConversionAtAnEnd())
+    preconditions: tuple[Rule, ...] = (
+        OtherFloatType(),
+        AutocastRegion(),
+        ConversionAtAnEnd(),
+        BFloat16AtAnEnd(),
+    )

@@ -16,7 +16,7 @@ from fxmend.passes.forms.shifting import shifted_left, shifted_right
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.rules.buffers import CopiedBuffer
-from support import FP16, W8, codes, db, lowered_on, module, operators, run
+from support import FP16, W8, codes, db, lowered_on, module, on_stock, operators, run
 
 
 def noise(count, *shape, dtype=torch.float32):
@@ -45,8 +45,11 @@ def test_rounding_and_precision_that_are_meant_stay():
 def test_a_models_own_rounding_is_not_blamed_on_the_program():
     model = module(lambda m, x: m.fc(x.bfloat16() + 12).float(), fc=nn.Linear(16, 16, bias=False))
     model.fc.weight.data -= model.fc.weight.data.mean(1, keepdim=True)
-    report = lowered_on(model.bfloat16(), noise(2, 4, 16), "xnnpack", strict=True).report
-    assert report.ok and "as it computes in float32" in " ".join(report.notes)
+    model, samples = model.bfloat16(), noise(2, 4, 16)
+    for target, is_widened in (("xnnpack", True), ("portable", False)):
+        lowered = lowered_on(model, samples, target, strict=True)
+        assert ("as it computes in float32" in " ".join(lowered.report.notes)) == is_widened
+        assert lowered.report.ok and fxmend.verify(model, lowered.buffer, samples).ok
 
 
 def test_the_reference_representation_becomes_pairs():
@@ -150,5 +153,9 @@ def test_shifts_by_a_tensor_are_exact_at_every_count(dtype):
 
 def test_masked_select_may_give_more_than_it_has_values():
     x, keep = torch.randn(3), torch.rand(6, 3) < 0.7
-    lowered = fxmend.lower(module(torch.masked_select), (x, keep), "portable")
-    assert torch.equal(lowered.run(x, torch.ones_like(keep)), x.repeat(6))
+    model = module(torch.masked_select)
+    repaired = fxmend.repair(model, (x, keep), "portable")
+    assert repaired.report.ok and on_stock(repaired.program, (x, keep), "portable").effect is None
+    for given in (model, torch.export.export(model, (x, keep))):
+        lowered = fxmend.lower(given, (x, keep), "portable")
+        assert lowered.report.ok and torch.equal(lowered.run(x, keep | True), x.repeat(6))

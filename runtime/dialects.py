@@ -9,11 +9,10 @@ from __future__ import annotations
 import re
 import shlex
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from fxmend.lowering.devices.place import Files
 from fxmend.runtime.pte.contents import Method
 
 PROGRAM, WEIGHTS, RESULTS = "model.pte", "model.ptd", "results"
@@ -37,7 +36,7 @@ class Dialect(Protocol):
 
     def script(self, job: Job) -> str: ...
 
-    def milliseconds(self, log: str, results: Files) -> float | None:
+    def milliseconds(self, log: str, results: Mapping[str, bytes]) -> float | None:
         """What the runner measured for a call of a timed job."""
 
 
@@ -83,7 +82,7 @@ class ExecutorRunner:
         serve = f"{command} --server_mode; status=$?; : > ended; exit $status"
         return _lines(["rm -f ended", "{", *feed, f"}} | {{ {serve}; }}"])
 
-    def milliseconds(self, log: str, results: Files) -> float | None:
+    def milliseconds(self, log: str, results: Mapping[str, bytes]) -> float | None:
         warm = re.findall(r"Iteration \d+ of \d+: ([\d.]+) ms", log)[1:]
         return statistics.fmean(map(float, warm)) if warm else None
 
@@ -109,7 +108,7 @@ class QnnExecutorRunner:
         run = f"{_command(job.runner, flags)} || exit"
         return _lines([*writes, run, f"mv inference_speed.txt {RESULTS}"])
 
-    def milliseconds(self, log: str, results: Files) -> float | None:
+    def milliseconds(self, log: str, results: Mapping[str, bytes]) -> float | None:
         return float(results["inference_speed.txt"])
 
 
