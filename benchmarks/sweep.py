@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 import fxmend
 from fxmend.diagnostics.errors import summarize
-from fxmend.lowering.compiler.stock import stock_outcome
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.passes.graph.tensors import bytes_of
 from fxmend.runtime.compare import ratios
+from fxmend.troubleshooting.stock import stock_outcome
 
 TARGETS = FP16, W8, XNNPACK = "qnn:SM8650:fp16", "qnn:SM8650:8a8w", "xnnpack"
 # On inputs that fxmend never saw.

@@ -13,10 +13,10 @@ from common import FP16, runs
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxmend
-from fxmend.lowering.compiler.stock import stock_outcome
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.runtime.compare import ratios
+from fxmend.troubleshooting.stock import stock_outcome
 
 
 def outcome_of(run):

@@ -12,7 +12,6 @@ from cases._model import Model
 from fxmend import Effect, Target
 from fxmend.diagnostics.capabilities import BACKENDS
 from fxmend.lowering.compiler.attempt import Attempt
-from fxmend.lowering.compiler.stock import Outcome
 from fxmend.lowering.scenarios.samples import Sample, answers
 from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.host import Host
@@ -22,6 +21,7 @@ from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.passes.graph.qdq import is_quantized
 from fxmend.runtime.compare import ratios
+from fxmend.troubleshooting.stock import Outcome
 
 FP16, W8, W16 = "qnn:SM8650:fp16", "qnn:SM8650:8a8w", "qnn:SM8650:16a8w"
 

@@ -13,7 +13,6 @@ from torch.fx import Node
 
 from fxmend.diagnostics import FxmendError, InputError, Target
 from fxmend.diagnostics.files import write_whole
-from fxmend.lowering.compiler.stock import lower_with_stock
 from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.recovery.cut import Cutter, is_unit
 from fxmend.lowering.recovery.locate import near_suspect, shrink
@@ -29,6 +28,7 @@ from fxmend.passes.graph.ops import aten, op_name
 from fxmend.passes.graph.qdq import operand_of
 from fxmend.passes.graph.source import source_of
 from fxmend.troubleshooting.script import Expression, made_up, script_of, spelt_out
+from fxmend.troubleshooting.stock import lower_with_stock
 
 
 @dataclass(frozen=True)

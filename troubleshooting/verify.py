@@ -11,7 +11,6 @@ from fxmend.diagnostics import Effect, Finding, InputError, Report, Status, Targ
 from fxmend.diagnostics.report import Assumption, Layer, Placement, Verification, joined
 from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.lowering.methods.buckets import Buckets, BucketSession, peers_of
-from fxmend.lowering.methods.matching import inputs_of, matched
 from fxmend.lowering.methods.state import State
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.report.shipping import with_needs
@@ -33,6 +32,7 @@ from fxmend.runtime.codes import to_codes
 from fxmend.runtime.pte.contents import Method, ProgramFile
 from fxmend.runtime.session import Session, check_fit
 from fxmend.troubleshooting.layers.trace import Tracer
+from fxmend.troubleshooting.matching import inputs_of, matched
 
 _WAY_OUT = (
     "`fxmend lower` makes a program that is checked, and fixed where it fails. If this one is"

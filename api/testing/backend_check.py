@@ -10,7 +10,6 @@ from torch import Tensor, nn
 import fxmend
 from fxmend.diagnostics import FxmendError, InputError, Target, ToolchainError
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.compiler.stock import lower_with_stock
 from fxmend.lowering.lowered import run_program
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
@@ -18,6 +17,7 @@ from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.testing.agreement import Leeway, disagreement, run
 from fxmend.testing.recipe import failure_on
+from fxmend.troubleshooting.stock import lower_with_stock
 
 
 def check_backend(

@@ -14,7 +14,6 @@ import fxmend
 from fxmend.diagnostics import Effect, Finding, FxmendError, InputError, Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.compiler.stock import stock_outcome
 from fxmend.lowering.devices.choice import runner_on
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.graph.capture import capture
@@ -25,6 +24,7 @@ from fxmend.testing.recipe import Case, Recipe
 from fxmend.testing.tally import Tally, tally
 from fxmend.testing.usage import Usage
 from fxmend.testing.verdict import Check, Miss, Verdict
+from fxmend.troubleshooting.stock import stock_outcome
 
 RESULTS = "results.jsonl"
 

@@ -150,7 +150,7 @@ class PrecisionSearch:
                 may_gain = self.spare_bytes or (aims and self._may_gain(mix))
                 if short <= 0 and not (has_time and may_gain):
                     return mix
-                costs = self._costs(mix)
+                costs = self.sensitivities(mix)
                 lifts = self._chosen(mix, costs, short, aims)
                 if why_not := self._why_not(lifts, costs, short):
                     why = why_not
@@ -218,7 +218,7 @@ class PrecisionSearch:
         )
         return replace(better, lifts=(*mix.lifts, *gained))
 
-    def _costs(self, mix: Mix) -> Sensitivities:
+    def sensitivities(self, mix: Mix) -> Sensitivities:
         """Take the sensitivities on the worst samples, scaled up to the noise that was measured."""
         verifier, total = self.verifier, Sensitivities()
         typical = (sample for sample in mix.readings if sample.typical)

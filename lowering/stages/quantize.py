@@ -8,6 +8,7 @@ from dataclasses import replace
 from fxmend.diagnostics.report import Lifted
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.quantization.mixed_precision import Mix, PrecisionSearch, precisions_of
+from fxmend.lowering.quantization.reach import why_beyond_reach
 from fxmend.lowering.recovery import findings
 from fxmend.lowering.recovery.replay import adopt, fixes_of
 from fxmend.lowering.recovery.search import Search
@@ -70,6 +71,9 @@ def choose_precisions(candidate: Candidate) -> Candidate:
     is_own = settings.quantizer is None
     aims = is_own and not settings.metric
     mix = candidate.mix or lifter.mix((), candidate.draft)
+    if is_own and (why := why_beyond_reach(lifter, mix)):
+        method.clock.say(f"no search for mixed precision: {why}")
+        return _with_mix(candidate, replace(mix, why_not_better=why))
     if is_own and candidate.draft.model.ranges and not method.attempt.ranges:
         mix = lifter.with_best_ranges(mix)
     mix = lifter.improve(mix, aims=aims)

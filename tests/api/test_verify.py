@@ -7,10 +7,10 @@ from torch.export import Dim
 
 import fxmend
 from fxmend import InputError, Report, Target
-from fxmend.lowering.compiler.stock import lower_with_stock
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
+from fxmend.troubleshooting.stock import lower_with_stock
 from support import FP16, W8, module
 
 

@@ -117,3 +117,18 @@ def test_a_notebook_shows_the_bar(monkeypatch):
     finally:
         InteractiveShell.clear_instance()
     assert any("best 21.3 dB; quantizing" in out.data.get("text/html", "") for out in shown.outputs)
+
+
+@pytest.mark.parametrize(
+    ("target", "tolerance", "widest"), [("qnn:QCM6490:8a8w", 55, "16a8w"), (W8, 90, "fp16")]
+)
+def test_no_search_begins_where_the_widest_precision_misses_the_floor(target, tolerance, widest):
+    layers = [nn.Linear(16, 16, bias=False) for _ in range(12)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)
+    model, steps = nn.Sequential(*layers).eval(), []
+    with pytest.raises(fxmend.FxmendError) as refusal:
+        fxmend.lower(model, torch.randn(8, 16), target, tolerance=tolerance, progress=steps.append)
+    said = " ".join(finding.help for finding in refusal.value.report.findings)
+    assert f"even {widest}, the widest" in said and "grows most at" in said and "(model." in said
+    assert not any("more bits" in step or "probe" in step for step in steps)

@@ -7,13 +7,13 @@ from torch import nn
 
 import fxmend
 from fxmend import Target
-from fxmend.lowering.compiler.stock import lower_with_stock
 from fxmend.lowering.lowered import run_program
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.runtime import read_pte
 from fxmend.runtime.pte.render import render
+from fxmend.troubleshooting.stock import lower_with_stock
 from support import FP16, codes, db, module, run
 
 LAST = torch.channels_last

@@ -87,7 +87,7 @@ def test_a_factory_that_fails(refused, source, cause):
         ("diagnose . -t xnnpack", "Is a directory"),
         ("diagnose nets.py:shifted -t qnn:SM8651", "Did you mean SM8650"),
         ("diagnose nets.py:shifted -t xnnpack --select NOPE", "NOPE"),
-        ("diagnose nets.py:shifted -t xnnpack --fail-on slow", "--fail-on is 'slow'"),
+        ("diagnose nets.py:shifted -t xnnpack --fail-on large", "--fail-on is 'large'"),
         ("diagnose nets.py:shifted -t xnnpack --inputs nets.py", "Save tensors with"),
         ("diagnose nets.py:shifted -t xnnpack --calibration absent.npy", "No such file"),
         ("diagnose nets.py:shifted -t xnnpack -o nets.py", "this call also uses it"),
