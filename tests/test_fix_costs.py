@@ -82,6 +82,8 @@ def larger(rule):
         yield LARGE[rule.code].build()
         return
     model, inputs = rule.witness.build()
+    if rule.effect is fxmend.Effect.SLOW:  # only a large tensor breaks such a rule
+        yield model, inputs
     if not inputs[0].dim():
         pytest.skip("a scalar has one size")
     for most, size in itertools.product((1, 2), dict.fromkeys(reversed(inputs[0].shape))):

@@ -65,7 +65,7 @@ def test_a_failing_flatc_and_an_empty_sdk_are_both_found(tmp_path, monkeypatch):
     binaries = tmp_path / "source" / "executorch" / "data" / "bin"
     binaries.mkdir(parents=True)
     shutil.copy(files("executorch.data.bin") / "__init__.py", binaries)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "source"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "source"), prepend=os.pathsep)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.delenv("FLATC_EXECUTABLE", raising=False)
     (tmp_path / "sdk").mkdir()

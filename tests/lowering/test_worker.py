@@ -101,7 +101,8 @@ def script(source, folder, from_stdin):
     """A process that runs `source`, which has no `__main__` guard, with a temporary folder."""
     (folder / "tmp").mkdir()
     (folder / "script.py").write_text(textwrap.dedent(source))
-    paths = {"TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(Path(__file__).parents[1])}
+    imports = filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")))
+    paths = {"TMPDIR": str(folder / "tmp"), "PYTHONPATH": os.pathsep.join(imports)}
     with (
         (folder / "script.py").open() as stdin,
         subprocess.Popen(

@@ -147,5 +147,5 @@ def test_the_report_states_a_limit():
 def test_a_fix_is_not_exact_where_it_leaves_the_rest_to_one_that_is_not():
     model = module(lambda i: torch.floor_divide(i, 7))
     report = fxmend.repair(model, ints()(), FP16).report
-    assert "INT003" in {unfit.code for record in report.passes for unfit in record.fallbacks}
+    assert "INT003" in {unfit.code for record in report.passes for unfit in record.tidied}
     assert report.findings and not any(finding.fix.exact for finding in report.findings)

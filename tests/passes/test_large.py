@@ -71,7 +71,7 @@ def test_faults_that_only_size_brings_are_found_and_mended(function, shape, effe
 def test_a_nan_reaches_only_the_windows_that_read_it(layer, code, value):
     x = torch.randn(1, layer.in_channels, 13, 14)
     repaired = fxmend.repair(layer, x, W8, select=[code])
-    assert [unfit.code for each in repaired.report.passes for unfit in each.fallbacks] == [code]
+    assert [u.code for p in repaired.report.passes for u in (*p.fallbacks, *p.tidied)] == [code]
     x[0, 1, 4, 6] = x[0, 2, 7, 7] = value
     torch.testing.assert_close(
         run(repaired.program.module(), (x,)), run(layer, (x,)), equal_nan=True

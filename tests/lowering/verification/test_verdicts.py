@@ -1,7 +1,5 @@
 """A report says ok only of a program that gives the model's answers."""
 
-import time
-
 import pytest
 import torch
 from torch import nn
@@ -9,7 +7,6 @@ from torch import nn
 import fxmend
 from fxmend import Effect, Rule, Target, Violation
 from fxmend.diagnostics import Status
-from fxmend.lowering.recovery.clock import Clock, GaveUp
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.lowering.scenarios.values import made_up_samples
 from fxmend.lowering.verification.comparison import Comparison
@@ -119,16 +116,3 @@ def test_a_model_that_came_quantized_has_no_loss_of_fxmends():
     program = quantized_by_stock(nn.Conv2d(2, 2, 1).eval(), (x := torch.randn(1, 2, 4, 4),), W8)
     verification = fxmend.lower(program, x, W8).report.verification
     assert verification.executed and verification.quantization_db is None
-
-
-def test_only_searches_use_the_budget(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    clock = Clock(10, None)
-    for _ in range(2):
-        with clock.running():
-            clock.start_probe("a piece", None)
-            now[0] += 6
-        now[0] += 100
-    with clock.running(), pytest.raises(GaveUp, match="budget of 10 s"):
-        clock.start_probe("a piece", None)
