@@ -22,7 +22,9 @@ def compile_and_verify(candidate: Candidate, also: Samples = ()) -> Candidate:
     is_lenient = bool(candidate.method.quantizes or candidate.method.settings.metric)
     verified = verify(compile_candidate(candidate, is_lenient, also))
     result = verified.build.result
-    if is_lenient and verified.verdict.failure and result and result.verdict.failure:
+    # No fix of the backend's work helps a q/dq graph that fails by itself.
+    may_help = is_lenient and not (candidate.mix and candidate.mix.verdict.failure)
+    if may_help and verified.verdict.failure and result and result.verdict.failure:
         verified = verify(compile_candidate(verified, False, also))
     candidate.method.clock.note_score(min((o.db for o in verified.verdict.outputs), default=None))
     return verified
