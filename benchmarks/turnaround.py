@@ -2,6 +2,7 @@
 
 python benchmarks/turnaround.py [NAME ...]
 
+Times are the CPU seconds of a process and its workers, of which one works at a time.
 Each figure comes from a process of its own, once its imports and a first small lowering are done.
 `again` is a second process that finds the first one's cache. Its ratio is to that first process,
 and both include their imports and the loading of the model.
@@ -11,9 +12,9 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+import psutil
 import torch
 from common import Model
 from detector import detector
@@ -106,14 +107,19 @@ def by_fxmend(model, target, samples):
     return f"{'ok' if report.ok else 'not ok'}, {len(report.lifted)} lifted"
 
 
+def cpu_seconds():
+    own = psutil.Process()
+    return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))
+
+
 def measure(way, name, result):
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = way != "stock" or name == "smollm2"  # it crashes beside QNN
     lower, given = by_stock if way == "stock" else by_fxmend, MODELS[name]()
     lower(torch.nn.Conv2d(1, 1, 1).eval(), given[1], [(torch.linspace(0, 1, 4).view(1, 1, 2, 2),)])
-    started = time.perf_counter()
+    started = cpu_seconds()
     remark = lower(*given)
-    Path(result).write_text(f"{time.perf_counter() - started} {remark}")
+    Path(result).write_text(f"{cpu_seconds() - started} {cpu_seconds()} {remark}")
     os._exit(0)  # native teardown prints pages of leak warnings
 
 
@@ -121,11 +127,10 @@ def in_process(way, name, folder):
     """Give the seconds of the lowering and of the entire process, and a remark."""
     qnn = worker_environment(Path(tempfile.mkdtemp(dir=folder))) if way == "stock" else os.environ
     command = [sys.executable, __file__, "--measure", way, name, folder / "result"]
-    started = time.perf_counter()
     environment = {**qnn, "FXMEND_CACHE_DIR": str(folder / "cache")}
     subprocess.run(command, env=environment, check=True, capture_output=True)
-    seconds, _, remark = (folder / "result").read_text().partition(" ")
-    return float(seconds), time.perf_counter() - started, remark
+    seconds, total, remark = (folder / "result").read_text().split(" ", 2)
+    return float(seconds), float(total), remark
 
 
 def main(names):
