@@ -13,7 +13,7 @@ from fxmend.passes.checking.pipeline import BROKEN_POSTCONDITION, DECLINED_TRANS
 from fxmend.passes.checking.rule import Rule, Scope
 
 
-class Entry(BaseModel, frozen=True):
+class RuleEntry(BaseModel, frozen=True):
     code: str
     name: str
     effect: Effect
@@ -42,34 +42,34 @@ class Entry(BaseModel, frozen=True):
         return f"## {self.code} {self.name}\n\n{self.documentation}\n\n{listed}\n"
 
 
-def entries(target: Target | None = None) -> list[Entry]:
+def entries(target: Target | None = None) -> list[RuleEntry]:
     known = (*all_rules(), *own_preconditions())
     chosen = [rule for rule in known if target is None or rule.scope.covers(target)]
     return sorted(map(_entry, chosen), key=lambda entry: entry.code)
 
 
-def met_entries() -> list[Entry]:
+def met_entries() -> list[RuleEntry]:
     """The codes that name no rule."""
     described = {**MET, "declined": DECLINED_TRANSFORM, "foreseen loss": FORESEEN_LOSS}
     described |= {"broken postcondition": BROKEN_POSTCONDITION}
     described |= {"older QNN": OLDER_QNN, "unfit specs": UNFIT_SPECS, "shared state": SHARED_STATE}
     described |= {"not for Java": NOT_FOR_JAVA}
     return [
-        Entry(code=code, name=kind, effect=effect, documentation=text, scope="every target")
+        RuleEntry(code=code, name=kind, effect=effect, documentation=text, scope="every target")
         for kind, (code, effect, text) in described.items()
     ]
 
 
-def entry_of(code: str) -> Entry:
+def entry_of(code: str) -> RuleEntry:
     known = {entry.code: entry for entry in (*entries(), *met_entries())}
     if code.upper() not in known:
         raise unknown_code(code, known)
     return known[code.upper()]
 
 
-def _entry(rule: Rule) -> Entry:
+def _entry(rule: Rule) -> RuleEntry:
     own_help = rule.help != Rule.model_fields["help"].default
-    return Entry(
+    return RuleEntry(
         code=rule.code,
         name=type(rule).__name__,
         effect=rule.effect,

@@ -30,7 +30,7 @@ class _Knowledge(BaseModel, frozen=True, extra="forbid"):
     url: str | None = None
 
 
-class Signature(_Knowledge, frozen=True):
+class LogSignature(_Knowledge, frozen=True):
     """One kind of error, and how a log shows it."""
 
     patterns: tuple[str, ...]
@@ -52,9 +52,9 @@ class Explanation(_Knowledge, frozen=True):
 
 
 @functools.cache
-def signatures() -> tuple[Signature, ...]:
+def signatures() -> tuple[LogSignature, ...]:
     table = tomli.loads(files(__package__).joinpath("signatures.toml").read_text("utf-8"))
-    return tuple(Signature(id=name, **fields) for name, fields in table.items())
+    return tuple(LogSignature(id=name, **fields) for name, fields in table.items())
 
 
 def explain_log(text: str) -> tuple[Explanation, ...]:

@@ -31,7 +31,7 @@ def _without_window(layer: Any, length: int) -> Any:
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _CacheSlot:
     """The place of one tensor of a cache: a layer's attribute, or an entry of one."""
 
     buffer: str
@@ -44,13 +44,13 @@ class _Slot:
         return self.key in ("keys", "values")
 
 
-def _slots(cache: Any) -> Iterator[_Slot]:
+def _slots(cache: Any) -> Iterator[_CacheSlot]:
     for index, layer in enumerate(cache.layers):
         for field, value in vars(layer).items():
             if isinstance(value, dict):
-                slots = [_Slot(f"{field}_{index}_{key}", value, key) for key in value]
+                slots = [_CacheSlot(f"{field}_{index}_{key}", value, key) for key in value]
             else:
-                slots = [_Slot(f"{field}_{index}", vars(layer), field)]
+                slots = [_CacheSlot(f"{field}_{index}", vars(layer), field)]
             for slot in slots:
                 held = slot.holder[slot.key]
                 if isinstance(held, Tensor) and held.is_floating_point():

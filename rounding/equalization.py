@@ -82,7 +82,9 @@ def equalize(editor: Editor, statistics: Mapping[Node, InputStatistics], numbers
         if not all(each and each.count >= _FEWEST_ROWS for each in inputs):
             continue
         own = list(dict.fromkeys(filter(None, inputs)))
-        judges = [_Noise(editor, layer, statistics[layer.node], numbers) for layer in site.layers]
+        judges = [
+            _RoundingNoise(editor, layer, statistics[layer.node], numbers) for layer in site.layers
+        ]
         if (scales := _best_scales(judges)) is not None:
             _apply(editor, site, scales)
             for each in own:
@@ -155,7 +157,7 @@ def _axis_if_scalable(node: Node, operand: Node, axis: int) -> int | None:
     return axis if op in ops("relu leaky_relu") else axis_after(node, axis)
 
 
-class _Noise:
+class _RoundingNoise:
     """Estimates one layer's noise on its held-out rows, as a share of its outputs' power."""
 
     def __init__(
@@ -195,7 +197,7 @@ class _Noise:
         return float(of_inputs + _AFTER_FEEDBACK * of_weights) / self.signal
 
 
-def _best_scales(layers: list[_Noise]) -> Tensor | None:
+def _best_scales(layers: list[_RoundingNoise]) -> Tensor | None:
     inputs = layers[0].inputs
     weights = _relative(torch.stack([layer.weight_peaks for layer in layers]).amax(0))
     means = inputs.magnitude.view(len(weights), -1).mean(1)

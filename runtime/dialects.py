@@ -34,13 +34,13 @@ class Dialect(Protocol):
     is_qnn: bool
     """Whether it takes inputs below their largest size, but no `.ptd` and no output of None."""
 
-    def script(self, job: Job) -> str: ...
+    def script(self, job: RunnerJob) -> str: ...
 
     def milliseconds(self, log: str, results: Mapping[str, bytes]) -> float | None:
         """What the runner measured for a call of a timed job."""
 
 
-class Job(NamedTuple):
+class RunnerJob(NamedTuple):
     """One start of a runner. It has no flag that it can do without, since old runners lack some."""
 
     runner: str
@@ -57,7 +57,7 @@ class ExecutorRunner:
     kinds: tuple[str, ...] = ("tensor", "int", "float", "bool", "none")
     is_qnn = False
 
-    def script(self, job: Job) -> str:
+    def script(self, job: RunnerJob) -> str:
         method, calls = job.method, job.calls
         inputs = [f"in-{index}" for index in range(len(method.inputs))]
         flags = {"model_path": PROGRAM, "output_file": "out", "inputs": ",".join(inputs)}
@@ -91,7 +91,7 @@ class QnnExecutorRunner:
     kinds: tuple[str, ...] = ("tensor",)
     is_qnn = True
 
-    def script(self, job: Job) -> str:
+    def script(self, job: RunnerJob) -> str:
         places = range(len(job.method.inputs))
         listed = [" ".join(input_name(call, i) for i in places) for call in range(job.calls)]
         files = {"inputs.txt": listed * (TIMED_CALLS if job.is_timed else 1)}

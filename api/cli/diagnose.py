@@ -10,7 +10,7 @@ from fxmend.cli import options
 from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.paths import check_outputs
 from fxmend.cli.reporter import Reporter
-from fxmend.cli.settings import Settings
+from fxmend.cli.settings import ProjectSettings
 from fxmend.cli.terminal import tell, working
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.baseline import Baseline
@@ -47,7 +47,7 @@ def diagnose(
 ) -> None:
     """List what would crash, compute wrongly or fall back to the CPU."""
     targets = dict.fromkeys(map(Target.parse, target))
-    settings = Settings.gather(select, ignore, fail_on)
+    settings = ProjectSettings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration)
     sizes = options.bucketing(buckets, padding)
     check_outputs(output, write_baseline, reads=files.paths)

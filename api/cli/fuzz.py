@@ -43,9 +43,9 @@ def fuzz(
         from fxmend.testing.campaign import run_campaign
         from fxmend.testing.drawing import Space
         from fxmend.testing.recipe import Kind
-        from fxmend.testing.verdict import Verdict
+        from fxmend.testing.verdict import FuzzVerdict
 
-        def show(verdict: Verdict) -> None:
+        def show(verdict: FuzzVerdict) -> None:
             for miss in verdict.misses:
                 tell(f"model {verdict.index}", f"{miss.check}: {miss.cause}")
             progress(f"{verdict.index - start + 1} of {count} models")

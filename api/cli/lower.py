@@ -10,7 +10,7 @@ from fxmend.cli import options
 from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.paths import check_outputs, runners
 from fxmend.cli.reporter import Reporter
-from fxmend.cli.settings import Settings
+from fxmend.cli.settings import ProjectSettings
 from fxmend.cli.terminal import tell, working
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.recipe import Recipe
@@ -90,7 +90,7 @@ def lower(
 ) -> None:
     """Repair, lower, execute and compare the model, and write the program."""
     parsed = Target.parse(target)
-    settings = Settings.gather(select, ignore, fail_on)
+    settings = ProjectSettings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration, validation, metric, floor)
     sizes, constants = options.bucketing(buckets, padding), options.named(constant or [])
     reads = [*files.paths, base_weights, *runners(device, runner)]

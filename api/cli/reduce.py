@@ -10,7 +10,7 @@ from fxmend.cli import options
 from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.paths import check_outputs
 from fxmend.cli.reporter import Reporter
-from fxmend.cli.settings import Settings
+from fxmend.cli.settings import ProjectSettings
 from fxmend.cli.terminal import tell, working
 from fxmend.diagnostics import Target
 
@@ -28,7 +28,7 @@ def reduce(
 ) -> None:
     """Shrink a failing model to a script that is fit for a bug report."""
     parsed = Target.parse(target)
-    settings = Settings.gather(select, ignore)
+    settings = ProjectSettings.gather(select, ignore)
     files = ModelFiles.check(model, inputs, calibration)
     check_outputs(output, reads=files.paths)
     with Reporter().publishing_failures(), working(verbose) as progress:

@@ -10,7 +10,7 @@ from fxmend.cli import options
 from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.paths import check_outputs
 from fxmend.cli.reporter import Reporter
-from fxmend.cli.settings import Settings
+from fxmend.cli.settings import ProjectSettings
 from fxmend.cli.terminal import tell, working
 from fxmend.diagnostics import Target
 
@@ -30,7 +30,7 @@ def repair(
 ) -> None:
     """Rewrite the model so that ExecuTorch's own passes succeed."""
     parsed = Target.parse(target)
-    settings = Settings.gather(select, ignore, fail_on)
+    settings = ProjectSettings.gather(select, ignore, fail_on)
     files = ModelFiles.check(model, inputs, calibration)
     check_outputs(output, report, reads=files.paths)
     reporter = Reporter(format, report, files.paths)

@@ -23,7 +23,7 @@ def _known(name: object) -> object:
     return name
 
 
-class Settings(BaseModel, frozen=True, extra="forbid"):
+class ProjectSettings(BaseModel, frozen=True, extra="forbid"):
     select: list[str] | None = None
     ignore: list[str] = []
     fail_on: list[Annotated[Effect | Literal["unverified"], BeforeValidator(_known)]] = Field(
@@ -33,14 +33,14 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     @classmethod
     def gather(
         cls, select: list[str] | None, ignore: list[str] | None, fail_on: list[str] | None = None
-    ) -> Settings:
+    ) -> ProjectSettings:
         """The project's settings, each replaced by its flag where that was given."""
         given = {"select": select, "ignore": ignore, "fail-on": fail_on}
         flags = {key: split(values) for key, values in given.items() if values is not None}
         return cls._checked(_project_settings().model_dump(by_alias=True) | flags, "--")
 
     @classmethod
-    def _checked(cls, values: Any, origin: str) -> Settings:
+    def _checked(cls, values: Any, origin: str) -> ProjectSettings:
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -73,7 +73,7 @@ def _effects_left(report: Report) -> set[Effect | None]:
     return effects
 
 
-def _project_settings() -> Settings:
+def _project_settings() -> ProjectSettings:
     """The nearest `[tool.fxmend]`, from the working folder upwards."""
     candidates = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
     for file in filter(Path.is_file, candidates):
@@ -82,5 +82,5 @@ def _project_settings() -> Settings:
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read the settings in {file}: {error}") from None
         if isinstance(tools, dict) and "fxmend" in tools:
-            return Settings._checked(tools["fxmend"], f"In {file}, [tool.fxmend] ")
-    return Settings()
+            return ProjectSettings._checked(tools["fxmend"], f"In {file}, [tool.fxmend] ")
+    return ProjectSettings()

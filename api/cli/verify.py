@@ -10,7 +10,7 @@ from fxmend.cli import options
 from fxmend.cli.model_files import ModelFiles
 from fxmend.cli.paths import check_outputs, runners
 from fxmend.cli.reporter import Reporter
-from fxmend.cli.settings import Settings
+from fxmend.cli.settings import ProjectSettings
 from fxmend.cli.terminal import working
 from fxmend.diagnostics import Target
 from fxmend.runtime import read_pte
@@ -58,7 +58,7 @@ def verify(
 ) -> None:
     """Execute a .pte, and compare its answers with the model's."""
     parsed = Target.parse(target) if target else None
-    settings = Settings.gather(None, None, fail_on) if fail_on else Settings()
+    settings = ProjectSettings.gather(None, None, fail_on) if fail_on else ProjectSettings()
     files = ModelFiles.check(model, inputs, None, samples, metric, floor)
     read_pte(program)
     check_outputs(output, reads=[*files.paths, program, *(weights or ()), *runners(device, runner)])

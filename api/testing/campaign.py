@@ -20,10 +20,10 @@ from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.isolation import undisturbed
 from fxmend.testing.agreement import Leeway
 from fxmend.testing.drawing import Space
-from fxmend.testing.recipe import Case, Recipe
+from fxmend.testing.recipe import Case, DrawnModel
 from fxmend.testing.tally import Tally, tally
 from fxmend.testing.usage import Usage
-from fxmend.testing.verdict import Check, Miss, Verdict
+from fxmend.testing.verdict import Check, FuzzVerdict, Miss
 from fxmend.troubleshooting.stock import stock_outcome
 
 RESULTS = "results.jsonl"
@@ -36,7 +36,7 @@ def run_campaign(
     indices: Iterable[int],
     folder: Path,
     lower: bool = True,
-    progress: Callable[[Verdict], None] = lambda _: None,
+    progress: Callable[[FuzzVerdict], None] = lambda _: None,
     **where: Any,
 ) -> Tally:
     """Append each verdict to the results in `folder`, and write a reproducer for each cause.
@@ -49,7 +49,7 @@ def run_campaign(
         results = (folder / RESULTS).open("a", buffering=1, encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another.") from None
-    verdicts: list[Verdict] = []
+    verdicts: list[FuzzVerdict] = []
     try:
         for index in indices:
             verdicts.append(judge(space.nth(seed, index), target, seed, index, lower, **where))
@@ -65,10 +65,10 @@ def run_campaign(
 
 
 def judge(
-    recipe: Recipe, target: Target, seed: int, index: int, lower: bool = True, **where: Any
-) -> Verdict:
+    recipe: DrawnModel, target: Target, seed: int, index: int, lower: bool = True, **where: Any
+) -> FuzzVerdict:
     started, device = time.monotonic(), runner_on(where.get("device"), where.get("runner"), target)
-    verdict = Verdict(
+    verdict = FuzzVerdict(
         seed=seed,
         index=index,
         target=target.name,
@@ -104,7 +104,7 @@ def judge(
 
 
 def _diagnose(
-    verdict: Verdict, program: ExportedProgram, case: Case, target: Target
+    verdict: FuzzVerdict, program: ExportedProgram, case: Case, target: Target
 ) -> list[Finding]:
     report = fxmend.diagnose(program, case[1], target)
     alarms = [finding for finding in report.findings if finding.effect.is_alarm]
@@ -115,7 +115,11 @@ def _diagnose(
 
 
 def _lower(
-    verdict: Verdict, program: ExportedProgram, usage: Usage, target: Target, where: dict[str, Any]
+    verdict: FuzzVerdict,
+    program: ExportedProgram,
+    usage: Usage,
+    target: Target,
+    where: dict[str, Any],
 ) -> list[Finding]:
     """Returns the findings of the faults that no rule knew."""
     buckets = None if target.capabilities.takes_dynamic_shapes else usage.sizes or None
@@ -149,7 +153,7 @@ def _lower(
     return recovered
 
 
-def _unforeseen(failure: Failure, recovered: list[Finding], recipe: Recipe) -> Miss:
+def _unforeseen(failure: Failure, recovered: list[Finding], recipe: DrawnModel) -> Miss:
     if recovered:
         suspects = set(map(_operator, recovered))
     elif failure.suspects:

@@ -19,8 +19,8 @@ from fxmend.testing.chooser import Chooser
 from fxmend.testing.fitting import conditioned, fitted, new_input
 from fxmend.testing.memories import BOUNDED, LASTING
 from fxmend.testing.operators import TABLE, Operator
-from fxmend.testing.recipe import Case, Kind, Recipe
-from fxmend.testing.script import Value
+from fxmend.testing.recipe import Case, DrawnModel, Kind
+from fxmend.testing.script import Variable
 from fxmend.testing.stretching import with_dimension
 
 SEEDS = 1000
@@ -93,7 +93,7 @@ class Space:
 
     def draw(
         self, chooser: Chooser, seed: int, kind: Kind = "static", advice: Advice | None = None
-    ) -> Recipe:
+    ) -> DrawnModel:
         """A model whose weights and inputs come from `seed`."""
         with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -102,7 +102,7 @@ class Space:
                 builder = Builder(chooser, seed, self.quantized)
                 return _Drawing(self, builder, kind, advice or Advice()).recipe(seed)
 
-    def nth(self, seed: int, index: int) -> Recipe:
+    def nth(self, seed: int, index: int) -> DrawnModel:
         chooser = Chooser(random.Random(f"{seed}/{index}").randrange)
         if (kind := self.kinds[index % len(self.kinds)]) != "dynamic":
             return self.draw(chooser, chooser.below(SEEDS), kind)
@@ -147,7 +147,7 @@ class _Drawing:
         self.calls = g.pick(*_CALLS[kind]) if kind in _CALLS else 0
         self.remembers = False
 
-    def recipe(self, seed: int) -> Recipe:
+    def recipe(self, seed: int) -> DrawnModel:
         g = self.g
         g.nested(self._steps)
         if self.calls and not self.remembers:
@@ -158,7 +158,7 @@ class _Drawing:
             read := [v.code for v in g.values if v.code not in taken]
         ):
             outputs.append(g.pick(*read))
-        return Recipe(
+        return DrawnModel(
             seed,
             tuple(g.inputs),
             tuple(g.weights),
@@ -191,7 +191,7 @@ class _Drawing:
         rank = self._rank(operator)
         x = new_input(g, operator, rank, self.sizes) if x is None else fitted(g, x, operator, rank)
         written = operator.write(g, x)
-        results = [written] if isinstance(written, Value) else g.let_all(written)
+        results = [written] if isinstance(written, Variable) else g.let_all(written)
         self.lines.append(g.steps[-1])
         for result in results:
             result = conditioned(g, result)
@@ -202,7 +202,7 @@ class _Drawing:
             self._remember()
         return True
 
-    def _encode(self, x: Value) -> None:
+    def _encode(self, x: Variable) -> None:
         """Mostly one pair, as PT2E leaves it. The other forms come from edits of such a graph."""
         g = self.g
         form = g.pick(*["one"] * 16, "in a row", "in a row", "side by side", "mismatched")
@@ -219,14 +219,14 @@ class _Drawing:
         g.let(memory(g, g.bounded(x, 8), self.calls))
         self.remembers = True
 
-    def _operand(self) -> Value | None:
+    def _operand(self) -> Variable | None:
         """Mostly the latest tensor. An earlier one starts a branch."""
         g = self.g
         back = g.pick(*[0] * 17, 1, 2, 3)
         floats = [value for value in reversed(g.values) if value.tensor.dtype is torch.float32]
         return floats[min(back, len(floats) - 1)] if floats else None
 
-    def _operator(self, x: Value | None) -> Operator:
+    def _operator(self, x: Variable | None) -> Operator:
         """Of three candidates, mostly the first that takes the operand's rank as it is."""
         g = self.g
         advice = next(iter(self.advice.operators[len(self.used) :]), None)

@@ -10,13 +10,13 @@ import torch
 from fxmend.testing.builder import Builder
 from fxmend.testing.operators import Operator
 from fxmend.testing.operators.indexing import at_axis
-from fxmend.testing.script import Value
+from fxmend.testing.script import Variable
 
 MOST_ELEMENTS = 2048
 _LEAST_RMS, _PEAK = 0.02, 32
 
 
-def new_input(g: Builder, operator: Operator, rank: int, sizes: Sequence[int]) -> Value:
+def new_input(g: Builder, operator: Operator, rank: int, sizes: Sequence[int]) -> Variable:
     """`sizes` are a batch, channels and four more."""
     shape = list(sizes[1 : rank + 1] if rank < max(2, min(operator.ranks)) else sizes[:rank])
     if rank == 2 and not operator.unbatched:
@@ -29,7 +29,7 @@ def new_input(g: Builder, operator: Operator, rank: int, sizes: Sequence[int]) -
     return g.encoded(g.input(making.format(tuple(shape))))
 
 
-def fitted(g: Builder, x: Value, operator: Operator, rank: int) -> Value:
+def fitted(g: Builder, x: Variable, operator: Operator, rank: int) -> Variable:
     """`x` after the reshapes, crops and repeats that the operator needs, if it needs any."""
     if x.rank not in operator.ranks and x.rank != rank:
         x = _with_rank(g, x, min(operator.ranks, key=lambda allowed: abs(allowed - x.rank)))
@@ -48,7 +48,7 @@ def fitted(g: Builder, x: Value, operator: Operator, rank: int) -> Value:
     return x
 
 
-def conditioned(g: Builder, result: Value) -> Value:
+def conditioned(g: Builder, result: Variable) -> Variable:
     """A result that is neither huge, nor so small that it would be all rounding error."""
     if result.tensor.dtype is not torch.float32:
         return result
@@ -62,7 +62,7 @@ def _needed(operator: Operator, axis: int, size: int) -> int:
     return max(size - size % multiple, multiple, operator.least.get(axis, 1))
 
 
-def _with_rank(g: Builder, x: Value, rank: int) -> Value:
+def _with_rank(g: Builder, x: Variable, rank: int) -> Variable:
     change = rank - x.rank
     if change > 0:
         axis = g.pick(0, min(1, x.rank), x.rank)

@@ -13,7 +13,7 @@ from torch import nn
 from fxmend.testing.activity import Activity, IdlePassWarning, Observation
 from fxmend.testing.drawing import Advice, Space
 from fxmend.testing.operators import TABLE
-from fxmend.testing.recipe import Recipe
+from fxmend.testing.recipe import DrawnModel
 
 GUIDES: weakref.WeakKeyDictionary[nn.Module, Guide] = weakref.WeakKeyDictionary()
 """The guide of the test that each drawn module belongs to."""
@@ -54,7 +54,7 @@ class Guide:
             chain.insert(random.choice((0, len(chain))), neighbour)
         return Advice(tuple(chain), rank, returns_more=random.random() < (0.3 if is_lead else 0.12))
 
-    def observe(self, recipe: Recipe, seen: Observation) -> None:
+    def observe(self, recipe: DrawnModel, seen: Observation) -> None:
         """Learn from one check, and warn if it is the last and the pass has never acted."""
         places = {line: place for place, line in enumerate(recipe.lines)}
         self.mentioned |= seen.mentioned

@@ -63,7 +63,7 @@ class Dimension:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DrawnModel:
     """Lines of PyTorch. Weights are drawn from `seed`, and inputs from the seed after it."""
 
     seed: int
@@ -155,7 +155,7 @@ def failure_on(module: nn.Module, message: str) -> AssertionError:
     """A failed check, with the runnable source if the model was drawn."""
     recipe = getattr(type(module), "recipe", None)
     return AssertionError(
-        f"{message}\n\n{recipe.source}" if isinstance(recipe, Recipe) else message
+        f"{message}\n\n{recipe.source}" if isinstance(recipe, DrawnModel) else message
     )
 
 

@@ -17,7 +17,7 @@ OMIT: Any = object()
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class Variable:
     """A tensor, and the code that names it. It prints as that code."""
 
     code: str
@@ -56,9 +56,9 @@ class Script:
         self.inputs: list[tuple[str, str]] = []
         self.weights: list[str] = []
         self.steps: list[str] = []
-        self.values: list[Value] = []
+        self.values: list[Variable] = []
         """The tensors that depend on an input, latest last."""
-        self.unread: dict[str, Value] = {}
+        self.unread: dict[str, Variable] = {}
         self._owner = nn.Module()
         self._scope: dict[str, Any] = {"self": self._owner}
         self._counts: Counter[str] = Counter()
@@ -70,14 +70,14 @@ class Script:
     def evaluate(self, code: str) -> Any:
         return eval(code, self._scope)
 
-    def input(self, making: str, stem: str = "x") -> Value:
+    def input(self, making: str, stem: str = "x") -> Variable:
         name = self._name(stem)
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(self._input_state)
             self._scope[name] = self.evaluate(making)
             self._input_state = torch.get_rng_state()
         self.inputs.append((name, making))
-        self.values.append(Value(name, self._scope[name]))
+        self.values.append(Variable(name, self._scope[name]))
         return self.values[-1]
 
     def layer(self, stem: str, making: str) -> str:
@@ -87,28 +87,28 @@ class Script:
         self._owner.eval()
         return name
 
-    def parameter(self, making: str, stem: str = "weight") -> Value:
+    def parameter(self, making: str, stem: str = "weight") -> Variable:
         name = self.layer(stem, f"nn.Parameter({making})")
-        return Value(name, self.evaluate(name))
+        return Variable(name, self.evaluate(name))
 
-    def buffer(self, making: str, stem: str = "buffer") -> Value:
+    def buffer(self, making: str, stem: str = "buffer") -> Variable:
         name = self._name(stem)
         self.initialize(f"self.register_buffer({name!r}, {making})")
-        return Value(f"self.{name}", getattr(self._owner, name))
+        return Variable(f"self.{name}", getattr(self._owner, name))
 
     def initialize(self, line: str) -> None:
         self.weights.append(line)
         exec(line, self._scope)
 
-    def let(self, code: str) -> Value:
+    def let(self, code: str) -> Variable:
         (value,) = self.let_all(code)
         return value
 
-    def let_all(self, code: str) -> list[Value]:
+    def let_all(self, code: str) -> list[Variable]:
         """A step that names each tensor which `code` gives."""
         result = self.evaluate(code)
         tensors = [result] if isinstance(result, Tensor) else list(result)
-        values = [Value(self._name("t"), tensor) for tensor in tensors]
+        values = [Variable(self._name("t"), tensor) for tensor in tensors]
         names = ", ".join(map(str, values))
         lone = len(values) == 1 and not isinstance(result, Tensor)
         self._record(f"({names},) = {code}" if lone else f"{names} = {code}")
@@ -117,7 +117,7 @@ class Script:
             self._publish(value)
         return values
 
-    def write(self, written: Value, statement: str) -> Value:
+    def write(self, written: Variable, statement: str) -> Variable:
         """A step that changes `written` in place."""
         self.do(statement)
         self.values.remove(written)
@@ -128,7 +128,7 @@ class Script:
         exec(statement, self._scope)
         self._record(statement)
 
-    def is_writable(self, value: Value) -> bool:
+    def is_writable(self, value: Variable) -> bool:
         """Whether a write to the value leaves the inputs and weights alone, and autograd quiet."""
         given = [self._scope[name] for name, _ in self.inputs]
         kept = {
@@ -138,7 +138,7 @@ class Script:
         owns_memory = tensor._base is None and tensor.is_contiguous()
         return owns_memory and tensor.untyped_storage().data_ptr() not in kept
 
-    def _publish(self, value: Value) -> None:
+    def _publish(self, value: Variable) -> None:
         self.values.append(value)
         self.unread[value.code] = value
 

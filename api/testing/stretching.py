@@ -7,13 +7,13 @@ import dataclasses
 from fxmend.diagnostics import InputError
 from fxmend.passes.graph.capture import capture
 from fxmend.testing.chooser import Chooser
-from fxmend.testing.recipe import Dimension, Recipe
+from fxmend.testing.recipe import Dimension, DrawnModel
 from fxmend.testing.sampling import has_answer
 
 _GREATEST = (24, 40, 64, 100, 256)
 
 
-def with_dimension(recipe: Recipe, chooser: Chooser) -> Recipe | None:
+def with_dimension(recipe: DrawnModel, chooser: Chooser) -> DrawnModel | None:
     """An axis of the first input varies, alone or with the like axes of the other inputs."""
     module, inputs = recipe.build()
     names = [name for name, _ in recipe.inputs]
@@ -33,7 +33,7 @@ def with_dimension(recipe: Recipe, chooser: Chooser) -> Recipe | None:
     return None
 
 
-def _exports(recipe: Recipe) -> bool:
+def _exports(recipe: DrawnModel) -> bool:
     try:
         capture(*recipe.build(), **recipe.options)
     except InputError:

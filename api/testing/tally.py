@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, computed_field
 
 from fxmend.diagnostics import Effect, Target
 from fxmend.diagnostics.files import write_whole
-from fxmend.testing.verdict import Check, Miss, Verdict
+from fxmend.testing.verdict import Check, FuzzVerdict, Miss
 
 
 class Group(BaseModel):
@@ -20,7 +20,7 @@ class Group(BaseModel):
     miss: Miss
     indices: list[int]
     file: Path
-    smallest: Verdict = Field(exclude=True)
+    smallest: FuzzVerdict = Field(exclude=True)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -110,7 +110,7 @@ class Tally(BaseModel):
         return "\n".join(lines)
 
 
-def tally(target: Target, seed: int, verdicts: Sequence[Verdict], folder: Path) -> Tally:
+def tally(target: Target, seed: int, verdicts: Sequence[FuzzVerdict], folder: Path) -> Tally:
     failing = [verdict for verdict in verdicts if verdict.stock_fails]
     right = [verdict for verdict in verdicts if verdict.stock_is_right]
     falling_back = [verdict for verdict in right if verdict.stock is Effect.CPU_FALLBACK]
@@ -139,7 +139,7 @@ def tally(target: Target, seed: int, verdicts: Sequence[Verdict], folder: Path) 
     )
 
 
-def _grouped(verdicts: Sequence[Verdict], folder: Path) -> list[Group]:
+def _grouped(verdicts: Sequence[FuzzVerdict], folder: Path) -> list[Group]:
     """Fewest suspects first, so that a small model gathers the larger ones that contain it."""
     misses = [(miss, verdict) for verdict in verdicts for miss in verdict.misses]
     misses.sort(key=lambda pair: (len(pair[0].suspects), len(pair[1].forward)))

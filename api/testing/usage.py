@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from fxmend.passes.graph.isolation import on_threads
 from fxmend.testing.agreement import Leeway, disagreement, run
-from fxmend.testing.recipe import Call, Recipe
+from fxmend.testing.recipe import Call, DrawnModel
 from fxmend.testing.sampling import GIVEN_SCALES, KEPT_BACK_SCALES, has_answer, scaled_samples
 
 _GIVEN = 8
@@ -24,7 +24,7 @@ _STRETCH = 8
 class Usage:
     """`given` are the samples for fxmend. `fault` makes the calls that were kept back from it."""
 
-    def __init__(self, recipe: Recipe, seed: int) -> None:
+    def __init__(self, recipe: DrawnModel, seed: int) -> None:
         self.recipe, self.seed = recipe, seed
         self.module, example = recipe.build()
         if recipe.kind == "static":

@@ -23,7 +23,7 @@ class Miss(BaseModel, frozen=True):
     detail: str = ""
 
 
-class Verdict(BaseModel):
+class FuzzVerdict(BaseModel):
     """One line of results.jsonl."""
 
     seed: int

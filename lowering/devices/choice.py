@@ -10,13 +10,13 @@ from fxmend.diagnostics import InputError, Target
 from fxmend.lowering.devices.adb import Adb
 from fxmend.lowering.devices.phone import Phone
 from fxmend.lowering.devices.place import Here
-from fxmend.lowering.devices.runner import Runner
+from fxmend.lowering.devices.runner import DeviceRunner
 from fxmend.runtime.dialects import dialect_of
 
 _FORMS = "A device is runner:PATH, adb or adb:SERIAL."
 
 
-def runner_on(device: Any, runner: Any, target: Target | None = None) -> Runner | None:
+def runner_on(device: Any, runner: Any, target: Target | None = None) -> DeviceRunner | None:
     """None where no device is named. A phone that is unfit for `target` is refused at once."""
     kind, _, rest = device.partition(":") if isinstance(device, str) else (device, "", "")
     if runner is not None and kind != "adb":
@@ -26,7 +26,7 @@ def runner_on(device: Any, runner: Any, target: Target | None = None) -> Runner 
     if kind == "runner" and rest:
         if not os.access(path := _binary(rest), os.X_OK):
             raise InputError(f"The runner {path} is not executable. Run chmod +x on it.")
-        return Runner(Here(path), dialect_of(path))
+        return DeviceRunner(Here(path), dialect_of(path))
     if kind != "adb":
         raise InputError(f"Unknown device {device!r}. {_FORMS}")
     adb = Adb.find(rest or None)
@@ -38,7 +38,7 @@ def runner_on(device: Any, runner: Any, target: Target | None = None) -> Runner 
     phone = Phone(adb, _binary(runner))
     if target:
         phone.tools_for(phone.require_chip(filter(None, [target.soc])))
-    return Runner(phone, dialect_of(phone.runner))
+    return DeviceRunner(phone, dialect_of(phone.runner))
 
 
 def _binary(given: str | os.PathLike[str]) -> Path:

@@ -24,7 +24,7 @@ from fxmend.runtime.dialects import (
     RESULTS,
     WEIGHTS,
     Dialect,
-    Job,
+    RunnerJob,
     input_name,
     output_name,
 )
@@ -38,7 +38,7 @@ _LEAVE_IT_OUT = "Leave the device out, to execute on ExecuTorch's Python runtime
 
 
 @dataclass(frozen=True)
-class Runner:
+class DeviceRunner:
     place: Place
     dialect: Dialect
     why_not: str | None = None
@@ -73,7 +73,9 @@ class Runner:
 class RunnerSession:
     """A runner keeps nothing once it ends, so with state each call repeats those before it."""
 
-    def __init__(self, runner: Runner, buffer: bytes, seconds: float, has_state: bool) -> None:
+    def __init__(
+        self, runner: DeviceRunner, buffer: bytes, seconds: float, has_state: bool
+    ) -> None:
         self.runner, self.key = runner, hash(buffer)
         self.seconds, self.has_state = seconds, has_state
         self.has_weights, file = isinstance(buffer, WithWeights), read_pte(buffer)
@@ -146,7 +148,7 @@ class RunnerSession:
         if files:
             self.folder.put(files)
         shapes, seconds = raw.smaller_shapes(calls[0], method), self.seconds * len(calls)
-        job = Job(self.folder.runner, method, len(calls), shapes, self.has_weights, is_timed)
+        job = RunnerJob(self.folder.runner, method, len(calls), shapes, self.has_weights, is_timed)
         try:
             ended = self.folder.run(self.runner.dialect.script(job), seconds)
         except TimeoutError:

@@ -16,7 +16,7 @@ from fxmend.diagnostics import InputError, Target, ToolchainError
 from fxmend.diagnostics.recipe import Recipe
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.devices.choice import runner_on
-from fxmend.lowering.devices.runner import Runner
+from fxmend.lowering.devices.runner import DeviceRunner
 from fxmend.lowering.toolchain.resolve import resolve_toolchain
 from fxmend.passes.checking.pipeline import Pipeline
 from fxmend.passes.checking.toolchain import Feature
@@ -62,7 +62,7 @@ class Settings(BaseModel, frozen=True):
     """The budget counts from here."""
     timeout: float | None = Field(default=None, gt=0)
     progress: Callable[[str], None] | None = None
-    device: InstanceOf[Runner] | None = None
+    device: InstanceOf[DeviceRunner] | None = None
     app_qnn: str | None = Field(default=None, pattern=r"^v?\d+(\.\d+)+$")
 
     @classmethod

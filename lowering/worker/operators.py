@@ -19,7 +19,7 @@ from fxmend.passes.graph.tensors import values_of
 
 _MODULES = {"llama": "executorch.extension.llm.custom_ops.custom_ops"}
 _defined: dict[str, torch.library.Library] = {}
-_latest: dict[str, Operator] = {}
+_latest: dict[str, CustomOperator] = {}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class Operator:
+class CustomOperator:
     """Its schemas, and the types of its results for those of each call's operands."""
 
     name: str
@@ -86,15 +86,15 @@ class Operator:
         return tree_map_only(_Like, made, _latest[self.name].results[tuple(map(_like, tensors))])
 
 
-def custom_operators(graph: Graph) -> tuple[Operator, ...]:
-    found: dict[str, Operator] = {}
+def custom_operators(graph: Graph) -> tuple[CustomOperator, ...]:
+    found: dict[str, CustomOperator] = {}
     for node in graph.nodes:
         # One that writes in place is the first argument of `auto_functionalized`.
         for target in (t for t in (node.target, *node.args[:1]) if isinstance(t, OpOverload)):
             if is_custom(target):
                 name, family = target._schema.name, target.overloadpacket
                 schemas = tuple(str(getattr(family, each)._schema) for each in family.overloads())
-                known = Operator(name, schemas, {}, Kernels(frozenset([target.namespace])))
+                known = CustomOperator(name, schemas, {}, Kernels(frozenset([target.namespace])))
                 operands = tree_leaves(values_of((node.args, node.kwargs)))
                 key = tuple(_like(value) for value in operands if isinstance(value, Tensor))
                 results = tree_map_only(Tensor, _like, node.meta.get("val"))
@@ -115,7 +115,7 @@ class FindMissing:
     """The operators that the runtime has no kernel for."""
 
     stage: ClassVar[Stage] = "execute"
-    operators: tuple[Operator, ...]
+    operators: tuple[CustomOperator, ...]
 
     def run(self) -> list[str]:
         from executorch.runtime import Runtime

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_structure
 
 from fxmend.diagnostics.names import Names
 from fxmend.lowering.worker import graphs
-from fxmend.lowering.worker.operators import Operator, custom_operators
+from fxmend.lowering.worker.operators import CustomOperator, custom_operators
 from fxmend.lowering.worker.shelf import LEAST_BYTES, Shelf, Shelved
 from fxmend.passes.graph.draft import NAMES, Draft
 from fxmend.passes.graph.marks import Mark
@@ -32,7 +32,7 @@ class Packed:
     """A `.pt2`, or else what `graphs.encode` gives."""
     shelf: Shelf
     tensors: dict[str, Shelved]
-    operators: tuple[Operator, ...]
+    operators: tuple[CustomOperator, ...]
     names: Names
     """The user's, for the flat inputs and outputs."""
 

@@ -30,7 +30,7 @@ class Codes:
 
 
 @dataclass(frozen=True)
-class Quantize:
+class ReferenceQuantize:
     operand: Node
     scale: float
     zero_point: int
@@ -57,7 +57,7 @@ class Add:
     limits: tuple[int, int]
 
 
-Form = Codes | Quantize | Linear | Add
+Form = Codes | ReferenceQuantize | Linear | Add
 
 
 class _Mismatch(Exception):
@@ -70,7 +70,7 @@ def reference_forms(draft: Draft) -> dict[Node, Form]:
     if any(getattr(n.meta.get("val"), "dtype", None) is torch.int8 for n in draft.graph.nodes):
         found = {node: form for node in draft.operations if (form := form_at(node))}
     sources = {codes.node for form in found.values() for codes in _read_by(form)}
-    is_paired = any(isinstance(found.get(node), Quantize) for node in sources)
+    is_paired = any(isinstance(found.get(node), ReferenceQuantize) for node in sources)
     return found if is_paired else {}
 
 
@@ -143,11 +143,11 @@ def _centred(node: Any, dtype: torch.dtype, is_clamped: bool = True) -> Codes:
     return Codes(codes, zero_point, limits=limits)
 
 
-def _quantize(node: Node) -> Quantize:
+def _quantize(node: Node) -> ReferenceQuantize:
     whole, zero_point, limits = _saturated(node)
     (quotient,) = _args(_cast(whole, torch.int32), aten.round, Node)
     operand, scale = _args(quotient, aten.div, Node, float)
-    return Quantize(operand, scale, zero_point, limits)
+    return ReferenceQuantize(operand, scale, zero_point, limits)
 
 
 def _dequantize(node: Node) -> Codes:

@@ -24,7 +24,7 @@ from fxmend.passes.graph.reference import (
     Codes,
     Form,
     Linear,
-    Quantize,
+    ReferenceQuantize,
     form_at,
     reference_forms,
 )
@@ -80,7 +80,7 @@ class ReferenceRepresentation(Rule):
     def rewrite(self, call: Call) -> Rewrite:
         if not (form := _as_it_stands(call)):
             raise Declined("it is not in the reference representation")
-        if isinstance(form, Quantize):
+        if isinstance(form, ReferenceQuantize):
             rewrite = Rewrite(_quantized, form.operand, form.scale, form.zero_point, form.limits)
         elif isinstance(form, Codes):
             rewrite = Rewrite(_dequantized, *_read(form, form.scale))

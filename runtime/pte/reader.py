@@ -48,7 +48,7 @@ def read_pte(source: bytes | str | os.PathLike[str]) -> ProgramFile:
 
 
 # Each table's fields by their place in ExecuTorch's schemas, which only ever append.
-class _Program(IntEnum):
+class _ProgramField(IntEnum):
     METHODS, CONSTANTS, INLINE_BLOBS, SEGMENTS, NAMED_DATA = 1, 2, 3, 4, 7
 
 
@@ -143,23 +143,23 @@ def _read_program(data: Bytes) -> ProgramFile:
 
     spans = [
         (segment.number(0, Uint64Flags), segment.number(1, Uint64Flags))
-        for segment in program.tables(_Program.SEGMENTS)
+        for segment in program.tables(_ProgramField.SEGMENTS)
     ]
     _require_size(max((segments_start + at + n for at, n in spans if n), default=0), size)
-    for constant in program.tables(_Program.CONSTANTS):
+    for constant in program.tables(_ProgramField.CONSTANTS):
         constant.span(0)  # Only to see that it lies inside the file.
-    inline = [blob.span(0) for blob in program.tables(_Program.INLINE_BLOBS)]
+    inline = [blob.span(0) for blob in program.tables(_ProgramField.INLINE_BLOBS)]
     segments = [range(segments_start + at, segments_start + at + n) for at, n in spans]
     blobs = _Blobs(data, (inline, segments))
     methods = tuple(
         _read_method(each, index, blobs)
-        for index, each in enumerate(program.tables(_Program.METHODS))
+        for index, each in enumerate(program.tables(_ProgramField.METHODS))
     )
     if not methods:
         raise Malformed("it has no methods")
     named = {
         each.text(0): item_at(segments, each.number(1, Uint32Flags), "segment")
-        for each in program.tables(_Program.NAMED_DATA)
+        for each in program.tables(_ProgramField.NAMED_DATA)
     }
     if span := named.pop(labels.KEY, None):
         stated = labels.decoded(data[span.start : span.stop])
@@ -172,7 +172,7 @@ def _read_program(data: Bytes) -> ProgramFile:
 
 def _keys_read(program: CheckedTable, blobs: _Blobs) -> Iterator[str]:
     """The keys of the tensors that kernels and delegates look up as named data."""
-    for method in program.tables(_Program.METHODS):
+    for method in program.tables(_ProgramField.METHODS):
         for extra in filter(None, map(_extra_of, method.tables(_Method.VALUES))):
             if extra.number(2, Uint8Flags) == _IS_EXTERNAL:
                 yield extra.text(1)

@@ -18,7 +18,7 @@ from fxmend.lowering.worker.failure import Stage
 
 
 @dataclass(frozen=True)
-class Step:
+class CheckJob:
     stage: ClassVar[Stage] = "lower"
     target: Target
 
@@ -26,7 +26,7 @@ class Step:
         raise NotImplementedError
 
 
-class LoadRuntime(Step):
+class LoadRuntime(CheckJob):
     def run(self) -> str:
         import executorch.exir  # noqa: F401  (the compiler, which needs torchao)
         from executorch.runtime import Runtime
@@ -35,7 +35,7 @@ class LoadRuntime(Step):
         return f"ExecuTorch's native code loads beside this torch. It has {', '.join(backends)}."
 
 
-class CompileSchema(Step):
+class CompileSchema(CheckJob):
     def run(self) -> str:
         package, _, name = str(backend_of(self.target).schema).rpartition("/")
         schema = files(f"executorch.{package.replace('/', '.')}") / name
@@ -45,7 +45,7 @@ class CompileSchema(Step):
         return f"{shutil.which(flatc)} ({version.strip()}) compiles the delegate's schema."
 
 
-class ReadQnnVersion(Step):
+class ReadQnnVersion(CheckJob):
     def run(self) -> str:
         from executorch.backends.qualcomm.python import PyQnnManagerAdaptor
 
@@ -54,7 +54,7 @@ class ReadQnnVersion(Step):
         return f"QNN {version}, from {folder}."
 
 
-class ListSocs(Step):
+class ListSocs(CheckJob):
     """Their names, separated by spaces."""
 
     def run(self) -> str:
@@ -63,7 +63,7 @@ class ListSocs(Step):
         return " ".join(QcomChipset.__members__)
 
 
-class OpenQnn(Step):
+class OpenQnn(CheckJob):
     def run(self) -> str:
         from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
         from executorch.backends.qualcomm.utils import utils as qnn

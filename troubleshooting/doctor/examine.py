@@ -111,7 +111,7 @@ def _examine_backend(visit: _Visit, target: Target, started: bool) -> None:
         visit.inform("device", _LEFT_TO_THE_DEVICE)
 
 
-def _in_worker(kind: type[checks.Step]) -> Callable[[Target], str]:
+def _in_worker(kind: type[checks.CheckJob]) -> Callable[[Target], str]:
     return lambda target: submit(kind(target), _CHECK_SECONDS)
 
 

@@ -6,17 +6,17 @@ from functools import partial
 
 from fxmend.testing.builder import Builder
 from fxmend.testing.operators.table import add, operator, ranks
-from fxmend.testing.script import OMIT, Value, call
+from fxmend.testing.script import OMIT, Variable, call
 
 
 def _activation(
-    layer: str, function: str, options: dict[str, tuple[object, ...]], g: Builder, x: Value
+    layer: str, function: str, options: dict[str, tuple[object, ...]], g: Builder, x: Variable
 ) -> str:
     chosen = {name: g.pick(OMIT, *values) for name, values in options.items()}
     return g.layer_or_function(layer, function, x, **chosen)
 
 
-def _elementwise(name: str, peak: float, g: Builder, x: Value) -> str:
+def _elementwise(name: str, peak: float, g: Builder, x: Variable) -> str:
     return g.method(name, g.bounded(x, peak))
 
 
@@ -55,20 +55,20 @@ for _name in ("floor", "ceil", "round", "trunc", "sign"):
 
 
 @operator(ranks=ranks(2))
-def prelu(g: Builder, x: Value) -> str:
+def prelu(g: Builder, x: Variable) -> str:
     layer = g.layer("prelu", f"nn.PReLU({g.pick(1, x.shape[1], x.shape[1])})")
     g.initialize(f"nn.init.uniform_({layer}.weight, 0.05, 0.6)")
     return f"{layer}({x})"
 
 
 @operator(weight=1, ranks=ranks(1), multiple={-1: 2})
-def glu(g: Builder, x: Value) -> str:
+def glu(g: Builder, x: Variable) -> str:
     even = [axis for axis, size in enumerate(x.shape) if size % 2 == 0]
     return g.layer_or_function("GLU", "glu", x, dim=g.maybe(g.axis(x, even), 0.7))
 
 
 @operator(weight=3)
-def clamp(g: Builder, x: Value) -> str:
+def clamp(g: Builder, x: Variable) -> str:
     low, high = g.pick(-0.5, 0, -1, 0.1), g.pick(0.5, 1, 6.0)
     return g.pick(
         g.method("clamp", x, min=low, max=high),
@@ -80,16 +80,16 @@ def clamp(g: Builder, x: Value) -> str:
 
 
 @operator(weight=1)
-def threshold(g: Builder, x: Value) -> str:
+def threshold(g: Builder, x: Variable) -> str:
     return g.layer_or_function("Threshold", "threshold", x, g.threshold(x), g.pick(0.0, -1.0))
 
 
 @operator(weight=1)
-def dropout(g: Builder, x: Value) -> str:
+def dropout(g: Builder, x: Variable) -> str:
     return f"{g.layer('dropout', 'nn.Dropout(0.1)')}({x} + 1)"
 
 
-def _softmax(name: str, g: Builder, x: Value) -> str:
+def _softmax(name: str, g: Builder, x: Variable) -> str:
     x = g.bounded(x, 8)
     axis = g.pick(-1, g.axis(x), g.axis(x))
     return g.pick(g.method(name, x, dim=axis), call(f"F.{name}", x, dim=axis))

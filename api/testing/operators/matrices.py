@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from fxmend.testing.builder import Builder
 from fxmend.testing.operators.table import operator, ranks
-from fxmend.testing.script import OMIT, Value, call
+from fxmend.testing.script import OMIT, Variable, call
 
 _WIDTHS = (4, 8, 3, 5, 2, 1)
 
 
 @operator(weight=14, ranks=ranks(1))
-def linear(g: Builder, x: Value) -> str:
+def linear(g: Builder, x: Variable) -> str:
     features, outputs = x.shape[-1], g.pick(*_WIDTHS, min(16, x.shape[-1]))
     if g.chance(0.25):
         weight = g.operand((outputs, features)) if g.chance(0.3) else None
@@ -22,7 +22,7 @@ def linear(g: Builder, x: Value) -> str:
 
 
 @operator(weight=6, ranks=ranks(1), longest=32)
-def matmul(g: Builder, x: Value) -> str:
+def matmul(g: Builder, x: Variable) -> str:
     form, width = g.pick("right", "right", "batched", "gram", "left", "vector"), g.pick(*_WIDTHS)
     if form == "vector":
         return f"{x} @ {g.operand(x.shape[-1:])}"
@@ -35,16 +35,16 @@ def matmul(g: Builder, x: Value) -> str:
 
 
 @operator(weight=1, ranks=[2])
-def mm(g: Builder, x: Value) -> str:
+def mm(g: Builder, x: Variable) -> str:
     return g.method("mm", x, g.operand((x.shape[1], g.pick(*_WIDTHS))))
 
 
 @operator(ranks=[3])
-def bmm(g: Builder, x: Value) -> str:
+def bmm(g: Builder, x: Variable) -> str:
     return g.method("bmm", x, g.operand((x.shape[0], x.shape[2], g.pick(*_WIDTHS))))
 
 
-def _scaled_product(function: str, g: Builder, x: Value) -> str:
+def _scaled_product(function: str, g: Builder, x: Variable) -> str:
     width = g.pick(*_WIDTHS)
     bias = g.operand(g.pick((width,), (*x.shape[:-1], width), (1, width)))
     right = g.operand((*x.shape[:-2], x.shape[-1], width))
@@ -52,22 +52,22 @@ def _scaled_product(function: str, g: Builder, x: Value) -> str:
 
 
 @operator(ranks=[2])
-def addmm(g: Builder, x: Value) -> str:
+def addmm(g: Builder, x: Variable) -> str:
     return _scaled_product("torch.addmm", g, x)
 
 
 @operator(weight=1, ranks=[3])
-def baddbmm(g: Builder, x: Value) -> str:
+def baddbmm(g: Builder, x: Variable) -> str:
     return _scaled_product("torch.baddbmm", g, x)
 
 
 @operator(weight=1, ranks=[1], longest=32)
-def outer(g: Builder, x: Value) -> str:
+def outer(g: Builder, x: Variable) -> str:
     return call("torch.outer", x, g.operand((g.pick(*_WIDTHS),)))
 
 
 @operator(ranks=ranks(2, 5), longest=32)
-def einsum(g: Builder, x: Value) -> str:
+def einsum(g: Builder, x: Variable) -> str:
     left = "abcde"[: x.rank]
     sizes = {**dict(zip(left, x.shape, strict=True)), "z": g.pick(*_WIDTHS)}
     summed = g.pick(*reversed(left))
@@ -79,7 +79,7 @@ def einsum(g: Builder, x: Value) -> str:
 
 
 @operator(weight=3, ranks=ranks(3, 4), unbatched=True, longest=16)
-def attention(g: Builder, x: Value) -> str:
+def attention(g: Builder, x: Variable) -> str:
     x = g.bounded(x, 4)
     shape = (*x.shape[:-2], g.pick(x.shape[-2], x.shape[-2], 5), x.shape[-1])
     key, value = g.bounded(g.operand(shape), 6), g.operand(shape)
@@ -94,7 +94,7 @@ def attention(g: Builder, x: Value) -> str:
 
 
 @operator(ranks=[3], unbatched=True, multiple={-1: 2}, longest=16)
-def multi_head_attention(g: Builder, x: Value) -> str:
+def multi_head_attention(g: Builder, x: Variable) -> str:
     making = call(
         "nn.MultiheadAttention", x.shape[-1], g.pick(1, 2), batch_first=g.maybe(True, 0.8)
     )

@@ -6,14 +6,14 @@ from functools import partial
 
 from fxmend.testing.builder import Builder
 from fxmend.testing.operators.table import add, operator, ranks
-from fxmend.testing.script import OMIT, Value, call
+from fxmend.testing.script import OMIT, Variable, call
 
 
 def _keepdim(g: Builder) -> object:
     return g.pick(OMIT, True, True, False)
 
 
-def _reduce(name: str, g: Builder, x: Value) -> str:
+def _reduce(name: str, g: Builder, x: Variable) -> str:
     if g.chance(0.1) and name != "logsumexp":
         return g.method(name, x)
     return g.method(name, x, dim=g.pick(g.axis(x), g.axes(x)), keepdim=_keepdim(g))
@@ -23,7 +23,7 @@ for _name, _weight in {"mean": 7, "sum": 4, "amax": 2, "amin": 2, "logsumexp": 1
     add(_name, partial(_reduce, _name), weight=_weight)
 
 
-def _spread(name: str, g: Builder, x: Value) -> str:
+def _spread(name: str, g: Builder, x: Variable) -> str:
     axis = g.axis(x, [axis for axis, size in enumerate(x.shape) if size > 2])
     x = g.varied(x, x.tensor.std(axis))
     options: dict[str, object] = g.pick(
@@ -37,23 +37,23 @@ for _name in ("var", "std"):
 
 
 @operator(weight=1, ranks=ranks(1))
-def vector_norm(g: Builder, x: Value) -> str:
+def vector_norm(g: Builder, x: Variable) -> str:
     function = g.pick("torch.linalg.vector_norm", "torch.norm")
     order = g.pick(2, 2, 1, "float('inf')", 3)
     return call(function, x, order, dim=g.axis(x), keepdim=_keepdim(g))
 
 
 @operator(weight=1, ranks=ranks(1), longest=8)
-def prod(g: Builder, x: Value) -> str:
+def prod(g: Builder, x: Variable) -> str:
     return g.method("prod", g.let(f"{x}.sigmoid() + 0.5"), dim=g.axis(x), keepdim=_keepdim(g))
 
 
-def _values_or_indices(g: Builder, x: Value, axis: int) -> tuple[Value, str]:
+def _values_or_indices(g: Builder, x: Variable, axis: int) -> tuple[Variable, str]:
     part = g.pick(".values", "[0]", ".values", "", ".indices")
     return (x if part in (".values", "[0]") else g.untied(x, axis)), part
 
 
-def _extreme(name: str, g: Builder, x: Value) -> str:
+def _extreme(name: str, g: Builder, x: Variable) -> str:
     if g.chance(0.15):
         return g.method(name, x)
     axis = g.axis(x)
@@ -61,7 +61,7 @@ def _extreme(name: str, g: Builder, x: Value) -> str:
     return g.method(name, x, dim=axis, keepdim=_keepdim(g)) + part
 
 
-def _place_of_extreme(name: str, g: Builder, x: Value) -> str:
+def _place_of_extreme(name: str, g: Builder, x: Variable) -> str:
     if g.chance(0.15):
         return g.method(name, g.untied(x, None))
     axis = g.axis(x)
@@ -74,7 +74,7 @@ for _name, _weight in {"max": 2, "min": 1}.items():
 
 
 @operator(ranks=ranks(1), longest=32)
-def topk(g: Builder, x: Value) -> str:
+def topk(g: Builder, x: Variable) -> str:
     axis = g.pick(-1, g.axis(x))
     count = min(x.shape[axis], g.pick(1, 2, 3))
     x, part = _values_or_indices(g, x, axis)
@@ -83,18 +83,18 @@ def topk(g: Builder, x: Value) -> str:
 
 
 @operator(weight=1, ranks=ranks(1), longest=16)
-def sort(g: Builder, x: Value) -> str:
+def sort(g: Builder, x: Variable) -> str:
     axis = g.axis(x)
     x, part = _values_or_indices(g, x, axis)
     return g.method("sort", x, dim=axis, descending=g.maybe(True)) + part
 
 
 @operator(longest=64)
-def cumsum(g: Builder, x: Value) -> str:
+def cumsum(g: Builder, x: Variable) -> str:
     return g.method("cumsum", x, dim=g.axis(x))
 
 
-def _truth(name: str, g: Builder, x: Value) -> str:
+def _truth(name: str, g: Builder, x: Variable) -> str:
     test = g.call(f"({x} > {g.threshold(x)}).{name}", dim=g.axis(x), keepdim=_keepdim(g))
     return g.pick(test, f"{test}.float()")
 

@@ -6,10 +6,10 @@ from functools import partial
 
 from fxmend.testing.builder import Builder
 from fxmend.testing.operators.table import add, operator, ranks
-from fxmend.testing.script import OMIT, Value, call
+from fxmend.testing.script import OMIT, Variable, call
 
 
-def _interpolate(mode: str, g: Builder, x: Value) -> str:
+def _interpolate(mode: str, g: Builder, x: Variable) -> str:
     sizes = x.shape[2:]
     options: dict[str, object] = {}
     if g.chance(0.45):
@@ -41,7 +41,7 @@ for _mode, _ranks, _weight in (
 
 
 @operator(weight=1, ranks=[4])
-def grid_sample(g: Builder, x: Value) -> str:
+def grid_sample(g: Builder, x: Variable) -> str:
     shape = (x.shape[0], g.pick(3, 4, 1), g.pick(5, 2), 2)
     return call(
         "F.grid_sample",
@@ -53,18 +53,18 @@ def grid_sample(g: Builder, x: Value) -> str:
 
 
 @operator(weight=4, ranks=ranks(1))
-def pad_constant(g: Builder, x: Value) -> str:
+def pad_constant(g: Builder, x: Variable) -> str:
     amounts = [g.pick(1, 0, 2) for _ in range(2 * min(x.rank, g.pick(1, 2, 2, 3, 4)))]
     return call("F.pad", x, tuple(amounts), value=g.pick(OMIT, OMIT, 0.0, 1.5, -1))
 
 
 @operator(weight=1, ranks=ranks(1), least={-1: 3})
-def pad_negative(g: Builder, x: Value) -> str:
+def pad_negative(g: Builder, x: Variable) -> str:
     amounts = g.pick((-1, 0), (0, -1), (-1, -1), (-1, 2), (1, -2))
     return call("F.pad", x, amounts + ((1, 0) if g.chance(0.4) and x.rank > 1 else ()))
 
 
-def _pad(mode: str, layer: str, g: Builder, x: Value) -> str:
+def _pad(mode: str, layer: str, g: Builder, x: Variable) -> str:
     axes = min(3, max(1, x.rank - g.pick(2, 2, 2, 1)))
     sizes = x.shape[::-1][:axes]
     amounts = tuple(min(size - 1, g.pick(1, 2, 0, 3)) for size in sizes for _ in range(2))
@@ -83,19 +83,19 @@ for _mode, _layer, _weight in (
 
 
 @operator(ranks=ranks(4, 5), unbatched=True, multiple={-3: 4})
-def pixel_shuffle(g: Builder, x: Value) -> str:
+def pixel_shuffle(g: Builder, x: Variable) -> str:
     factor = g.pick(*(f for f in (2, 2, 2, 3, 4, 1) if x.shape[-3] % f**2 == 0))
     return g.layer_or_function("PixelShuffle", "pixel_shuffle", x, factor)
 
 
 @operator(ranks=ranks(4, 5), unbatched=True, multiple={-2: 2, -1: 2})
-def pixel_unshuffle(g: Builder, x: Value) -> str:
+def pixel_unshuffle(g: Builder, x: Variable) -> str:
     factor = g.pick(*(f for f in (2, 2, 2, 3, 4, 1) if x.shape[-1] % f == x.shape[-2] % f == 0))
     return g.layer_or_function("PixelUnshuffle", "pixel_unshuffle", x, factor)
 
 
 @operator(weight=1, multiple={-3: 2}, ranks=[4])
-def channel_shuffle(g: Builder, x: Value) -> str:
+def channel_shuffle(g: Builder, x: Variable) -> str:
     batch, channels, height, width = x.shape
     by_views = f"{x}.reshape({batch}, 2, {channels // 2}, {height}, {width}).transpose(1, 2)"
     return g.pick(f"{by_views}.reshape({x.shape})", f"F.channel_shuffle({x}, 2)")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from fxmend.testing.builder import Builder
-from fxmend.testing.script import Value
+from fxmend.testing.script import Variable
 
-Write = Callable[[Builder, Value], "str | Value"]
-W = TypeVar("W", bound=Callable[..., "str | Value"])
+Write = Callable[[Builder, Variable], "str | Variable"]
+W = TypeVar("W", bound=Callable[..., "str | Variable"])
 MAX_RANK = 6
 
 

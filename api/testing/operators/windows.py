@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fxmend.testing.builder import Builder
 from fxmend.testing.operators.table import add, operator, ranks, spatial
-from fxmend.testing.script import OMIT, Value, call
+from fxmend.testing.script import OMIT, Variable, call
 
 
 class _Window(NamedTuple):
@@ -60,7 +60,7 @@ def _bias(g: Builder, channels: int) -> object:
     return g.weight(channels, fan_in=4, stem="bias") if g.chance(0.6) else OMIT
 
 
-def _conv(axes: int, g: Builder, x: Value) -> str:
+def _conv(axes: int, g: Builder, x: Variable) -> str:
     channels = x.shape[-axes - 1]
     outputs, groups = _channels(g, channels)
     kernel, stride, padding, dilation = _window(g, x.shape[-axes:], pooling=False)
@@ -82,7 +82,7 @@ def _conv(axes: int, g: Builder, x: Value) -> str:
     return f"{layer}({x})"
 
 
-def _conv_transpose(axes: int, g: Builder, x: Value) -> str:
+def _conv_transpose(axes: int, g: Builder, x: Variable) -> str:
     channels = x.shape[-axes - 1]
     outputs, groups = _channels(g, channels)
     kernel, stride, dilation = g.pick(2, 3, 4, 1), g.pick(2, 2, 1, 3), g.pick(1, 1, 1, 1, 2)
@@ -104,7 +104,7 @@ def _conv_transpose(axes: int, g: Builder, x: Value) -> str:
     return f"{g.layer('deconv', making)}({x})"
 
 
-def _pool(kind: str, axes: int, g: Builder, x: Value) -> str:
+def _pool(kind: str, axes: int, g: Builder, x: Variable) -> str:
     window = _window(g, x.shape[-axes:], pooling=True, dilated=kind == "max")
     options = {
         "stride": g.maybe(window.stride, 0.7),
@@ -119,7 +119,7 @@ def _pool(kind: str, axes: int, g: Builder, x: Value) -> str:
     return g.layer_or_function(layer, f"{kind}_pool{axes}d", x, window.kernel, **options)
 
 
-def _adaptive_pool(kind: str, axes: int, g: Builder, x: Value) -> str:
+def _adaptive_pool(kind: str, axes: int, g: Builder, x: Variable) -> str:
     sizes = tuple(g.pick(1, 2, max(1, size // 2), 3, size, size + 1) for size in x.shape[-axes:])
     kept = (None, *sizes[1:]) if axes > 1 else sizes
     layer, function = f"Adaptive{kind.title()}Pool{axes}d", f"adaptive_{kind}_pool{axes}d"
@@ -138,13 +138,13 @@ for _axes, _conv_weight, _weight in ((2, 20, 4), (1, 6, 2), (3, 2, 1)):
 
 
 @operator(weight=1, **spatial(2))
-def max_pool2d_with_indices(g: Builder, x: Value) -> str:
+def max_pool2d_with_indices(g: Builder, x: Variable) -> str:
     window = _window(g, x.shape[-2:], pooling=True)
     return call("F.max_pool2d", g.untied(x, None), *window, return_indices=True)
 
 
 @operator(weight=1, positive=True, **spatial(2))
-def lp_pool2d(g: Builder, x: Value) -> str:
+def lp_pool2d(g: Builder, x: Variable) -> str:
     kernel, stride, _, _ = _window(g, x.shape[-2:], pooling=True)
     return g.layer_or_function("LPPool2d", "lp_pool2d", x, 2, kernel, stride=g.maybe(stride))
 
@@ -158,13 +158,13 @@ def _patch_options(window: _Window) -> dict[str, object]:
 
 
 @operator(weight=3, longest=16, **spatial(2))
-def unfold(g: Builder, x: Value) -> str:
+def unfold(g: Builder, x: Variable) -> str:
     window = _window(g, x.shape[-2:], pooling=g.chance(0.5))
     return g.layer_or_function("Unfold", "unfold", x, window.kernel, **_patch_options(window))
 
 
 @operator(longest=16, multiple={-3: 4}, **spatial(2))
-def fold(g: Builder, x: Value) -> str:
+def fold(g: Builder, x: Variable) -> str:
     """The operand's last two axes count the windows, and the image's size follows from them."""
     kernel = g.pick((2, 2), (2, 2), (1, 2), (4, 1), (1, 1), (3, 3))
     if kernel == (3, 3):
@@ -181,6 +181,6 @@ def fold(g: Builder, x: Value) -> str:
 
 
 @operator(weight=1, ranks=ranks(1, 5))
-def tensor_unfold(g: Builder, x: Value) -> str:
+def tensor_unfold(g: Builder, x: Variable) -> str:
     axis = g.axis(x)
     return f"{x}.unfold({axis}, {min(x.shape[axis], g.pick(2, 3, 1))}, {g.pick(1, 2, 3)})"

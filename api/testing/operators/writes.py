@@ -5,11 +5,11 @@ from __future__ import annotations
 from fxmend.testing.builder import Builder
 from fxmend.testing.operators.indexing import at_axis, span
 from fxmend.testing.operators.table import operator, ranks
-from fxmend.testing.script import Value
+from fxmend.testing.script import Variable
 
 
 @operator(weight=4)
-def activation_in_place(g: Builder, x: Value) -> Value:
+def activation_in_place(g: Builder, x: Variable) -> Variable:
     x = g.writable(x)
     methods = ("relu_()", "sigmoid_()", "tanh_()", "clamp_(-0.5, 1)")
     functions = ("relu", "relu6", "silu", "hardswish", "leaky_relu", "elu")
@@ -20,7 +20,7 @@ def activation_in_place(g: Builder, x: Value) -> Value:
 
 
 @operator(weight=4)
-def arithmetic_in_place(g: Builder, x: Value) -> Value:
+def arithmetic_in_place(g: Builder, x: Variable) -> Variable:
     x = g.writable(x)
     other = g.pick(2, 0.5) if g.chance(0.3) else g.operand(g.broadcastable(x), unlike=x)
     forms = ("{} += {}", "{} *= {}", "{} -= {}", "{}.add_({}, alpha=0.5)", "{}.mul_({})")
@@ -28,13 +28,13 @@ def arithmetic_in_place(g: Builder, x: Value) -> Value:
 
 
 @operator(weight=1)
-def masked_fill_in_place(g: Builder, x: Value) -> Value:
+def masked_fill_in_place(g: Builder, x: Variable) -> Variable:
     x = g.writable(x)
     return g.write(x, f"{x}.masked_fill_({g.mask(g.broadcastable(x))}, {g.pick(0.0, -1)})")
 
 
 @operator(weight=3, ranks=ranks(1))
-def slice_assignment(g: Builder, x: Value) -> Value:
+def slice_assignment(g: Builder, x: Variable) -> Variable:
     x = g.writable(x)
     axis = g.axis(x)
     part = at_axis(x, axis, g.pick(span(g, x.shape[axis]), span(g, x.shape[axis]), 0, -1))
@@ -45,7 +45,7 @@ def slice_assignment(g: Builder, x: Value) -> Value:
 
 
 @operator(weight=1, ranks=ranks(1))
-def index_assignment(g: Builder, x: Value) -> Value:
+def index_assignment(g: Builder, x: Variable) -> Variable:
     x = g.writable(x)
     axis = g.axis(x)
     part = at_axis(x, axis, g.given(f"torch.randperm({x.shape[axis]})[:2].clone()", "index"))
@@ -53,8 +53,8 @@ def index_assignment(g: Builder, x: Value) -> Value:
     return g.write(x, f"{part} = {new}")
 
 
-def _apart(source: object, written: Value) -> str:
+def _apart(source: object, written: Variable) -> str:
     """PyTorch refuses to read a tensor's memory while it writes there."""
     memory = written.tensor.untyped_storage().data_ptr()
-    shared = isinstance(source, Value) and source.tensor.untyped_storage().data_ptr() == memory
+    shared = isinstance(source, Variable) and source.tensor.untyped_storage().data_ptr() == memory
     return f"{source}.clone()" if shared else str(source)

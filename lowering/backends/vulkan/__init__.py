@@ -14,7 +14,7 @@ from fxmend.passes.graph.ops import arguments_of, aten, family_of
 from fxmend.passes.rules.vulkan.newer import GridSampleMode, is_unfit_grid_sample
 
 
-class Vulkan(Backend):
+class VulkanBackend(Backend):
     executor = VulkanHost()
     schema = "backends/vulkan/serialization/schema.fbs"
 
@@ -42,4 +42,4 @@ class Vulkan(Backend):
             return super().lower(programs, target, options)
 
 
-BACKEND = Vulkan()
+BACKEND = VulkanBackend()

@@ -23,7 +23,7 @@ class Vulkan(RuleSet):
         windows.ResizeArguments(),
         elements.ScalarResult(),
         elements.SoftmaxAcrossBatch(),
-        elements.NegativePlaces(),
+        elements.NegativePlacesOnGpu(),
         elements.Quotient(),
         elements.NegativeBase(),
         elements.Conversion(),

@@ -97,7 +97,7 @@ def _over_last_axis(target: Any, given: dict[str, Any]) -> Tensor:
     return call_by_name(target, {**given, **moved}).transpose(given["dim"], -1)
 
 
-class NegativePlaces(Rule):
+class NegativePlacesOnGpu(Rule):
     """`gather` takes a negative axis as it is, and indexing does so with a negative index."""
 
     code: str = "VLK015"

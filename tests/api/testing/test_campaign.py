@@ -17,7 +17,7 @@ from fxmend.testing.agreement import Leeway
 from fxmend.testing.drawing import Space
 from fxmend.testing.tally import tally
 from fxmend.testing.usage import Usage
-from fxmend.testing.verdict import Miss, Verdict
+from fxmend.testing.verdict import FuzzVerdict, Miss
 
 QNN = "qnn:SM8650:fp16"
 
@@ -25,7 +25,7 @@ QNN = "qnn:SM8650:fp16"
 def fuzz(folder, *arguments):
     done = CliRunner().invoke(app, ["fuzz", "-t", QNN, "-o", str(folder), *arguments])
     lines = (folder / "results.jsonl").read_text().splitlines() if done.exit_code < 2 else []
-    return done, [Verdict.model_validate_json(line) for line in lines]
+    return done, [FuzzVerdict.model_validate_json(line) for line in lines]
 
 
 def test_lower_is_right_on_a_short_campaign_and_a_later_one_appends(tmp_path):
@@ -84,7 +84,7 @@ def test_misses_are_grouped_under_the_smallest_model_which_is_written_out(tmp_pa
         module, _ = next(
             seeded_models(index, 1, operators, min_operators=count, max_operators=count)
         )
-        return Verdict(
+        return FuzzVerdict(
             seed=0,
             index=index,
             target=QNN,
