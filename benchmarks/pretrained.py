@@ -1,10 +1,14 @@
-"""Pretrained models, quantized by fxmend and by stock's defaults, on inputs that neither saw.
+"""Pretrained models, quantized by fxmend, stock and ONNX Runtime, on inputs that none of them saw.
 
-python benchmarks/pretrained.py [NAME ...]
+python benchmarks/pretrained.py [NAME ...]    (needs onnx and onnx-ir too)
 """
 
+import functools
+import math
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +17,12 @@ from common import Model
 from real_inputs import RATE, photographs, phrases, sentences
 
 import fxmend
-from fxmend.lowering import run_program
 from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.lowering.worker.failure import Failure
+from fxmend.lowering.worker.host import Host
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
+from fxmend.passes.graph.precisions import work_by_precision
 
 
 def cosine(want, got):
@@ -28,15 +33,18 @@ def shared_probability(want, got):
     return torch.minimum(want.softmax(-1), got.softmax(-1)).sum(-1).mean()
 
 
-def same_letters(want, got):
-    return (want.argmax(-1) == got.argmax(-1)).float().mean()
-
-
 def resnet18():
     import timm
 
     model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True)
     return model, "qnn:QCM6490:8a8w", photographs(160), shared_probability
+
+
+def resnet50():
+    import timm
+
+    model = timm.create_model("hf_hub:timm/resnet50.a1_in1k", pretrained=True)
+    return model, "xnnpack:int8", photographs(128), shared_probability
 
 
 def dinov2_small():
@@ -62,15 +70,6 @@ def distilbert_sst2():
     return model, "xnnpack:8da4w", sentences(name), shared_probability
 
 
-def wav2vec2():
-    name = "facebook/wav2vec2-base-960h"
-    prepare = transformers.AutoFeatureExtractor.from_pretrained(name)
-    waves = prepare(phrases(), sampling_rate=RATE, return_tensors="pt").input_values
-    net = transformers.Wav2Vec2ForCTC.from_pretrained(name)
-    model = Model(lambda m, wave: m.net(wave).logits, net=net)
-    return model, "xnnpack:8da8w", [(wave,) for wave in waves.split(1)], same_letters
-
-
 def whisper_tiny_encoder():
     """Cut to two seconds, in place of thirty."""
     name, frames = "openai/whisper-tiny", 100
@@ -84,39 +83,87 @@ def whisper_tiny_encoder():
     return model, "xnnpack:8da8w", samples, cosine
 
 
+def execute(buffer, calls):
+    return [outputs[0] for outputs in Host().run(buffer, [("forward", x) for x in calls], 600)]
+
+
+def asked_share(work, target):
+    return f"{work.get(target.numbers.name, 0) / sum(work.values()):.0%}"
+
+
 def by_fxmend(model, target, samples):
-    lowered = fxmend.lower(model, samples[0], target, calibration=samples)
-    return (
-        lowered.buffer,
-        f", {len(lowered.report.lifted)} lifted{', not ok' * (not lowered.report.ok)}",
-    )
+    lowered = fxmend.lower(model, samples[0], target, calibration=samples, budget=math.inf)
+    share = asked_share(lowered.report.quantization[0].multiply_adds, target)
+    remark = share if lowered.report.ok else f"{share}, not ok"
+    return len(lowered.buffer), functools.partial(execute, lowered.buffer), remark
 
 
 def by_stock(model, target, samples):
-    attempt = Attempt(fxmend.Target.parse(target))
+    attempt = Attempt(target)
     draft = attempt.quantize(open_draft(capture(model, samples[0], calibration=samples)))
-    return attempt.lower(draft, []).compiled.buffer, ""
+    buffer = attempt.lower(draft, []).compiled.buffer
+    share = asked_share(work_by_precision(draft, target), target)
+    return len(buffer), functools.partial(execute, buffer), share
+
+
+def by_onnxruntime(model, target, samples):
+    """Use the quantizer that has the target's bits, with a scale for each channel or block."""
+    import onnx
+    import onnxruntime
+    from onnxruntime import quantization
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    names, numbers = [f"input_{place}" for place in range(len(samples[0]))], target.numbers
+
+    def feed(inputs):
+        return {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+
+    class Reader(quantization.CalibrationDataReader):
+        get_next = staticmethod(functools.partial(next, map(feed, samples), None))
+
+    with tempfile.TemporaryDirectory() as folder:
+        floats, result = Path(folder, "floats.onnx"), Path(folder, "quantized.onnx")
+        torch.onnx.export(model, samples[0], floats, input_names=names, dynamo=False)
+        if numbers.weight_bits == 4:
+            options = {"block_size": numbers.block, "is_symmetric": True, "accuracy_level": 4}
+            (blocks := MatMulNBitsQuantizer(onnx.load(floats), **options)).process()
+            blocks.model.save_model_to_file(str(floats))
+            quantization.quantize_dynamic(floats, result, ["Gather"])
+        elif numbers.dynamic:
+            quantization.quantize_dynamic(floats, result, per_channel=True)
+        else:
+            quantization.quantize_static(floats, result, Reader(), per_channel=True)
+        options = onnxruntime.SessionOptions()
+        # Without this, 8-bit products saturate on processors that have AVX2 and no VNNI.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.intra_op_num_threads = 1
+        session, size = onnxruntime.InferenceSession(result, options), result.stat().st_size
+    return size, lambda calls: [torch.tensor(session.run(None, feed(x))[0]) for x in calls], ""
 
 
 def cell(lower, model, target, samples, score):
     given, later = samples[: len(samples) // 2], samples[len(samples) // 2 :]
     started = time.perf_counter()
     try:
-        buffer, remark = lower(model, target, given)
+        size, answer, share = lower(model, fxmend.Target.parse(target), given)
         seconds = time.perf_counter() - started
         with torch.no_grad():
-            scores = [float(score(model(*x), run_program(buffer, x)[0])) for x in later]
+            pairs = list(zip((model(*x) for x in later), answer(later), strict=True))
     except (Failure, fxmend.FxmendError) as error:
         return f"fails: {str(error)[:70]!r}"
-    return f"{sum(scores) / len(scores):.3f}, {len(buffer) / 1e6:.1f} MB, {seconds:.0f} s{remark}"
+    figure = f"{sum(float(score(*pair)) for pair in pairs) / len(pairs):.4f}"
+    if score is shared_probability:
+        figure += (
+            f" ({sum(bool(want.argmax() == got.argmax()) for want, got in pairs)}/{len(pairs)})"
+        )
+    return ", ".join(filter(None, (figure, f"{size / 1e6:.1f} MB", share, f"{seconds:.0f} s")))
 
 
 if __name__ == "__main__":
-    print("| model | target | measure | fxmend | stock |\n|---|---|---|---|---|")
-    for make in (resnet18, dinov2_small, minilm, distilbert_sst2, wav2vec2, whisper_tiny_encoder):
+    print(f"| model | target | measure | fxmend | stock | ONNX Runtime |\n{'|---' * 6}|")
+    for make in (resnet18, whisper_tiny_encoder, minilm, distilbert_sst2, dinov2_small, resnet50):
         if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
             model, target, samples, score = make()
-            cells = (
-                cell(how, model.eval(), target, samples, score) for how in (by_fxmend, by_stock)
-            )
+            ways = by_fxmend, by_stock, by_onnxruntime
+            cells = (cell(how, model.eval(), target, samples, score) for how in ways)
             print("", make.__name__, target, score.__name__, *cells, "", sep=" | ", flush=True)
