@@ -33,7 +33,7 @@ from fxmend.passes.graph.tensors import bytes_of
 from fxmend.rounding.rounder import Rounder
 from fxmend.runtime.compare import EQUAL_DB
 
-_ROUNDS, _RANKED_SAMPLES = 10, 3
+_ROUNDS, _RANKED_SAMPLES, _SLIGHT_DB = 10, 3, 0.5
 # Beyond the floor, lifts try for a goal so many dB above it. They then aim for no single tensor to
 # hold an output within the second figure of the floor.
 _GOAL_DB, _AIM_DB = 5.0, 15.0
@@ -159,7 +159,10 @@ class PrecisionSearch:
                 self.clock.say(
                     f"at {worst:.1f} dB: giving {counted(len(lifts), 'tensor')} more bits"
                 )
-                mix = self._with(mix, lifts, is_needed=short > 0)
+                before, mix = mix, self._with(mix, lifts, is_needed=short > 0)
+                # A further round costs as much as this one, and would gain still less.
+                is_slight = before.level < mix.level < before.level + _SLIGHT_DB
+                aims = aims and not (is_slight and short <= 0)
                 best = max(mix, best, key=lambda each: (not each.verdict.failure, each.level))
         return replace(best, why_not_better=why) if best.verdict.failure else best
 
