@@ -15,7 +15,9 @@ def within_size(lower: Callable[[Settings], Lowered], settings: Settings) -> Low
     """Only a compiled program tells its size, so the smallest is made first."""
     if not (limit := settings.max_bytes):
         return lower(settings)
-    smallest = lower(settings.model_copy(update={"spare_bytes": 0}))
+    # The smallest program may miss a tolerance that a larger one meets.
+    settings = settings.model_copy(update={"spare_bytes": 0})
+    smallest = lower(settings.model_copy(update={"tolerance": None}))
     if (spare := limit - (size := len(smallest.buffer))) < 0:
         raise FxmendError(
             f"The smallest program for {settings.target.name} has {size:,} bytes, and max_bytes is"
@@ -31,4 +33,4 @@ def within_size(lower: Callable[[Settings], Lowered], settings: Settings) -> Low
         # The lifts took more than was foreseen, so they get less by the same factor.
         foreseen = sum(lifted.added_bytes for lifted in larger.report.lifted)
         spare = min(spare, foreseen) * (limit - size) // (len(larger.buffer) - size)
-    return smallest
+    return smallest if settings.tolerance is None else lower(settings)

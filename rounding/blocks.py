@@ -121,8 +121,6 @@ def _as_linear(draft: Draft, node: Node) -> Product | None:
     layer = Product.of(node)
     if not layer or rank_of(layer.x) < 2 or not is_static(layer.weight.meta["val"]):
         return None
-    if layer.bias and layer.bias.meta["val"].shape != node.meta["val"].shape[-1:]:
-        return None
     is_added = layer.is_transposed and layer.bias and layer.bias not in draft.stored
     return layer if not is_added and _is_open(draft, node, layer.weight) else None
 

@@ -40,16 +40,18 @@ class Product:
         op, given = family_of(node.target), arguments_of(node)
         if op is aten.linear or (op in _CONVOLUTIONS and not given.get("transposed")):
             operands = given["input"], given["weight"], given["bias"]
-            return cls(node, *operands, groups=given.get("groups", 1))
-        if op in ops("mm matmul"):
+            found = cls(node, *operands, groups=given.get("groups", 1))
+        elif op in ops("mm matmul"):
             found = cls(node, *node.args[:2], is_transposed=True)  # type: ignore[arg-type, misc]
         elif op is aten.addmm and given["alpha"] == given["beta"] == 1:
             found = cls(node, given["mat1"], given["mat2"], given["input"], is_transposed=True)
         else:
             return None
-        outputs = found.weight.meta["val"].shape[1:]
-        has_plain_bias = not found.bias or found.bias.meta["val"].shape == outputs
-        return found if rank_of(found.weight) == 2 and has_plain_bias else None
+        shape = found.weight.meta["val"].shape
+        if len(shape) < 2 or (found.is_transposed and len(shape) > 2):
+            return None
+        outputs = shape[1:] if found.is_transposed else shape[:1]
+        return found if not found.bias or found.bias.meta["val"].shape == outputs else None
 
     @property
     def axis(self) -> int:
@@ -101,7 +103,7 @@ def float_products(draft: Draft) -> dict[Node, Product]:
     return {
         product.node: product
         for product in filter(None, map(Product.of, draft.operations))
-        if product.weight in fixed and product.x not in fixed and rank_of(product.weight) > 1
+        if product.weight in fixed and product.x not in fixed
         if (value := product.weight.meta["val"]).dtype is torch.float32
         if is_static(value) and value.numel()
     }

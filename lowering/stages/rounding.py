@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from fxmend.diagnostics import InputError
+from fxmend.diagnostics import FxmendError, InputError
+from fxmend.diagnostics.errors import summarize
+from fxmend.diagnostics.recipe import RecipeRounding
 from fxmend.lowering.backends.backend import backend_of
-from fxmend.lowering.quantization.mixed_precision import Mix
+from fxmend.lowering.quantization.mixed_precision import Mix, PrecisionSearch
 from fxmend.lowering.stages.candidate import Candidate
 from fxmend.lowering.verification.policy import floors_of
 from fxmend.lowering.verification.verdict import mean_level
@@ -48,16 +50,32 @@ def round_weights(candidate: Candidate) -> Candidate:
         if nearest and passes and (nearest.level >= ample or method.clock.is_over):
             return replace(candidate, mix=nearest)
         method.clock.say("rounding the weights")
-        # Ranges that are kept from a recipe are those of the graph as it is.
-        transforms = recipe.transforms if recipe else attempt.is_alone and not attempt.ranges
-        first = rounder.transformed(target.numbers, attempt.shelf.mapped) if transforms else rounder
-        for tried in (first, rounder) if first.transforms else (first,):
-            other = replace(search, floats=tried.floats, rounder=tried)
-            with contextlib.suppress(Failure):
-                mix = other.mix((), None if tried.transforms else candidate.draft.fork())
-                if not nearest or _level(mix, samples) >= _level(nearest, samples) - _CHANCE_DB:
-                    return replace(candidate, draft=mix.draft, lifter=other, mix=mix)
+        try:
+            return _rounded(replace(candidate, mix=nearest), search, rounder, recipe)
+        except FxmendError:
+            raise
+        except Exception as error:
+            note = f"Weights got the nearest codes: {summarize(error)}. That is a bug in fxmend."
+            candidate = replace(candidate, notes=(*candidate.notes, note))
     return replace(candidate, mix=nearest)
+
+
+def _rounded(
+    candidate: Candidate, search: PrecisionSearch, rounder: Rounder, recipe: RecipeRounding | None
+) -> Candidate:
+    """Try the transformed graph and then the plain one. `candidate.mix` is the one to beat."""
+    attempt, nearest, samples = candidate.method.attempt, candidate.mix, rounder.samples
+    # Ranges that are kept from a recipe are those of the graph as it is.
+    transforms = recipe.transforms if recipe else attempt.is_alone and not attempt.ranges
+    numbers = search.target.numbers
+    first = rounder.transformed(numbers, attempt.shelf.mapped) if transforms else rounder
+    for tried in (first, rounder) if first.transforms else (first,):
+        other = replace(search, floats=tried.floats, rounder=tried)
+        with contextlib.suppress(Failure):
+            mix = other.mix((), None if tried.transforms else candidate.draft.fork())
+            if not nearest or _level(mix, samples) >= _level(nearest, samples) - _CHANCE_DB:
+                return replace(candidate, draft=mix.draft, lifter=other, mix=mix)
+    return candidate
 
 
 def _level(mix: Mix, samples: RoundingSamples) -> float:

@@ -58,7 +58,8 @@ def test_max_bytes_gives_the_most_accurate_program_that_fits():
     with pytest.raises(FxmendError, match=r"smallest program .* has 1\d\d,\d+ bytes"):
         fxmend.lower(model, x, "xnnpack:8da4w", max_bytes=50_000)
     limits = 160_000, 220_000
-    small, large = (fxmend.lower(model, x, "xnnpack:8da4w", max_bytes=n) for n in limits)
+    small = fxmend.lower(model, x, "xnnpack:8da4w", max_bytes=limits[0])
+    large = fxmend.lower(model, x, "xnnpack:8da4w", max_bytes=limits[1], tolerance=30)
     assert len(small.buffer) <= limits[0] < len(large.buffer) <= limits[1]
     assert small.report.lifted and large.report.verification.db > small.report.verification.db + 10
 
