@@ -14,8 +14,9 @@ from fxmend.rounding.statistics import InputStatistics
 SCALE_SEARCH, ERROR_FEEDBACK, BIAS_CORRECTION = "scale search", "error feedback", "bias correction"
 # A layer keeps the nearest codes unless its noise falls to this share, which is by 0.5 dB.
 _WORTHWHILE = 0.89
-# The scales that are tried, as shares of that which clips nothing. A whole row has rarer peaks.
-_OF_A_BLOCK, _OF_A_ROW = torch.linspace(1.05, 0.69, 10), torch.linspace(1, 0.3, 15)
+# The scales that are tried, as shares of that which clips nothing. A larger one may fit a block's
+# few values better, and leaves room for the errors that are fed back. A whole row has rarer peaks.
+_OF_A_BLOCK, _OF_A_ROW = torch.linspace(1.25, 0.75, 26), torch.linspace(1, 0.3, 15)
 # No input counts as quieter than this share of the usual power, since it may wake up later.
 _QUIETEST, _LEAST_SHRINKAGE = 0.02, 0.01
 _COLUMNS_AT_A_TIME, _VALUES_AT_A_TIME, _JUDGED_OUTPUTS = 32, 2**23, 512

@@ -30,7 +30,8 @@ _POWERS = ((0.25, 0.0), (0.25, 0.25), (0.5, 0.0), (0.5, 0.5), (0.75, 0.25))
 # of the weights' part.
 _WORTHWHILE, _AFTER_FEEDBACK = 0.8, 0.5
 # A channel that the samples hardly use counts as this share of the median, since it may wake up.
-_QUIETEST = 0.25
+# In a fixed range, each keeps room for so many times the median peak.
+_QUIETEST, _ROOM_TO_WAKE = 0.25, 2.0
 # In fewer rows a channel may be quiet by chance, and would later be clipped for its larger scale.
 _FEWEST_ROWS, _JUDGED_OUTPUTS = 64, 128
 _POOLS = ops(
@@ -203,6 +204,9 @@ def _best_scales(layers: list[_RoundingNoise]) -> Tensor | None:
     means = inputs.magnitude.view(len(weights), -1).mean(1)
     sizes = map(_relative, (inputs.high.maximum(-inputs.low), means))
     tried = [size**first / weights**second for size in sizes for first, second in _POWERS]
+    if not layers[0].numbers.dynamic:
+        peaks = _relative(inputs.high.maximum(-inputs.low))
+        tried = [each.clamp_min(_ROOM_TO_WAKE / (peaks / each).max()) for each in tried]
     plain, *noises = (sum(f(scales) for f in layers) for scales in (weights**0, *tried))
     best = min(range(len(tried)), key=noises.__getitem__)
     return tried[best] if noises[best] < _WORTHWHILE * plain else None

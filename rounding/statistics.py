@@ -18,7 +18,7 @@ from fxmend.rounding.samples import RoundingSamples
 
 # Errors are fed back within panels of so many columns, fewer where all the covariances together
 # would have more values than the last figure.
-_WIDEST_PANEL, _NARROWEST_PANEL, _COVARIANCE_VALUES = 1024, 64, 2**27
+_WIDEST_PANEL, _NARROWEST_PANEL, _COVARIANCE_VALUES = 1536, 64, 2**27
 # A layer is fitted to about so many rows of inputs, and judged by about so many others.
 _ROWS, _HELD_OUT_ROWS = 8192, 256
 # A language model writes so many tokens for each input of its widest layer, within these bounds.
@@ -141,8 +141,10 @@ def _empty_statistics(draft: Draft) -> dict[Node, InputStatistics]:
     alike: dict[frozenset[Node], list[Product]] = {}
     for group in readers.values():
         alike.setdefault(frozenset(map(_input_of, group)), []).extend(group)
-    columns = sum(group[0].columns for group in alike.values())
-    widest = min(_WIDEST_PANEL, max(_NARROWEST_PANEL, _COVARIANCE_VALUES // columns))
+    sizes = [group[0].columns for group in alike.values()]
+    widest = _WIDEST_PANEL
+    while widest > _NARROWEST_PANEL and sum(n * min(n, widest) for n in sizes) > _COVARIANCE_VALUES:
+        widest //= 2
     made = ((group, InputStatistics(group[0], widest)) for group in alike.values())
     return {product.node: statistics for group, statistics in made for product in group}
 

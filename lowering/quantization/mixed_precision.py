@@ -33,7 +33,7 @@ from fxmend.passes.graph.tensors import bytes_of
 from fxmend.rounding.rounder import Rounder
 from fxmend.runtime.compare import EQUAL_DB
 
-_ROUNDS, _RANKED_SAMPLES, _SLIGHT_DB = 10, 3, 0.5
+_ROUNDS, _RANKED_SAMPLES, _SLIGHT_DB, _CLEAR_DB = 10, 3, 0.5, 1.0
 # Beyond the floor, lifts try for a goal so many dB above it. They then aim for no single tensor to
 # hold an output within the second figure of the floor.
 _GOAL_DB, _AIM_DB = 5.0, 15.0
@@ -129,7 +129,7 @@ class PrecisionSearch:
         with contextlib.suppress(Failure), self.clock.running():
             other = mix if self.clock.is_over else self.mix(())
             # Clipped values stay clipped, whatever bits they get later.
-            if other.level > mix.level and not (other.verdict.failure and self.marks):
+            if other.level > mix.level + _CLEAR_DB and not (other.verdict.failure and self.marks):
                 return other
         self.other_ranges = False
         return mix
@@ -161,7 +161,7 @@ class PrecisionSearch:
                 )
                 before, mix = mix, self._with(mix, lifts, is_needed=short > 0)
                 # A further round costs as much as this one, and would gain still less.
-                is_slight = before.level < mix.level < before.level + _SLIGHT_DB
+                is_slight = mix.level != before.level and mix.level < before.level + _SLIGHT_DB
                 aims = aims and not (is_slight and short <= 0)
                 best = max(mix, best, key=lambda each: (not each.verdict.failure, each.level))
         return replace(best, why_not_better=why) if best.verdict.failure else best
@@ -210,7 +210,7 @@ class PrecisionSearch:
         except Failure:
             better = None
         gain = better.level - mix.level if better else 0
-        if better is None or (not is_needed and (better.verdict.failure or gain < 0)):
+        if better is None or (not is_needed and (better.verdict.failure or gain < -_SLIGHT_DB)):
             self.refused |= {(lift.origins, lift.mark) for lift in lifts[: max(1, len(lifts) // 2)]}
             return mix
         total = sum(lift.cost for lift in lifts)

@@ -63,19 +63,26 @@ def round_weights(candidate: Candidate) -> Candidate:
 def _rounded(
     candidate: Candidate, search: PrecisionSearch, rounder: Rounder, recipe: RecipeRounding | None
 ) -> Candidate:
-    """Try the transformed graph and then the plain one. `candidate.mix` is the one to beat."""
-    attempt, nearest, samples = candidate.method.attempt, candidate.mix, rounder.samples
-    # Ranges that are kept from a recipe are those of the graph as it is.
-    transforms = recipe.transforms if recipe else attempt.is_alone and not attempt.ranges
-    numbers = search.target.numbers
-    first = rounder.transformed(numbers, attempt.shelf.mapped) if transforms else rounder
-    for tried in (first, rounder) if first.transforms else (first,):
+    """Round the graph as it is, transformed, or both. `candidate.mix` is the one to beat."""
+    attempt, numbers, samples = candidate.method.attempt, search.target.numbers, rounder.samples
+
+    def better(best: Candidate, tried: Rounder, least_gain: float) -> Candidate:
         other = replace(search, floats=tried.floats, rounder=tried)
         with contextlib.suppress(Failure):
             mix = other.mix((), None if tried.transforms else candidate.draft.fork())
-            if not nearest or _level(mix, samples) >= _level(nearest, samples) - _CHANCE_DB:
-                return replace(candidate, draft=mix.draft, lifter=other, mix=mix)
-    return candidate
+            if not best.mix or _level(mix, samples) >= _level(best.mix, samples) + least_gain:
+                return replace(best, draft=mix.draft, lifter=other, mix=mix)
+        return best
+
+    # Ranges that are kept from a recipe are those of the graph as it is.
+    if not (recipe.transforms if recipe else attempt.is_alone and not attempt.ranges):
+        return better(candidate, rounder, -_CHANCE_DB)
+    transformed = rounder.transformed(numbers, attempt.shelf.mapped)
+    if recipe or numbers.dynamic or not transformed.transforms:
+        return better(candidate, transformed, -_CHANCE_DB)
+    # Even channels all lie near the end of a fixed range, where unlike inputs are clipped sooner.
+    # That risk is taken only for a clear gain.
+    return better(better(candidate, rounder, -_CHANCE_DB), transformed, _CHANCE_DB)
 
 
 def _level(mix: Mix, samples: RoundingSamples) -> float:
