@@ -91,14 +91,19 @@ def _write_in_place(program: ExportedProgram) -> None:
 
 
 def _copy_results(program: ExportedProgram) -> None:
-    """Copy a result that is channels-last, and a placeholder, which would not be written back."""
+    """Copy a channels-last result, and one buffer or input that is written to another (PRG017)."""
     output: Any = program.graph.output_node()
-    results, buffers = list(output.args[0]), program.graph_signature.inputs_to_buffers
+    results, signature = list(output.args[0]), program.graph_signature
+    peers: Any = {
+        OutputKind.BUFFER_MUTATION: signature.inputs_to_buffers,
+        OutputKind.USER_INPUT_MUTATION: {name: name for name in signature.user_inputs},
+    }
     for place, spec in enumerate(program.graph_signature.output_specs):
         result = results[place]
         value = result.meta.get("val") if isinstance(result, Node) else None
-        source = buffers.get(result.name, result.name) if spec.target else None
-        is_moved = source != spec.target and result.op == "placeholder"
+        is_moved = (
+            spec.kind in peers and peers[spec.kind].get(result.name, spec.target) != spec.target
+        )
         if is_moved or (spec.kind is OutputKind.USER_OUTPUT and is_permuted(value)):
             order = {"dim_order": list(range(value.dim()))}  # type: ignore[union-attr]
             with program.graph.inserting_before(output):
