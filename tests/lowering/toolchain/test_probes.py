@@ -19,7 +19,10 @@ from fxmend.passes.checking.toolchain import Feature
 from support import FP16
 
 ROOT = Path(__file__).parents[3]
-SOURCES = "api diagnostics passes layout partition cost rounding runtime lowering troubleshooting language"
+SOURCES = (
+    "api diagnostics passes layout partition cost rounding runtime lowering troubleshooting"
+    " language"
+)
 LOWER_WITNESSES = """
 import torch, fxmend
 from torch.utils._pytree import tree_leaves
