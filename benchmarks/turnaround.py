@@ -135,9 +135,15 @@ def in_process(way, name, folder):
 
 def main(names):
     print("| model | stock | `lower` | outcome | again |\n|---|---|---|---|---|")
+    of_stock = {}
     for name in names:
+        # The detectors differ only in their weights, which stock's time does not depend on.
+        graph = "detector" if name.startswith("detector") else name
         with tempfile.TemporaryDirectory() as folder:
-            stock, own, again = (in_process(w, name, Path(folder)) for w in ("stock", "own", "own"))
+            if graph not in of_stock:
+                of_stock[graph] = in_process("stock", graph, Path(folder))
+            stock = of_stock[graph]
+            own, again = (in_process("own", name, Path(folder)) for _ in range(2))
         cells = f"{stock[0]:.0f} s", f"{own[0] / stock[0]:.2f}", own[2], f"{again[1] / own[1]:.2f}"
         print("", name, *cells, "", sep=" | ", flush=True)
 
