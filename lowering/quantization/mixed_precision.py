@@ -311,7 +311,10 @@ class PrecisionSearch:
 
     def _widens(self, tensor: Node, readers: set[Node]) -> bool:
         if dequantizes(tensor) and any(family_of(node.target) in _WEIGHTED for node in readers):
-            return bits_of(tensor) < 8
+            # A table with one scale gains one for each row, or else 16 bits.
+            is_table = any(family_of(node.target) in ops("embedding") for node in readers)
+            is_coarse = is_table and is_dq(tensor) and Encoding.of(tensor).is_plain
+            return bits_of(tensor) < (16 if is_coarse else 8)
         return bits_of(tensor) < 16 and not self.target.numbers.dynamic
 
     def _record(self, draft: Draft, tensor: Node, nodes: set[Node], mark: Mark) -> Lifted:

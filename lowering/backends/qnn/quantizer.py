@@ -64,9 +64,12 @@ def quantizer(target: Target, stock: bool, clips: bool = False) -> Any:
     made.set_default_quant_config(usual, act_observer=observer, **options)
     htp = target.chip.htp if target.chip else 0
     exceptions = [(_is_wide_product, config("16a16w"))] if htp >= _WIDE_PRODUCTS_SINCE else []
+
+    def has_rows(node: Node) -> bool:
+        return _reads_large_table(node) and (numbers.activation_bits == 16 or Mark.WIDE.of(node))
+
+    exceptions.append((has_rows, config("16a8w", is_embedding_per_channel=True)))
     exceptions.append((Mark.WIDE.of, config("16a8w")))
-    if numbers.activation_bits == 16:
-        exceptions.append((_reads_large_table, config("16a8w", is_embedding_per_channel=True)))
     if numbers.weight_bits == 4:
         exceptions.append((_has_narrow_weight, config("16a4w_block")))
         made.block = numbers.block if htp >= _BLOCKS_SINCE else None
