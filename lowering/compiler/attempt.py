@@ -30,6 +30,7 @@ from fxmend.lowering.scenarios.samples import (
     work_of,
 )
 from fxmend.lowering.verification.comparison import Comparison
+from fxmend.lowering.verification.noise import rounding_of_weights
 from fxmend.lowering.verification.policy import Limits
 from fxmend.lowering.verification.verdict import Verdict
 from fxmend.lowering.worker import wire
@@ -56,6 +57,8 @@ from fxmend.runtime.session import Executor, Session
 T = TypeVar("T")
 # Weights of 4 bits may lose nearly all, and are then given more.
 _UNRELATED_4_BIT_DB = -3.0
+# In a model with fewer layers, a search soon finds the layer whose weights lose too much.
+_DEEP_LAYERS = 16
 _EMULATED_WORK, _NATIVE_WORK, _WORK_FOR_A_NODE = 6 * 10**8, 6 * 10**10, 5000
 # Each call of a runner is a file for each input and output.
 _FEWEST_CALLS, _MOST_RUNNER_CALLS = 4, 256
@@ -237,9 +240,20 @@ class Attempt:
         with _as_failure():
             step = compute if rounds else without_rounding
             given = list(simulated(GraphSession(quantized, step=step), samples))
-        if failure := comparison.judge(given, "quantize").failure:
+        failure = comparison.judge(given, "quantize").failure
+        if failure and not (failure.kind == "precision" and self._amplifies_rounding(comparison)):
             raise failure
         return quantized
+
+    def _amplifies_rounding(self, comparison: Comparison) -> bool:
+        """Whether a deep model fails with any weights of so few bits, by no node's fault."""
+        draft, bits = comparison.draft, self.target.numbers.weight_bits or 8
+        products = filter(multiply_adds, draft.operations)
+        weights = {a for node in products for a in node.all_input_nodes[1:2] if a in draft.stored}
+        if self.toolchain.is_stock or len(weights) < _DEEP_LAYERS:
+            return False
+        rounded = GraphSession(draft, rounding_of_weights(weights, bits))
+        return bool(comparison.judge(list(simulated(rounded, comparison.samples))).failure)
 
     def seconds(self, draft: Draft) -> float:
         """When to call it a hang: some ten times what the slowest step takes on one core."""

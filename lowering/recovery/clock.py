@@ -11,6 +11,9 @@ from torch.fx import Node
 from fxmend.diagnostics.progress import Step
 from fxmend.lowering.worker.failure import Failure
 
+# A large model would otherwise get no search at all, and be refused to save a few minutes.
+_MOST_RESERVED_SECONDS = 150
+
 
 class GaveUp(Exception):
     """The search ends without a result. `nodes` are the fewest that were seen to fail."""
@@ -61,7 +64,7 @@ class Clock:
         if not self._searches:
             # What is still to be compiled and verified takes about as long as the work so far.
             ordinary = (began - self.started - self._searched) / (self._method + 1)
-            self._reserve = ordinary * (self._methods - self._method)
+            self._reserve = min(ordinary * (self._methods - self._method), _MOST_RESERVED_SECONDS)
         self._searches.append(self._prefix + what)
         try:
             yield

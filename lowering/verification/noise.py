@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,18 @@ def within_reach(want: Tensor, got: Tensor, others: list[Tensor], tail: bool = F
 
 def rounding_to_fp16(draft: Draft) -> Callable[[Node, Any], Any]:
     return _Noise(draft, True, torch.Generator(), strength=0)
+
+
+def rounding_of_weights(weights: Collection[Node], bits: int) -> Callable[[Node, Any], Any]:
+    """Round these weights to the nearest of their codes, with one scale for each row."""
+
+    def rounded(node: Node, value: Any) -> Any:
+        if node not in weights or value.dim() < 2 or not value.is_floating_point():
+            return value
+        scale = value.abs().amax(tuple(range(1, value.dim())), True) / (2 ** (bits - 1) - 1)
+        return (value / scale).round().nan_to_num() * scale
+
+    return rounded
 
 
 @dataclass(frozen=True)

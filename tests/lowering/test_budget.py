@@ -132,3 +132,13 @@ def test_no_search_begins_where_the_widest_precision_misses_the_floor(target, to
     said = " ".join(finding.help for finding in refusal.value.report.findings)
     assert f"even {widest}, the widest" in said and "grows most at" in said and "(model." in said
     assert not any("more bits" in step or "probe" in step for step in steps)
+
+
+def test_a_model_that_amplifies_any_rounding_is_not_bisected_for_a_fault_of_the_quantizer():
+    layers = [nn.Linear(16, 16, bias=False) for _ in range(20)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight, gain=3)
+    model, steps = nn.Sequential(*(m for each in layers for m in (each, nn.Tanh()))).eval(), []
+    options = {"progress": steps.append, "mixed_precision": False, "verify": False}
+    fxmend.lower(model, torch.randn(8, 16), "xnnpack:int8", **options)
+    assert not any("probe" in step for step in steps)
