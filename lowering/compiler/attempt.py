@@ -100,6 +100,8 @@ class Attempt:
     """The activation ranges that a recipe sets."""
     graph_db: float = math.inf
     """The q/dq graph against the model. A program that is nearer to the graph is no miscompile."""
+    judges: bool = True
+    """Whether to hold a program against its draft. Otherwise it is only executed."""
     is_alone: bool = True
     """Whether the program has no other method."""
     shelf: Shelf = field(default_factory=Shelf)
@@ -126,6 +128,7 @@ class Attempt:
         given, verdict = [], Verdict()
         if samples and not self.executor.why_not:
             given = self.execute(compiled.buffer, draft, samples)
+        if given and self.judges:
             limits = Limits.of(draft, self.target, self.tolerance)
             good = max(limits.least, min(limits.good, self.graph_db))
             fine = limits.fine and not self.toolchain.is_stock

@@ -14,10 +14,18 @@ from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.rules.float32.accumulators import accumulators
 
 _LATE_SAMPLES = 8
+# No program passes whose q/dq graph lies so far below the floor.
+_HOPELESS_DB = -6
 
 
 def compile_and_verify(candidate: Candidate, also: Samples = ()) -> Candidate:
     """Compile and verify. The program is also held against its draft on the samples `also`."""
+    if candidate.mix and candidate.mix.verdict.margin < _HOPELESS_DB:
+        # So lossy a graph amplifies the backend's rounding too, which would look like a miscompile.
+        method = replace(candidate.method, attempt=replace(candidate.method.attempt, judges=False))
+        tried = verify(compile_candidate(replace(candidate, method=method), takes_loss=True))
+        if not tried.is_right:
+            return tried
     # Where the draft's limits are not the model's, rounding matters only if the model's fail.
     is_lenient = bool(candidate.method.quantizes or candidate.method.settings.metric)
     verified = verify(compile_candidate(candidate, is_lenient, also))
