@@ -116,7 +116,7 @@ def test_the_results_of_a_split_share_its_layout():
 def test_fxmends_own_pass_needs_no_rule_where_the_stock_one_fails(case, target):
     model, inputs = build(case)
     lowered = fxmend.lower(model, inputs, target=target, select=(), strict=True)
-    assert not lowered.report.findings
+    assert codes(lowered.report) <= {"APP004"}  # Java cannot pass a mask
     assert db(run(model, inputs), lowered.run(*inputs)) > 30
 
 
