@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from fxmend.passes.graph.compat import OpOverload, OpOverloadPacket
 
 _LIBRARIES = ("torch", "pydantic", "builtins", "abc", "typing", "fxmend.passes.checking")
 

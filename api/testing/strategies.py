@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from random import Random
 from typing import Any
-from unittest import mock
 
 from fxmend.testing.chooser import Chooser
+from fxmend.testing.compat import with_integers_from
 from fxmend.testing.drawing import SEEDS, Space
 from fxmend.testing.guide import GUIDES, Guide
 from fxmend.testing.recipe import Case
@@ -93,7 +93,7 @@ class _Source:
 
     @contextlib.contextmanager
     def chooser(self) -> Iterator[Chooser]:
-        steered = mock.patch.object(self.data.provider, "draw_integer", self._provide)
+        steered = with_integers_from(self.data, self._provide)
         with contextlib.nullcontext() if self.random is None else steered:
             yield Chooser(self._below, self._nested, self._advise)
 

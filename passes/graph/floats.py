@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from fxmend.passes.graph.compat import TorchDispatchMode
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, writes_in_place
 from fxmend.passes.graph.evaluate import constants
 from fxmend.passes.graph.ops import CASTS, aten, family_of, overload_of
