@@ -65,11 +65,25 @@ def test_witness(rule):
     assert [f for f in standing if f.code != left_to_cpu] == []
     least = 60 if rule.exact else 30
     assert db(run(model, inputs), run(repaired.program.module(), inputs)) >= least
-    if rule.effect is Effect.SLOW and target.backend == "qnn":
-        return  # the emulator is slow on tensors of this size, and tests/cost lowers them
-    after = on_stock(repaired.program, inputs, target)
+    again = fxmend.repair(repaired.program, inputs, target=target)
+    assert again.program.graph_module.code == repaired.program.graph_module.code
+
+
+def marks_of(rule):
+    """Unmodified ExecuTorch takes seconds for each, so CI lowers those of the named passes."""
+    if rule in ON_VULKAN:
+        return pytest.mark.vulkan
+    return () if rule.code.startswith(("COL", "LAY", "QDQ")) else pytest.mark.exhaustive
+
+
+FIXED = [r for r in WITNESSED if r.has_fix and r.code not in BEYOND_THE_FIX]
+
+
+@pytest.mark.parametrize("rule", [pytest.param(r, id=r.code, marks=marks_of(r)) for r in FIXED])
+def test_the_repaired_witness_is_right_on_unmodified_executorch(rule):
+    (model, inputs), target = rule.witness.build(), target_of(rule)
+    program = torch.export.export(model, inputs, dynamic_shapes=rule.witness.dynamic_shapes)
+    after = on_stock(fxmend.repair(program, inputs, target=target).program, inputs, target)
     may_fall_back = rule.effect is not Effect.CPU_FALLBACK and "CPU" in rule.remedy
     allowed = (None, Effect.CPU_FALLBACK) if may_fall_back or target.backend != "qnn" else (None,)
     assert after.effect in allowed, after.detail
-    again = fxmend.repair(repaired.program, inputs, target=target)
-    assert again.program.graph_module.code == repaired.program.graph_module.code
