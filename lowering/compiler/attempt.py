@@ -100,8 +100,8 @@ class Attempt:
     """The activation ranges that a recipe sets."""
     graph_db: float = math.inf
     """The q/dq graph against the model. A program that is nearer to the graph is no miscompile."""
-    judges: bool = True
-    """Whether to hold a program against its draft. Otherwise it is only executed."""
+    takes_mismatch: bool = False
+    """Whether a program that differs from its draft is still a result. Its verdict says so."""
     is_alone: bool = True
     """Whether the program has no other method."""
     shelf: Shelf = field(default_factory=Shelf)
@@ -128,14 +128,15 @@ class Attempt:
         given, verdict = [], Verdict()
         if samples and not self.executor.why_not:
             given = self.execute(compiled.buffer, draft, samples)
-        if given and self.judges:
+        if given:
             limits = Limits.of(draft, self.target, self.tolerance)
             good = max(limits.least, min(limits.good, self.graph_db))
             fine = limits.fine and not self.toolchain.is_stock
             limits = dataclasses.replace(limits, good=good, fine=fine, bounds_excuses=fine)
             verdict = Comparison(draft, samples, limits, rounding=self.target).judge(given)
-        if verdict.failure and not (takes_loss and verdict.failure.kind == "precision"):
-            raise verdict.failure
+        failure = None if self.takes_mismatch else verdict.failure
+        if failure and not (takes_loss and failure.kind == "precision"):
+            raise failure
         survey = compiled.surveys[self.method]
         return Result(draft, packed, compiled, survey, given, verdict, self.options)
 

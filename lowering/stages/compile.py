@@ -115,7 +115,9 @@ def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build
     solution = (first, inside) if inside else search.run(first_aid)
     if isinstance(solution, Failure):
         return _given_up(search, solution, compiler.attempt)
-    draft, result = solution = tuning.with_wider_margin(search, solution)
+    if not compiler.attempt.takes_mismatch:
+        solution = tuning.with_wider_margin(search, solution)
+    draft, result = solution
     pinned = {node.name for node in search.draft.operations if Mark.CPU.of(node)}
     refused = {op.node: op.reason for op in result.survey.cpu_operators if op.node not in pinned}
     if refused and target.capabilities.explains_refusals:

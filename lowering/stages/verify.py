@@ -22,7 +22,8 @@ def compile_and_verify(candidate: Candidate, also: Samples = ()) -> Candidate:
     """Compile and verify. The program is also held against its draft on the samples `also`."""
     if candidate.mix and candidate.mix.verdict.margin < _HOPELESS_DB:
         # So lossy a graph amplifies the backend's rounding too, which would look like a miscompile.
-        method = replace(candidate.method, attempt=replace(candidate.method.attempt, judges=False))
+        attempt = replace(candidate.method.attempt, takes_mismatch=True)
+        method = replace(candidate.method, attempt=attempt)
         tried = verify(compile_candidate(replace(candidate, method=method), takes_loss=True))
         if not tried.is_right:
             return tried
