@@ -7,7 +7,6 @@ import operator
 from collections import Counter
 from enum import Enum
 
-import torch
 from torch.fx import Node
 
 from fxmend.diagnostics import Target
@@ -15,11 +14,12 @@ from fxmend.diagnostics.capabilities import Precision
 from fxmend.passes.graph import ops as kinds
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import constants
+from fxmend.passes.graph.functional import permutation_of
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import arguments_of, aten, family_of, ops
 from fxmend.passes.graph.precisions import precision_of
 from fxmend.passes.graph.qdq import is_dq, is_q, is_transparent, operand_of, readers_of
-from fxmend.passes.graph.tensors import example_shape, tensors_of
+from fxmend.passes.graph.tensors import example_shape, rank_of, tensors_of
 from fxmend.passes.graph.work import multiply_adds
 
 
@@ -67,14 +67,14 @@ class NpuWork:
             return self.target.capabilities.with_activations(16) or numbers
         return numbers
 
-    def of(self, node: Node, numbers: Precision | None = None) -> Amounts:
-        """Count a node's work, in its own precision or in `numbers`."""
+    def of(self, node: Node) -> Amounts:
+        """Count a node's work, in its own precision."""
         operands = [a for a in node.all_input_nodes if a not in self.constants and tensors_of(a)]
         if is_q(node) and is_dq(operand_of(node)) and operands:
             return Counter({Work.RESCALED: self._elements(node)})
         if not (operands and tensors_of(node)) or self.is_free(node):
             return Counter()
-        numbers, op = numbers or self.precision(node), family_of(node.target)
+        numbers, op = self.precision(node), family_of(node.target)
         width = (numbers.activation_bits or numbers.float_bits or 8) // 8
         written = self._elements(node)
         read = written if op in kinds.MOVES else sum(map(self._elements, operands))
@@ -102,20 +102,21 @@ class NpuWork:
         op = family_of(node.target)
         if node.op != "call_function" or node.target is operator.getitem or is_transparent(node):
             return True
-        before = _producer(node)
-        if op in _NORMS | _CLAMPS and before.op == "call_function" and len(readers_of(before)) == 1:
+        before = _producer(node) if op in _NORMS | _CLAMPS else None
+        if before and before.op == "call_function" and len(readers_of(before)) == 1:
             absorbs = kinds.CONVOLUTIONS if op in _NORMS else kinds.CONVOLUTIONS | _NORMS
             return family_of(before.target) in absorbs | ops("linear add")
         return op in kinds.RESHAPES | kinds.PERMUTES and self._kept_channels(node) is not None
 
     def _channel_axis(self, node: Node) -> int:
-        rank = next((tensor.dim() for tensor in tensors_of(node)), 0)
+        rank = rank_of(node)
         if family_of(node.target) in _ON_IMAGES and rank > 2:
             return 1
         if family_of(node.target) in kinds.RESHAPES | kinds.PERMUTES:
             kept = self._kept_channels(node)
             return rank - 1 if kept is None else kept
-        alike = (a for a in node.all_input_nodes if a not in self.constants and _rank(a) == rank)
+        operands = (a for a in node.all_input_nodes if a not in self.constants and tensors_of(a))
+        alike = (operand for operand in operands if rank_of(operand) == rank)
         first = None if multiply_adds(node) else next(alike, None)
         return self.channels[first] if first else rank - 1
 
@@ -127,7 +128,7 @@ class NpuWork:
         if not before or not after:
             return len(after) - 1
         if family_of(node.target) in kinds.PERMUTES:
-            order = _permutation(node, len(before))
+            order = permutation_of(node)
             others = [each for each in order if each != axis and before[each] > 1]
             # Between channels-first and channels-last, a permute only renames the axes.
             stays = axis != len(before) - 1 or order.index(axis) == 1
@@ -159,16 +160,6 @@ def _producer(node: Node) -> Node:
     while is_transparent(source) or source.target is operator.getitem:
         source = operand_of(source)
     return source
-
-
-def _rank(node: Node) -> int | None:
-    return next((tensor.dim() for tensor in tensors_of(node)), None)
-
-
-def _permutation(node: Node, rank: int) -> list[int]:
-    """Give the operand's axes in the order of the result's, by the same call on distinct sizes."""
-    sizes = torch.zeros(()).expand(list(range(1, rank + 1)))
-    return [size - 1 for size in node.target(sizes, *node.args[1:], **node.kwargs).shape]  # type: ignore[operator]
 
 
 def _padded(shape: list[int], axis: int) -> int:

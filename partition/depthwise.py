@@ -13,8 +13,8 @@ from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
+from fxmend.passes.forms.convolving import Geometry, geometry_of, margins_of
 from fxmend.passes.graph.ops import Ops, aten, ops
-from fxmend.passes.graph.tensors import per_axis
 from fxmend.passes.graph.work import multiply_adds
 from fxmend.passes.rewriting.rewrite import Rewrite
 
@@ -52,7 +52,7 @@ class LargeDepthwiseWindow(Rule):
 
     def rewrite(self, call: Call) -> Rewrite:
         operands = call["input"], call["weight"], call["bias"]
-        how, (norm, *others) = (_geometry(call), *_split(call)), call.users
+        how, (norm, *others) = (geometry_of(call), *_split(call)), call.users
         if others or norm.op is not aten.batch_norm or norm.training:
             return Rewrite(_in_parts, *operands, None, *how)
         # The backend folds a norm into one convolution, and not into a sum of them.
@@ -60,22 +60,12 @@ class LargeDepthwiseWindow(Rule):
         return Rewrite(_in_parts, *operands, (*statistics, norm.eps), *how).at(norm.node)
 
 
-def _geometry(call: Call) -> tuple[Any, ...]:
-    """Give the stride, padding and dilation along each axis."""
-    window = call.weight.shape[2:]
-    stride, dilation = (per_axis(sizes, len(window)) for sizes in (call.stride, call.dilation))
-    if isinstance(call.padding, str):
-        spans = (step * (size - 1) for step, size in zip(dilation, window, strict=True))
-        return stride, [span / 2 if call.padding == "same" else 0 for span in spans], dilation
-    return stride, per_axis(call.padding, len(window)), dilation
-
-
 def _split(call: Call) -> tuple[Any, ...]:
     """Choose an axis, and sets of its rows that each lie evenly spaced about the middle."""
     window = call.weight.shape[2:]
     axis = max(range(len(window)), key=window.__getitem__)
     size, most = window[axis], _MOST_TAPS // (math.prod(window) // window[axis])
-    if most < 2 or any(amount % 1 for amount in _geometry(call)[1]):
+    if most < 2 or any(before != after for before, after in margins_of(call)):
         return ()
     if size % 2 and size // 2 < most:
         return axis, [(0, 2), (1, 2)]
@@ -86,7 +76,7 @@ def _split(call: Call) -> tuple[Any, ...]:
 
 
 def _in_parts(
-    x: Tensor, weight: Tensor, bias: Any, norm: Any, geometry: Any, axis: int, parts: Any
+    x: Tensor, weight: Tensor, bias: Any, norm: Any, geometry: Geometry, axis: int, parts: Any
 ) -> Tensor:
     """Each of `parts` is a first row and a step. It ends as far before the window's end."""
     if norm:
@@ -96,14 +86,14 @@ def _in_parts(
         bias = ((0 if bias is None else bias) - mean) * scale + (0 if shift is None else shift)
     convolve, total, dim = F.conv1d if x.dim() == 3 else F.conv2d, None, axis + 2
     for first, step in parts:
-        stride, padding, dilation = ([int(size) for size in sizes] for sizes in geometry)
+        padding, dilation = [before for before, _ in geometry.margins], list(geometry.dilation)
         cut = max(0, first * dilation[axis] - padding[axis])
         padding[axis] += cut - first * dilation[axis]
         dilation[axis] *= step
         image = aten.slice.Tensor(x, dim, cut, -cut) if cut else x
         rows = aten.slice.Tensor(weight, dim, first, weight.shape[dim] - first, step)
         part = convolve(
-            image, rows, None if first else bias, stride, padding, dilation, len(weight)
+            image, rows, None if first else bias, geometry.stride, padding, dilation, len(weight)
         )
         total = part if total is None else total + part
     assert total is not None

@@ -71,12 +71,9 @@ def _packages() -> str:
     specs = filter(None, map(importlib.util.find_spec, _WATCHED_PACKAGES))
     folders = (Path(folder) for spec in specs for folder in spec.submodule_search_locations or ())
     files = (path for folder in folders for path in folder.rglob("*.[ps][yo]"))
-    versions = [(each.name, each.version) for name in _PACKAGES for each in _installed(name)]
+    installed = (each for name in _PACKAGES for each in importlib.metadata.distributions(name=name))
+    versions = [(each.name, each.version) for each in installed]
     return digest_of((sys.version, platform.machine(), versions, sorted(map(_stamp, files))))
-
-
-def _installed(name: str) -> Any:
-    return importlib.metadata.distributions(name=name)
 
 
 def _stamp(path: str | Path) -> tuple[str, int, int]:

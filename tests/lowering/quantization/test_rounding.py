@@ -64,6 +64,12 @@ def test_max_bytes_gives_the_most_accurate_program_that_fits():
     assert small.report.lifted and large.report.verification.db > small.report.verification.db + 10
 
 
+def test_max_bytes_does_not_excuse_a_tolerance():
+    model, x = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)).eval(), torch.randn(8, 256)
+    with pytest.raises(FxmendError, match="lost its precision"):
+        fxmend.lower(model, x, "xnnpack:8da4w", max_bytes=100_000, tolerance=60)
+
+
 def test_methods_that_share_a_weight_get_the_same_codes():
     model, mixing = nn.Linear(256, 256).eval(), torch.randn(4, 256)
     samples = {
