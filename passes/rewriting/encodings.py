@@ -185,7 +185,9 @@ def _constant_encoding(
             return dataclasses.replace(wide, scale=activation.scale * weight.scale)
         scales = activation.scale * draft.stored[weight.scale]
         return _per_channel(wide, scales.repeat(len(value) // len(scales)))
-    return codes.fitted(*finite_range(value))
+    results = (Encoding.of(q) for q in user.users if is_q(q) and Encoding.of(q).is_plain)
+    # Zeros fit any scale, and HTP's rescaling overflows from one far coarser than the result's.
+    return (not value.any() and next(results, None)) or codes.fitted(*finite_range(value))
 
 
 def _per_channel(encoding: Encoding, scales: Tensor) -> Encoding:

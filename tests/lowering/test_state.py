@@ -66,6 +66,16 @@ def test_state_starts_at_its_first_value_and_lasts(step, target, least):
         session.reset()
 
 
+def test_a_cache_of_small_values_starts_empty_inside_the_delegate():
+    def step(m, x, at):
+        return m.rows.index_copy_(0, at, x / 64) * 64
+
+    model, samples = module(step, rows=nn.Buffer(torch.zeros(ROOM, WIDTH))), steps()
+    lowered = fxmend.lower(model, samples[0], W16, calibration=samples)
+    assert lowered.report.ok and lowered.report.state[0].in_delegate
+    assert db(run(model, samples[3]), lowered.run(*samples[3])) > 60
+
+
 @pytest.mark.parametrize("target", [W8, "xnnpack:int8", "xnnpack:8da8w"])
 def test_a_cache_survives_in_8_bits(target):
     model, samples = stateful(by_index), steps()
