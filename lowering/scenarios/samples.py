@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from fxmend.diagnostics.report import Assumption
 from fxmend.passes.graph.domain import Inputs
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.evaluate import Runner
+from fxmend.passes.graph.isolation import on_threads
 from fxmend.passes.graph.tensors import bytes_of, tensors_in
 from fxmend.passes.graph.work import multiply_adds
 from fxmend.runtime.session import Calls, Session
@@ -20,6 +22,7 @@ from fxmend.runtime.session import Calls, Session
 Answers = list[list[Any]]
 # Calling an operator from Python takes as long as so many multiply-adds.
 _WORK_FOR_A_NODE = 100_000
+_WORK_FOR_A_THREAD = 10**8
 
 
 class Origin(Enum):
@@ -98,6 +101,11 @@ def work_of(draft: Draft) -> int:
 
 def simulation_work(draft: Draft) -> int:
     return work_of(draft) + _WORK_FOR_A_NODE * len(draft.graph.nodes)
+
+
+def threads_for(draft: Draft) -> AbstractContextManager[None]:
+    """Use no more threads than a call of the draft keeps busy."""
+    return on_threads(1 + draft.analysis(simulation_work) // _WORK_FOR_A_THREAD)
 
 
 def scenarios(samples: Samples, with_state: bool) -> list[tuple[Sample, ...]]:

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxmend.lowering.scenarios.samples import simulation_work
+from fxmend.lowering.scenarios.samples import threads_for
 from fxmend.passes.graph.domain import Inputs
 from fxmend.passes.graph.draft import Draft, state_of
 from fxmend.passes.graph.evaluate import Runner, constants, finite_range
-from fxmend.passes.graph.isolation import on_threads
 from fxmend.passes.graph.tensors import is_float
 from fxmend.passes.rules.float32.accumulators import accumulators
 
@@ -24,7 +23,6 @@ State = Mapping[str, Tensor]
 _SETTLED, _NOISE = 0.01, 1e-5
 # State is growing where each doubling of the stream takes it this much further from its start.
 _GROWTH = 1.3
-_WORK_FOR_A_THREAD = 10**8
 _RECORD, _MOST_RECORDS, _FAR = 1.05, 24, 1000
 
 
@@ -47,7 +45,7 @@ def simulate_stream(draft: Draft, calls: Iterable[Inputs], period: int | None) -
 
     Once such a stream has settled, its state repeats too, which is easy to tell.
     """
-    with on_threads(1 + simulation_work(draft) // _WORK_FOR_A_THREAD):
+    with threads_for(draft):
         return _simulated(draft, calls, period)
 
 

@@ -25,6 +25,7 @@ from fxmend.lowering.scenarios.samples import (
     has_state,
     scenarios,
     simulated,
+    threads_for,
 )
 from fxmend.lowering.verification import policy
 from fxmend.lowering.verification.excuses import Answer
@@ -125,7 +126,8 @@ class Comparison:
     def _answers(self, scenario: tuple[Sample, ...]) -> Answers:
         if not scenario[0].state:
             self.reference.reset()
-        return list(simulated(self.reference, scenario))
+        with threads_for(self.draft):
+            return list(simulated(self.reference, scenario))
 
     def _reading(self, sample: Sample, given: list[Any]) -> Reading:
         wants = self.expected(sample)

@@ -28,6 +28,7 @@ _SHAPE_ONLY = dict.fromkeys(FILLS_LIKE, 0) | dict.fromkeys(
     ops("expand_as view_as reshape_as type_as"), 1
 )
 _EMPTY = ops("empty empty_like new_empty empty_strided")
+_PARTS_AT_A_TIME = 8
 
 
 class NoValues(Exception):
@@ -239,13 +240,14 @@ def sample_values(draft: Draft, nodes: Iterable[Node]) -> dict[Node, Tensor]:
         raise NoValues("there are no example inputs")
     if any(tensor.is_meta for tensor in tensors_in([samples, list(draft.stored.values())])):
         raise NoValues("the model is on the meta device")
-    seen: dict[Node, Tensor] = {}
+    seen: dict[Node, list[Tensor]] = {}
 
     def record(node: Node, value: Any) -> Any:
         varies = node not in draft.stored or node in runner.written
         if node in wanted and isinstance(value, Tensor) and varies:
-            values = thinned(value)
-            seen[node] = thinned(torch.cat([seen[node], values])) if node in seen else values
+            (parts := seen.setdefault(node, [])).append(thinned(value))
+            if len(parts) == _PARTS_AT_A_TIME:
+                parts[:] = [thinned(torch.cat(parts))]
         return value
 
     runner = Runner(draft, record)
@@ -253,7 +255,7 @@ def sample_values(draft: Draft, nodes: Iterable[Node]) -> dict[Node, Tensor]:
         runner.play(draft.model.runs)
     except Exception as error:
         raise NoValues(f"the model does not run on its inputs ({summarize(error)})") from error
-    return seen
+    return {n: thinned(torch.cat(parts)) if parts[1:] else parts[0] for n, parts in seen.items()}
 
 
 def thinned(tensor: Tensor, count: int = 2048) -> Tensor:
