@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from fxmend.language.caches import CacheBuffers, static_cache
 from fxmend.lowering.worker.shelf import Shelf
 from fxmend.passes.graph.coded import LARGE_MODEL
+from fxmend.passes.graph.isolation import copy_of
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -34,7 +35,7 @@ def in_float32(model: nn.Module) -> Any:
             memo[id(tensor)] = nn.Parameter(value, requires_grad=False)
         else:
             memo[id(tensor)] = tensor.float()
-    return copy.deepcopy(model, memo).eval()
+    return copy_of(model, memo).eval()
 
 
 class CausalDecoder(nn.Module):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_map_only, tree_unflatten
 
 from fxmend.diagnostics.errors import summarize
 from fxmend.passes.graph.draft import Draft, state_of, written_placeholders
+from fxmend.passes.graph.isolation import copy_of
 from fxmend.passes.graph.tensors import place_of
 from fxmend.runtime.reference import ReferencePrecision
 
@@ -74,15 +74,11 @@ class ModelSession:
         assert self.source is not None
         own = set(map(id, self.state))
         memo: dict[int, Any] = {id(p): p for p in self.source.parameters() if id(p) not in own}
-        for module in self.source.modules():
-            # What `weight_norm` leaves in an attribute cannot be copied as it is.
-            tensors = (v for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf)
-            memo |= {id(tensor): tensor.detach().clone() for tensor in tensors}
         given = {place_of(own): buffers[name] for name, own in self.held.items() if name in buffers}
         for tensor in (*self.source.buffers(), *self.source.parameters()) if given else ():
             if type(tensor) in (Tensor, nn.Parameter) and place_of(tensor) in given:
                 memo[id(tensor)] = given[place_of(tensor)]
-        self.copied: nn.Module = copy.deepcopy(self.source, memo)
+        self.copied: nn.Module = copy_of(self.source, memo)
 
     def _start(self) -> None:
         """Copy the model. One that has state is tried, since a closure would defeat the copy."""

@@ -55,7 +55,7 @@ class Attributes:
 
     def __init__(self, model: nn.Module) -> None:
         self.tensors: list[Tensor] = []
-        """The buffers and the tensors in attributes."""
+        """The tensors in attributes. A buffer is among them if an attribute holds it too."""
         self._held: list[tuple[str, Any, Any, bool]] = []
         self._buffers: list[tuple[str, Any, dict[str, Any]]] = []
         pending: deque[tuple[str, Any]] = deque(model.named_modules())
@@ -75,6 +75,13 @@ class Attributes:
         for change in self.changes():
             if change.name not in but:
                 change.undo()
+
+    def holders_of(self, tensors: Container[Tensor]) -> Iterator[tuple[Any, Any]]:
+        """Give each dictionary, object or list that holds one of these tensors, with its key."""
+        for _, holder, before, _ in self._held:
+            if isinstance(holder, dict | list):
+                items = before.items() if isinstance(holder, dict) else enumerate(before)
+                yield from ((holder, k) for k, v in items if isinstance(v, Tensor) and v in tensors)
 
     def restore_buffers(self) -> None:
         """Put back the tensors that an assignment has replaced."""
@@ -106,7 +113,7 @@ class Attributes:
                 if isinstance(value._buffers, dict):
                     self._buffers.append((name, value._buffers, dict(value._buffers)))
                 fields = {k: v for k, v in fields.items() if k not in _MODULE_KEYS}
-                fields |= {**dict(value._modules.items()), **dict(value._buffers.items())}
+                fields |= dict(value._modules.items())
             parts = [(_field(name, k), v) for k, v in fields.items() if type(v) not in _PLAIN]
         return parts
 

@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.compat import FakeTensorMode, TrainingIRVerifier, detect_fake_mode
+from fxmend.passes.graph.isolation import copy_of
 from fxmend.passes.graph.ops import arguments_of, aten, family_of, overload_of
 from fxmend.passes.graph.tensors import values_of
 
@@ -189,7 +190,7 @@ class Draft:
         for node, value in self.stored.items():
             spec = self.specs[node]
             persistent = spec.kind is InputKind.PARAMETER or spec.persistent
-            owned = copy.deepcopy(value) if node in written_placeholders(self) else value
+            owned = copy_of(value) if node in written_placeholders(self) else value
             (state if persistent else constants)[str(spec.target)] = owned
         signature = ExportGraphSignature(
             [copy.deepcopy(self.specs[node]) for node in self.graph.nodes if node in self.specs],

@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from fxmend.diagnostics import InputError, Source
+from fxmend.passes.graph.aliases import with_buffers_followed
 from fxmend.passes.graph.attributes import Attributes, values_kept
 from fxmend.passes.graph.compat import with_training_flag
 from fxmend.passes.graph.isolation import may_draw
@@ -93,9 +94,9 @@ class Frozen:
 @contextlib.contextmanager
 def _unchanged(model: nn.Module) -> Iterator[Attributes]:
     """Export traces with fake buffers, and writes to the model's other tensors in earnest."""
-    before, buffers = Attributes(model), set(model.buffers())
+    before = Attributes(model)
     try:
-        with values_kept(tensor for tensor in before.tensors if tensor not in buffers):
+        with values_kept(before.tensors), with_buffers_followed(model, before):
             yield before
     finally:
         before.restore()

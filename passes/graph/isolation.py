@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
 import logging
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fxmend.passes.graph.compat import TorchDispatchMode
 
+T = TypeVar("T")
 # torch traces through process-wide state, so one thread at a time may work on graphs.
 _TRACING = threading.Lock()
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -88,6 +91,19 @@ def on_threads(most: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def copy_of(value: T, memo: dict[int, Any] | None = None) -> T:
+    """Copy deeply, also where a call with gradients has left its history in a tensor."""
+    with _WithoutHistory():
+        return copy.deepcopy(value, memo)
+
+
+class _WithoutHistory(TorchFunctionMode):
+    def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if call is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return copy.deepcopy(args[0].detach(), args[1])
+        return call(*args, **kwargs or {})
 
 
 def may_draw(operator: Any) -> bool:

@@ -33,7 +33,7 @@ class Replay:
         self, model: nn.Module, example: Call, written: Sequence[Tensor], draws: bool
     ) -> None:
         self.model, self.attributes, self.draws = model, Attributes(model), draws
-        self.tensors = [*self.attributes.tensors, *written]
+        self.tensors = list(dict.fromkeys((*self.attributes.tensors, *model.buffers(), *written)))
         self.changed: dict[str, None] = {}
         for other in (_varied(example), example):
             self.calls = [example, other, other, example, other, example, other]

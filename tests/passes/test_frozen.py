@@ -104,6 +104,29 @@ def memoizes(m, x):
     return y + m.total
 
 
+def test_a_buffer_that_was_written_with_gradients_lowers():
+    def step(m, x):
+        return m.total.add_(m.fc(x)).tanh()
+
+    model, x = module(step, fc=nn.Linear(4, 4), total=nn.Buffer(torch.zeros(4))), torch.randn(4)
+    model(x)
+    lowered = fxmend.lower(model, x, "xnnpack")
+    assert lowered.report.ok and "in eager mode" in str(lowered.report)
+    assert db(lowered.run(x), model(x).detach()) > 100
+
+
+def test_a_buffer_that_an_object_holds_too_is_left_as_it_was():
+    def step(m, x):
+        return m.cache.total.add_(m.fc(x)).tanh()
+
+    model = module(step, fc=nn.Linear(4, 4), total=nn.Buffer(torch.zeros(4)))
+    model.cache = SimpleNamespace(total=model.total)
+    lowered, x = fxmend.lower(model, torch.randn(4), "xnnpack"), torch.randn(4)
+    assert model.total.is_leaf and not model.total.any()
+    with lowered.session() as session, torch.no_grad():
+        assert lowered.report.ok and all(db(model(x), session.run(x)) > 100 for _ in range(3))
+
+
 def test_what_changes_no_answer_lowers_beside_real_state():
     model = module(memoizes, tables={}, calls=0, kept=[], total=nn.Buffer(torch.zeros(2, 4)))
     twin, lowered = copy.deepcopy(model), fxmend.lower(model, X, "portable")
