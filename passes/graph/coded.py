@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxmend.passes.graph.draft import Draft, written_placeholders
+from fxmend.passes.graph.isolation import on_threads
 from fxmend.passes.graph.ops import arguments_of, aten
 from fxmend.passes.graph.qdq import quantized
 
@@ -23,6 +24,7 @@ LARGE_MODEL = 2**28
 """A model with more weights than this gets no float copy of them in memory."""
 WEIGHT_PLACES = {aten.linear.default: 1, aten.embedding.default: 0}
 """The operators that take a `CodedWeight`, each with the place of that argument."""
+_ROWS_FOR_A_THREAD = 64
 _in_use: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
@@ -49,8 +51,9 @@ class CodedWeight:
             return self.rows(args[1].long().flatten()).view(*args[1].shape, self.codes[0].numel())
         x, bias, count = args[0], args[2] if args[2:] else None, self.rows_in_a_tile
         starts = range(0, len(self.codes), count)
-        result = torch.cat([F.linear(x, self.rows(slice(at, at + count))) for at in starts], -1)
-        return result if bias is None else result + bias
+        with on_threads(1 + x.shape[:-1].numel() // _ROWS_FOR_A_THREAD):
+            parts = [F.linear(x, self.rows(slice(at, at + count))) for at in starts]
+        return torch.cat(parts, -1) if bias is None else torch.cat(parts, -1) + bias
 
     def stands_for(self, weight: Tensor) -> bool:
         """Say whether these codes were rounded from `weight`, judging by some of its rows."""
