@@ -15,7 +15,8 @@ from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.rule import Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.folding import LARGEST_CONSTANT
-from fxmend.passes.graph.ops import SPLITS, Ops, aten, ops
+from fxmend.passes.graph.functional import permutation_of
+from fxmend.passes.graph.ops import PERMUTES, SPLITS, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float, is_static, tensors_of
 from fxmend.passes.rewriting.rewrite import Rewrite
 from fxmend.passes.rules.caches import AttentionCopiesCache, by_products
@@ -229,7 +230,7 @@ class LayerNormInParts(Rule):
     ops: Ops = ops("layer_norm")
     effect: Effect = Effect.CPU_FALLBACK
     scope: Scope = Scope(backend="xnnpack")
-    remedy: str = "writes it with linear layers for the means"
+    remedy: str = "writes it with linear layers or convolutions for the means"
     exact: bool = False
     witness = Witness(lambda x: F.layer_norm(x, (8,)), (2, 3, 8))
 
@@ -241,14 +242,35 @@ class LayerNormInParts(Rule):
         return Violation("xnnpack does not take layer_norm") if is_fit else None
 
     def rewrite(self, call: Call) -> Rewrite:
-        return Rewrite(normalized, call["input"], call["weight"], call["bias"], call.eps)
+        affine, before = (call["weight"], call["bias"], call.eps), call.producer()
+        after = call.users[0] if len(call.users) == 1 else None
+        if after and _permutes(before, [0, 2, 3, 1]) and _permutes(after, [0, 3, 1, 2]):
+            # XNNPACK keeps an image's channels last anyway, and would carry out both permutes.
+            return Rewrite(_normalized_channels, before["input"], *affine).at(after.node)
+        return Rewrite(normalized, call["input"], *affine)
+
+
+def _permutes(call: Call, order: list[int]) -> bool:
+    return call.op in PERMUTES and permutation_of(call.node) == order
+
+
+def _normalized_channels(image: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
+    shares = torch.full((1, image.shape[1], 1, 1), 1 / image.shape[1])
+    affine = (each if each is None else each.reshape(shares.shape) for each in (weight, bias))
+    return _by_means(lambda x: F.conv2d(x, shares), image, eps, *affine)
 
 
 def normalized(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """Compute a layer norm over the last axis, with linear layers for its means."""
     shares = torch.full((1, x.shape[-1]), 1 / x.shape[-1])
-    centred = x - F.linear(x, shares)
-    y = centred * (F.linear(centred * centred, shares) + eps).rsqrt()
+    return _by_means(lambda x: F.linear(x, shares), x, eps, weight, bias)
+
+
+def _by_means(
+    mean: Callable[[Tensor], Tensor], x: Tensor, eps: float, weight: Any, bias: Any
+) -> Tensor:
+    centred = x - mean(x)
+    y = centred * (mean(centred * centred) + eps).rsqrt()
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
 

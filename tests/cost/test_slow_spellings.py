@@ -84,6 +84,20 @@ def test_a_large_depthwise_window_is_split_exactly(window, options, has_norm):
     assert all(node.args[1].meta["val"][0].numel() <= 25 for node in calls)
 
 
+@pytest.mark.parametrize("is_affine", [True, False])
+def test_a_norm_over_channels_needs_no_permute_on_xnnpack(is_affine):
+    def block(m, x):
+        return m.norm(m.conv(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2).relu()
+
+    norm = nn.LayerNorm(8, elementwise_affine=is_affine)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    model, x = module(block, conv=nn.Conv2d(3, 8, 3), norm=norm), (torch.randn(2, 3, 9, 7),)
+    assert "permute" not in str(fxmend.repair(model, x, "xnnpack").program.graph)
+    lowered = fxmend.lower(model, x, "xnnpack", strict=True)
+    assert db(run(model, x), lowered.run(*x)) > 100
+
+
 def test_a_slow_finding_is_no_alarm_and_stands_in_a_right_program():
     model, x = nn.Conv2d(4, 4, 1).eval(), torch.randn(1, 4, 192, 192)
     report = fxmend.lower(model, x, FP16).report
