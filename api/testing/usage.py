@@ -34,8 +34,8 @@ class Usage:
                 for scales in (GIVEN_SCALES, KEPT_BACK_SCALES)
             )
         else:
-            calls = (recipe.call(number, seed=2 * seed) for number in range(_GIVEN))
-            self.given = [call for call in calls if has_answer(self.module, call)]
+            calls = [recipe.call(number, seed=2 * seed) for number in range(_GIVEN)]
+            self.given = [call for call in calls if has_answer(self.module, call)] or calls
 
     @property
     def sizes(self) -> list[int]:
