@@ -24,12 +24,14 @@ class Headroom(UniformQuantizationObserverBase):
 
     is_fxmends = True
     seen, total, squares, is_whole = 0, 0.0, 0.0, True
+    counts = True
+    """False for calls that were made of the user's samples, which tell nothing new of extremes."""
 
     def forward(self, value: Tensor) -> Tensor:
-        self.seen += value.numel()
+        self.seen += value.numel() if self.counts else 0
         # Masks and pixels have no larger values, and would no longer fall on codes.
         self.is_whole = self.is_whole and bool((value == value.round()).all())
-        if self.seen < _FEW_VALUES:
+        if self.counts and self.seen < _FEW_VALUES:
             self.total += value.double().sum().item()
             self.squares += value.double().square().sum().item()
         return super().forward(value)

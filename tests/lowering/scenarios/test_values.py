@@ -54,3 +54,14 @@ def test_one_number_is_not_clipped_to_what_eight_samples_gave(target):
     lowered = lowered_on(model, samples, target, mixed_precision=False)
     want, got = pairs(model, lowered, [(torch.randn(1, 16).clamp(-2, 2),) for _ in range(200)])
     assert (want - got).abs().max() < 0.04
+
+
+def test_a_stream_made_of_few_samples_takes_no_headroom_away():
+    def step(m, x):
+        return m.fc(x) + m.last.copy_(m.last * 0.5 + x)
+
+    model = module(step, fc=nn.Linear(4, 4), last=nn.Buffer(torch.zeros(1, 4)))
+    samples = [(torch.randn(1, 4).clamp(-1, 1),) for _ in range(8)]
+    lowered = lowered_on(model, samples, "xnnpack:int8", mixed_precision=False)
+    want, got = pairs(model, lowered, [(torch.tensor([[1.8, -1.8, 0, 0]]),)])
+    assert (want - got).abs().max() < 0.1
