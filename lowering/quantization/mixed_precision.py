@@ -39,6 +39,8 @@ _ROUNDS, _RANKED_SAMPLES, _SLIGHT_DB, _CLEAR_DB = 10, 3, 0.5, 1.0
 _GOAL_DB, _AIM_DB = 5.0, 15.0
 # The bytes that lifts may add for the floor, the goal and the aim: so many, or such a share.
 _FOR_FLOOR, _FOR_GOAL, _FOR_AIM = (2**18, 1.0), (2**17, 0.1), (2**14, 0.02)
+# Where the asked share of multiply-adds is missed even without lifts, they may take so many more.
+_FURTHER_WORK = 0.1
 _WEIGHTED = CONVOLUTIONS | ops("linear embedding")
 _WHY = "its rounding costs too much at the outputs"
 
@@ -258,7 +260,7 @@ class PrecisionSearch:
         resorts = sum(step.cost for step in steps if self._stays(step)) < left / 20
         work, total = work_by_origin(mix.draft, self.target)
         # What the floor may yet need comes first.
-        spare_work = 0.0 if short > 0 else max(0.0, work.total() - ASKED_SHARE * total)
+        spare_work = 0.0 if short > 0 else _spare_work(mix, work.total(), total)
         # Even a lift that takes neither bytes nor multiply-adds brings conversions.
         overhead = 1 / max(4, 4 * len(work))
 
@@ -336,6 +338,14 @@ class PrecisionSearch:
             source=source_of(node),
             added_bytes=added,
         )
+
+
+def _spare_work(mix: Mix, asked: int, total: int) -> float:
+    """Count the multiply-adds that lifts beyond the floor may still take from the `asked` ones."""
+    unlifted = asked + sum(lift.shown.multiply_adds for lift in mix.lifts)
+    # The head of a small language model, which always has 8 bits, can be most of its work.
+    was_met = unlifted >= ASKED_SHARE * total
+    return max(0.0, asked - (ASKED_SHARE * total if was_met else unlifted - _FURTHER_WORK * total))
 
 
 def precisions_of(lifts: Iterable[Lift], target: Target) -> dict[str, Any]:
