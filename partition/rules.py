@@ -15,9 +15,11 @@ from fxmend.partition.equivalents import EQUIVALENTS, NEAR_EQUIVALENTS
 from fxmend.passes.checking.call import Call
 from fxmend.passes.checking.pipeline import Pass
 from fxmend.passes.checking.rule import QNN, Rule, Scope, Violation
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.folding import fold
+from fxmend.passes.forms.pieces import with_an_axis
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.ops import (
     CASTS,
@@ -33,6 +35,7 @@ from fxmend.passes.graph.ops import (
     overload_of,
     supported,
 )
+from fxmend.passes.graph.qdq import is_dq
 from fxmend.passes.graph.tensors import is_float, tensors_of
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.attention_strides import ViewAfterAttention
@@ -302,6 +305,38 @@ def _reads_refused_operand(call: Call) -> bool:
     return call.target.quantized and (delegated or shared)
 
 
+class ScalarEntersDelegate(Rule):
+    """XNNPACK's layout pass indexes each input that it quantizes, and fails on one with no axes.
+
+    Such an input is the model's own, a buffer that is written, or a result of the CPU such as a
+    sum. `fxmend lower` mends the pass, and so also takes a graph that is already quantized.
+    """
+
+    code: str = "QNT010"
+    ops: Ops = ops("add mul")
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend="xnnpack", precisions=("int8",))
+    handled_by: Feature | None = Feature.QUANTIZED_SCALARS
+    remedy: str = "gives the operands an axis"
+    witness = Witness(torch.mul, (3, 7), (), target="xnnpack:int8")
+
+    def check(self, call: Call) -> Violation | None:
+        scalars = (p for p in call.producers if is_float(p.node) and not p.result.dim())
+        if not any(not p.is_constant and _is_outside_xnnpack(p) for p in scalars):
+            return None
+        is_coded = call.will_be_quantized or any(map(is_dq, call.node.all_input_nodes))
+        return Violation(f"{call.name} reads a quantized tensor of rank 0") if is_coded else None
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.is_quantized:
+            raise Declined("the graph is already quantized")
+        return Rewrite(with_an_axis, call.node.target, call.arguments, not call.result.dim())
+
+
+def _is_outside_xnnpack(call: Call) -> bool:
+    return call.node.op == "placeholder" or bool(_left_over(call)) or xnnpack.is_left(call)
+
+
 class NotDelegated(Rule):
     """XNNPACK or Vulkan does not take the operator, so it runs on ExecuTorch's portable kernels."""
 
@@ -331,5 +366,6 @@ class Delegation(Pass):
         *xnnpack.RESPELLINGS,
         LargeDepthwiseWindow(),
         ViewAfterAttention(),
+        ScalarEntersDelegate(),
         NotDelegated(),
     )

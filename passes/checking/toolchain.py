@@ -25,6 +25,7 @@ class Feature(Enum):
     NO_HADAMARD = "switching RecomposeHadamard off"
     NONZERO_BY_ROWS = "tracing nonzero by rows"
     STATE_APART = "storing state apart from a constant that equals it"
+    QUANTIZED_SCALARS = "quantizing a scalar on its way into XNNPACK"
     FEWER_TRACES = "one trace in place of three"
     FEWER_OVERRIDES = "registering only the operators that occur"
     CACHED_OPERATOR_LISTS = "listing torch's operators once"

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxmend.passes.graph.ops import call_by_name
+
 
 def take(x: Tensor, dim: int, indices: Sequence[int]) -> Tensor:
     """The given places of one axis."""
@@ -116,3 +118,10 @@ def behind_an_axis(x: Tensor) -> Tensor:
 def one_hot(x: Tensor, classes: int) -> Tensor:
     hits = x.reshape(-1, 1).to(torch.int32) == torch.arange(classes, dtype=torch.int32)[None]
     return hits.to(torch.int32).to(torch.int64).reshape(*x.shape, classes)
+
+
+def with_an_axis(target: Any, given: dict[str, Any], gives_a_scalar: bool) -> Tensor:
+    """Call an elementwise operator with each of its scalar tensors as one of one element."""
+    scalars = {n: v.reshape(1) for n, v in given.items() if isinstance(v, Tensor) and not v.dim()}
+    result: Tensor = call_by_name(target, given | scalars)
+    return result.reshape(()) if gives_a_scalar else result

@@ -9,6 +9,8 @@ from fxmend.diagnostics import Target
 from fxmend.lowering.backends.backend import Backend, LoweringOptions
 from fxmend.lowering.backends.xnnpack.attention import use_attention_kernel, without_first_values
 from fxmend.lowering.backends.xnnpack.partitions import join_partitions, with_inferred_sizes
+from fxmend.lowering.toolchain.compat.probes import patched
+from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.graph.draft import Draft, state_of
 from fxmend.passes.graph.ops import CONVOLUTIONS, aten, family_of, op_name
 from fxmend.rounding import blocks
@@ -29,7 +31,8 @@ class Xnnpack(Backend):
     def lower(self, programs: Any, target: Target, options: LoweringOptions) -> Any:
         for program in programs.values():
             use_attention_kernel(program)
-        return super().lower(programs, target, options)
+        with patched(options.toolchain, Feature.QUANTIZED_SCALARS):
+            return super().lower(programs, target, options)
 
     def edge_passes(self, program: ExportedProgram) -> list[Any]:
         return [with_inferred_sizes] if program.range_constraints else []

@@ -33,6 +33,7 @@ class Patch:
 _QNN = "executorch.backends.qualcomm"
 _MANAGER = f"{_QNN}._passes.qnn_pass_manager:QnnPassManager"
 _PARTITIONER = f"{_QNN}.partition.qnn_partitioner"
+_XNNPACK_LAYOUT = "executorch.backends.xnnpack._passes:ChannelsLastTaggedReshapePass"
 _VULKAN = "executorch.backends.vulkan.patterns"
 PATCHES = {
     Feature.PARTITIONER: Patch(
@@ -80,6 +81,11 @@ PATCHES = {
     Feature.STATE_APART: Patch(
         "emitter:state_apart_from_constants",
         ("executorch.exir.emit._emitter:_Emitter._tensor_spec_to_evalue self spec",),
+    ),
+    Feature.QUANTIZED_SCALARS: Patch(
+        "xnnpack:scalars_without_layout",
+        (f"{_XNNPACK_LAYOUT}.is_nhwc_node node", f"{_XNNPACK_LAYOUT}.is_nchw_node node"),
+        "xnnpack",
     ),
     Feature.FEWER_TRACES: Patch(
         "tracing:fewer_traces",

@@ -16,6 +16,7 @@ from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition, leaves_of
 from fxmend.passes.forms.low_rank import lowered_rank
+from fxmend.passes.forms.pieces import with_an_axis
 from fxmend.passes.graph.ops import (
     CASTS,
     CONVOLUTIONS,
@@ -60,17 +61,12 @@ class ScalarResult(Rule):
     def rewrite(self, call: Call) -> Rewrite:
         if call.node.target is aten.lerp.Scalar:
             return call.rewritten(_lerp)
-        return Rewrite(_with_an_axis, call.node.target, call.arguments)
+        return Rewrite(with_an_axis, call.node.target, call.arguments, True)
 
 
 def _lerp(start: Tensor, end: Tensor, weight: float) -> Tensor:
     span = end - start
     return start + span * weight if abs(weight) < 0.5 else end - span * (1 - weight)
-
-
-def _with_an_axis(target: Any, given: dict[str, Any]) -> Tensor:
-    raised = {name: v.reshape(1) if isinstance(v, Tensor) else v for name, v in given.items()}
-    return call_by_name(target, raised).reshape(())
 
 
 class SoftmaxAcrossBatch(Rule):

@@ -9,7 +9,7 @@ from fxmend import Effect, InputError
 from fxmend.lowering import run_program
 from fxmend.runtime import read_pte
 from fxmend.runtime.pte.render import render
-from support import W8, db, module, run
+from support import W8, codes, db, module, run
 
 WIDTH = 512
 
@@ -135,3 +135,13 @@ def test_what_torchao_quantized_keeps_its_codes(dynamic):
     lowered = fxmend.lower(model, x, "xnnpack", strict=True)
     assert lowered.report.ok and len(lowered.buffer) < 0.62 * 2 * WIDTH**2
     assert db(run(model, (x,)), lowered.run(x)) > 30
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda x, s: x * s, lambda x, s: x + x.max(), lambda x, s: (x * x).mean() * s + s]
+)
+def test_a_quantized_scalar_enters_xnnpack(forward):
+    model, samples = module(forward), [(torch.rand(3, 7), torch.rand(()) + 1) for _ in range(8)]
+    assert "QNT010" in codes(fxmend.diagnose(model, samples[0], "xnnpack:int8"))
+    lowered = fxmend.lower(model, samples[0], "xnnpack:int8", calibration=samples)
+    assert lowered.report.ok and db(run(model, samples[1]), lowered.run(*samples[1])) > 30

@@ -1,0 +1,28 @@
+"""A patch of XNNPACK's layout pass."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from executorch.backends.xnnpack._passes import ChannelsLastTaggedReshapePass
+from torch.fx import Node
+
+from fxmend.passes.graph.tensors import rank_of
+
+
+@contextlib.contextmanager
+def scalars_without_layout() -> Iterator[None]:
+    """The pass reads a quantized input's layout from its first row, which a scalar lacks."""
+
+    def answering(name: str, for_a_scalar: bool) -> Any:
+        original = getattr(ChannelsLastTaggedReshapePass, name)
+
+        def answer(node: Node) -> Any:
+            is_scalar = "val" in node.meta and not rank_of(node)
+            return for_a_scalar if is_scalar else original(node)
+
+        return mock.patch.object(ChannelsLastTaggedReshapePass, name, staticmethod(answer))
+
+    with answering("is_nhwc_node", False), answering("is_nchw_node", True):
+        yield
