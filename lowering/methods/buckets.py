@@ -27,10 +27,11 @@ from fxmend.passes.graph.dimensions import Dimensions, Size, size_name
 from fxmend.passes.graph.domain import Domain, Inputs
 from fxmend.passes.graph.draft import Draft, written_placeholders
 from fxmend.passes.graph.functional import open_draft
-from fxmend.passes.graph.tensors import is_static, values_of
+from fxmend.passes.graph.tensors import is_float_tensor, is_static, values_of
 from fxmend.runtime.session import Session
 
 _PADDED_SAMPLES = 4
+_ENOUGH_VALUES, _MOST_PARTS = 512, 8
 
 
 class Buckets:
@@ -137,11 +138,24 @@ class Buckets:
         return tuple(resized(v, fake, symbols, rest) for (v, *rest), fake in columns)
 
     def _all_fitted(self, samples: Sequence[Inputs], size: Size) -> Iterator[Inputs]:
-        """One that is too short goes on with blends of them all."""
+        """One that is too short goes on with blends of them all. A long one gives several parts."""
         more = blends(samples)
         for inputs in samples:
             copies = min(math.prod(size) // max(1, math.prod(self.size_of(inputs))), MOST_IN_A_ROW)
             yield self._fitted(inputs, size, itertools.islice(more, copies))
+            yield from self._later_parts(inputs, size, _ENOUGH_VALUES // len(samples))
+
+    def _later_parts(self, inputs: Inputs, size: Size, wanted: int) -> Iterator[Inputs]:
+        """A small bucket would see only the first few values. Tokens and masks are never moved."""
+        pairs = list(zip(inputs, self.fakes, strict=True))
+        dynamic = [value for value, fake in pairs if not is_static(fake)]
+        if not all(map(is_float_tensor, dynamic)):
+            return
+        parts = math.prod(self.size_of(inputs)) // max(1, math.prod(size))
+        values = sum(value.numel() for value in dynamic) // max(1, parts)
+        count = min(parts, _MOST_PARTS, wanted // max(1, values))
+        for part in range(1, count):
+            yield self._at([_turned(value, fake, part / count) for value, fake in pairs], size)
 
     def _fitted(self, inputs: Sequence[Any], size: Size, more: Iterable[Inputs] = ()) -> Inputs:
         if not self.fills or self.pick(inputs) != size:
@@ -153,6 +167,14 @@ class Buckets:
             padded[place] = torch.full(shape, fill, dtype=value.dtype)
             padded[place][tuple(map(slice, value.shape))] = value
         return tuple(padded)
+
+
+def _turned(value: Any, fake: Any, share: float) -> Any:
+    """Begin each dynamic axis at this share of its length."""
+    for axis, size in enumerate(() if is_static(fake) else fake.shape):
+        if not isinstance(size, int):
+            value = value.roll(-int(share * value.shape[axis]), axis)
+    return value
 
 
 @dataclass(frozen=True)

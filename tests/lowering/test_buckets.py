@@ -97,3 +97,11 @@ def test_a_bucket_is_a_height_and_a_width_in_strides():
     for buckets, cause in (([16], "2 dynamic dimensions"), ([(16, 18)], r"form 4 \* n")):
         with pytest.raises(InputError, match=cause):
             fxmend.diagnose(model, image, FP16, buckets=buckets, **options)
+
+
+def test_a_small_bucket_is_calibrated_on_more_than_the_start_of_each_sample():
+    samples = [(torch.linspace(0.1, 3, 16)[None] + torch.rand(1, 16) / 10,) for _ in range(8)]
+    shapes, later = ({1: torch.export.Dim("length", min=2, max=16)},), samples[0][0][:, -2:]
+    options = {"dynamic_shapes": shapes, "buckets": [2, 16], "calibration": samples}
+    lowered = fxmend.lower(torch.nn.Tanh(), samples[0], "qnn:SM8650:8a8w", **options)
+    assert lowered.report.ok and (lowered.run(later) - later.tanh()).abs().max() < 0.03
