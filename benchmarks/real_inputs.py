@@ -60,6 +60,7 @@ def photographs(size):
 
 
 def phrases(seconds=1.5):
+    """Each phrase after four lengths of silence, since chance decides much of one's error."""
     from scipy import signal
     from scipy.io import wavfile
 
@@ -67,5 +68,6 @@ def phrases(seconds=1.5):
     for path in sorted(SPEECH.glob("*_*.wav")):
         rate, samples = wavfile.read(path)
         wave = torch.tensor(signal.resample_poly(samples / 2**15, RATE, rate)).float()
-        waves.append(F.pad(wave, (0, int(seconds * RATE) - len(wave))).numpy())
+        wave = F.pad(wave, (0, int(seconds * RATE) - len(wave)))
+        waves += [F.pad(wave, (RATE * tenths // 10, 0)).numpy() for tenths in range(4)]
     return waves
