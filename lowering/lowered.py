@@ -25,8 +25,8 @@ from fxmend.diagnostics.files import check_writable, write_whole
 from fxmend.diagnostics.logs import explain_log
 from fxmend.diagnostics.recipe import Recipe
 from fxmend.lowering.backends.vulkan import BACKEND as VULKAN
-from fxmend.lowering.compiler.jobs import Compile, LowerToEdge
-from fxmend.lowering.worker.client import Lost, retried, submit
+from fxmend.lowering.compiler.jobs import Compile
+from fxmend.lowering.worker.client import Lost, Task, retried, submit
 from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.host import Host
 from fxmend.lowering.worker.operators import kernels_for
@@ -106,7 +106,7 @@ class Lowered:
         from executorch import exir
 
         with _explained("The Edge program cannot be made"):
-            saved = submit(LowerToEdge(self._compilation()), _RUN_SECONDS)
+            saved = submit(Task("lower", self._compilation().saved_edge_programs), _RUN_SECONDS)
         kernels_for(read_pte(self.buffer).calls["cpu_kernels"]).load()
         with undisturbed():
             return {name: exir.load(io.BytesIO(data)) for name, data in saved.items()}

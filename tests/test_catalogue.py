@@ -10,7 +10,7 @@ from support import db, on_stock, run, target_of
 
 RULES = all_rules()
 # Their effect is not one that lowering the witness on its own inputs can show in every process.
-SHOWN_ELSEWHERE = {"INT007", "PRG002", "PRG015", "PRG016", "PRG017", "QNT004"}
+SHOWN_ELSEWHERE = {"INT007", "PRG002", "PRG015", "PRG016", "PRG017", "PRG018", "QNT004"}
 # Their witness is one that the fix declines.
 BEYOND_THE_FIX = {"PRG004"}
 # Only the module shows them.

@@ -13,6 +13,7 @@ from fxmend.cost.estimate import estimate
 from fxmend.diagnostics import Target, ToolchainError
 from fxmend.diagnostics.errors import summarize
 from fxmend.diagnostics.names import Names
+from fxmend.diagnostics.recipe import Kind
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.cache.results import Cache
 from fxmend.lowering.compiler.jobs import Compile, Compiled, Quantize
@@ -34,10 +35,10 @@ from fxmend.lowering.verification.noise import rounding_of_weights
 from fxmend.lowering.verification.policy import Limits
 from fxmend.lowering.verification.verdict import Verdict
 from fxmend.lowering.worker import wire
-from fxmend.lowering.worker.client import Job, retried, submit
+from fxmend.lowering.worker.client import Job, Task, retried, submit
 from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.host import HostSession
-from fxmend.lowering.worker.operators import FindMissing, custom_operators
+from fxmend.lowering.worker.operators import custom_operators, without_kernels
 from fxmend.lowering.worker.shelf import Shelf, page_out
 from fxmend.partition.survey import Survey
 from fxmend.passes.checking.toolchain import Toolchain
@@ -100,8 +101,8 @@ class Attempt:
     """The activation ranges that a recipe sets."""
     graph_db: float = math.inf
     """The q/dq graph against the model. A program that is nearer to the graph is no miscompile."""
-    takes_mismatch: bool = False
-    """Whether a program that differs from its draft is still a result. Its verdict says so."""
+    tolerates: tuple[Kind, ...] = ()
+    """A program that differs from its draft in these ways is a result, whose verdict says so."""
     is_alone: bool = True
     """Whether the program has no other method."""
     shelf: Shelf = field(default_factory=Shelf)
@@ -119,7 +120,7 @@ class Attempt:
     def executor(self) -> Executor:
         return self.device or backend_of(self.target).executor
 
-    def lower(self, draft: Draft, samples: Samples, takes_loss: bool = False) -> Result:
+    def lower(self, draft: Draft, samples: Samples) -> Result:
         """Compile the draft, execute it on `samples` where that can be done, and compare."""
         packed = self._pack(draft, "lower")
         job = Compile({self.method: packed}, self.target, self.options, not self.is_alone)
@@ -134,9 +135,8 @@ class Attempt:
             fine = limits.fine and not self.toolchain.is_stock
             limits = dataclasses.replace(limits, good=good, fine=fine, bounds_excuses=fine)
             verdict = Comparison(draft, samples, limits, rounding=self.target).judge(given)
-        failure = None if self.takes_mismatch else verdict.failure
-        if failure and not (takes_loss and failure.kind == "precision"):
-            raise failure
+        if verdict.failure and verdict.failure.kind not in self.tolerates:
+            raise verdict.failure
         survey = compiled.surveys[self.method]
         return Result(draft, packed, compiled, survey, given, verdict, self.options)
 
@@ -199,7 +199,7 @@ class Attempt:
     def missing_kernel(self, draft: Draft) -> str | None:
         if self.device or not (operators := custom_operators(draft.graph)):
             return None
-        missing = submit(FindMissing(operators), self.seconds(draft))
+        missing = submit(Task("execute", without_kernels, operators), self.seconds(draft))
         return f"the runtime here has no kernel for {', '.join(missing)}" if missing else None
 
     def quantize(self, draft: Draft, other_ranges: bool = False) -> Draft:

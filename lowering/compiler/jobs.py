@@ -141,23 +141,14 @@ class Compile:
         _kept.update({name: (keys[name], made[name]) for name in keys if self.keeps})
         return {name: made[name] for name in keys}
 
-
-@dataclass(frozen=True)
-class LowerToEdge:
-    """The Edge programs of a compilation, delegates in place, as `exir.save` writes them."""
-
-    stage: ClassVar[Stage] = "lower"
-    compilation: Compile
-
-    def run(self) -> dict[str, bytes]:
+    def saved_edge_programs(self) -> dict[str, bytes]:
+        """Give the Edge programs, delegates in place, as `exir.save` writes them."""
         from executorch import exir
 
-        saved = {}
-        for name, (edge, _) in self.compilation.lower().items():
-            with io.BytesIO() as file:
-                exir.save(edge.exported_program(name), file)
-                saved[name] = file.getvalue()
-        return saved
+        files = {name: io.BytesIO() for name in self.methods}
+        for name, (edge, _) in self.lower().items():
+            exir.save(edge.exported_program(name), files[name])
+        return {name: file.getvalue() for name, file in files.items()}
 
 
 def _release_memory() -> None:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_unflatten
 from fxmend.diagnostics import InputError
 from fxmend.diagnostics.wording import counted
 from fxmend.lowering.backends.labels import BucketPadding
-from fxmend.lowering.scenarios.blends import MOST_IN_A_ROW, blends
+from fxmend.lowering.scenarios.blends import MOST_IN_A_ROW, blends, missing_calls
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.eager import ModelSession
 from fxmend.lowering.scenarios.samples import Coverage, Origin, Sample
@@ -30,8 +30,7 @@ from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.tensors import is_float_tensor, is_static, values_of
 from fxmend.runtime.session import Session
 
-_PADDED_SAMPLES = 4
-_ENOUGH_VALUES, _MOST_PARTS = 512, 8
+_PADDED_SAMPLES, _MOST_PARTS = 4, 7
 
 
 class Buckets:
@@ -124,7 +123,7 @@ class Buckets:
             way_out = "" if self.fills else " Lower with padding= to take the sizes between."
             there = f"There are [{', '.join(map(size_name, self.sizes))}].{way_out}"
             raise InputError(f"No bucket takes size {size_name(size)}. {there}")
-        results = session.call(self.names[bucket], self._fitted(inputs, bucket))
+        results = session.call(self.names[bucket], self._fitted(tuple(inputs), bucket))
         written = [node for node in self.draft.inputs if node in written_placeholders(self.draft)]
         fakes = values_of((*written, *self.draft.output.args[0]))  # type: ignore[misc]
         return [
@@ -132,32 +131,23 @@ class Buckets:
             for result, fake in zip(results, fakes, strict=True)
         ]
 
-    def _at(self, inputs: Sequence[Any], size: Size, more: Iterable[Inputs] = ()) -> Inputs:
+    def _at(self, inputs: Inputs, size: Size, more: Iterable[Inputs] = (), at: float = 0) -> Inputs:
         columns = zip(zip(inputs, *more, strict=True), self.fakes, strict=False)
         symbols = self.dimensions.symbols_at(size)
-        return tuple(resized(v, fake, symbols, rest) for (v, *rest), fake in columns)
+        return tuple(resized(v, fake, symbols, rest, at) for (v, *rest), fake in columns)
 
     def _all_fitted(self, samples: Sequence[Inputs], size: Size) -> Iterator[Inputs]:
         """One that is too short goes on with blends of them all. A long one gives several parts."""
-        more = blends(samples)
+        more, wanted = blends(samples), missing_calls([self._at(x, size) for x in samples])
+        # Tokens and masks mean something else at another place.
+        may_move = all(is_float_tensor(fake) for fake in self.fakes if not is_static(fake))
         for inputs in samples:
-            copies = min(math.prod(size) // max(1, math.prod(self.size_of(inputs))), MOST_IN_A_ROW)
-            yield self._fitted(inputs, size, itertools.islice(more, copies))
-            yield from self._later_parts(inputs, size, _ENOUGH_VALUES // len(samples))
+            ratio = math.prod(size) / max(1, math.prod(self.size_of(inputs)))
+            yield self._fitted(inputs, size, itertools.islice(more, min(int(ratio), MOST_IN_A_ROW)))
+            later = min(int(1 / ratio) - 1, wanted // len(samples), _MOST_PARTS) if may_move else 0
+            yield from (self._at(inputs, size, at=(part + 1) / later) for part in range(later))
 
-    def _later_parts(self, inputs: Inputs, size: Size, wanted: int) -> Iterator[Inputs]:
-        """A small bucket would see only the first few values. Tokens and masks are never moved."""
-        pairs = list(zip(inputs, self.fakes, strict=True))
-        dynamic = [value for value, fake in pairs if not is_static(fake)]
-        if not all(map(is_float_tensor, dynamic)):
-            return
-        parts = math.prod(self.size_of(inputs)) // max(1, math.prod(size))
-        values = sum(value.numel() for value in dynamic) // max(1, parts)
-        count = min(parts, _MOST_PARTS, wanted // max(1, values))
-        for part in range(1, count):
-            yield self._at([_turned(value, fake, part / count) for value, fake in pairs], size)
-
-    def _fitted(self, inputs: Sequence[Any], size: Size, more: Iterable[Inputs] = ()) -> Inputs:
+    def _fitted(self, inputs: Inputs, size: Size, more: Iterable[Inputs] = ()) -> Inputs:
         if not self.fills or self.pick(inputs) != size:
             return self._at(inputs, size, more)
         padded = list(inputs)
@@ -167,14 +157,6 @@ class Buckets:
             padded[place] = torch.full(shape, fill, dtype=value.dtype)
             padded[place][tuple(map(slice, value.shape))] = value
         return tuple(padded)
-
-
-def _turned(value: Any, fake: Any, share: float) -> Any:
-    """Begin each dynamic axis at this share of its length."""
-    for axis, size in enumerate(() if is_static(fake) else fake.shape):
-        if not isinstance(size, int):
-            value = value.roll(-int(share * value.shape[axis]), axis)
-    return value
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,8 @@ from fxmend.passes.graph.draft import Draft, hides_state, state_of
 from fxmend.passes.graph.functional import open_draft
 from fxmend.passes.graph.tensors import place_of
 from fxmend.runtime.pte.contents import ProgramFile
-from fxmend.runtime.session import Session
+from fxmend.runtime.session import Calls, Session
 
-Calls = Sequence[tuple[str, tuple[Any, ...]]]
 _CALLS_AFTER_A_RESET = 4
 
 
@@ -173,9 +172,8 @@ def _is_view_of(value: Tensor, buffer: Tensor) -> bool:
         return False
     if value.element_size() != buffer.element_size():
         return True
-    marks = torch.zeros(
-        buffer.untyped_storage().nbytes() // buffer.element_size(), dtype=torch.bool
-    )
+    elements = buffer.untyped_storage().nbytes() // buffer.element_size()
+    marks = torch.zeros(elements, dtype=torch.bool)
     marks.as_strided(buffer.shape, buffer.stride(), buffer.storage_offset()).fill_(True)
     return bool(marks.as_strided(value.shape, value.stride(), value.storage_offset()).any())
 

@@ -12,7 +12,9 @@ from torchao.quantization.pt2e import (
     UniformQuantizationObserverBase,
 )
 
-_WIDE_HEADROOM, _HEADROOM, _ENOUGH_VALUES = 2.0, 1.25, 2048
+from fxmend.lowering.scenarios.blends import ENOUGH_VALUES
+
+_WIDE_HEADROOM, _HEADROOM = 2.0, 1.25
 # The extremes of fewer values than this say less of later ones than their spread does.
 _FEW_VALUES, _VALUES_FOR_A_SIGN, _MOST_HEADROOM = 256, 32, 8.0
 # One normal value in 2,000 lies so many standard deviations above the mean.
@@ -38,7 +40,7 @@ class Headroom(UniformQuantizationObserverBase):
 
     def calculate_qparams(self) -> Any:
         is_wide = self.quant_max - self.quant_min > 255
-        factor = _WIDE_HEADROOM if is_wide else _HEADROOM if self.seen < _ENOUGH_VALUES else 1.0
+        factor = _WIDE_HEADROOM if is_wide else _HEADROOM if self.seen < ENOUGH_VALUES else 1.0
         factor = 1.0 if self.is_whole else factor
         low, high = self.min_val * factor, self.max_val * factor
         if 1 < self.seen < _FEW_VALUES and not self.is_whole and math.isfinite(self.squares):
@@ -66,5 +68,5 @@ class RangeWithoutOutliers(Headroom, HistogramObserver):
     """A histogram observer, which clips outliers. Too few values to tell them get headroom."""
 
     def calculate_qparams(self) -> Any:
-        chooser = Headroom if self.seen < _ENOUGH_VALUES else HistogramObserver
+        chooser = Headroom if self.seen < ENOUGH_VALUES else HistogramObserver
         return chooser.calculate_qparams(self)

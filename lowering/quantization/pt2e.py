@@ -13,12 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
-from fxmend.lowering.quantization.ranges import (
-    Ranges,
-    ignore_saturated_values,
-    settle_ranges,
-    stop_counting_values,
-)
+from fxmend.lowering.quantization.ranges import Ranges, ignore_saturated_values, settle_ranges
 from fxmend.lowering.worker.wire import dynamic_shapes_of, inherit_marks, input_values
 from fxmend.passes.graph.domain import Run
 from fxmend.passes.graph.marks import Mark
@@ -70,7 +65,9 @@ def _calibrate(prepared: GraphModule, buffers: set[str], runs: Sequence[Run]) ->
                 prepared.get_buffer(name).copy_(run.state.get(name, value))
             for inputs in run.calls:
                 prepared(*tree_map_only(Tensor, torch.clone, inputs))
-            stop_counting_values(prepared)
+            # Only the user's run counts. Later ones widen the ranges, and take no headroom away.
+            for observer in prepared.children() if run is runs[0] else ():
+                observer.counts = False  # type: ignore[assignment]
 
 
 def _at_example_size(value: Any, fake: Any) -> Any:

@@ -30,13 +30,6 @@ def ignore_saturated_values(prepared: GraphModule) -> None:
             observer.register_forward_pre_hook(lambda _, given, e=ends: given[0].clamp(*e))
 
 
-def stop_counting_values(prepared: GraphModule) -> None:
-    """Let later calls widen the ranges, but not take away the headroom that few samples get."""
-    for observer in prepared.children():
-        if getattr(observer, "is_fxmends", False):
-            observer.counts = False  # type: ignore[assignment]
-
-
 def settle_ranges(prepared: GraphModule, given: Ranges) -> Ranges:
     """Fix each calibrated activation's range, to the `given` one if any, and give them all."""
     ranges = {}

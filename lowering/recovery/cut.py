@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry, ModuleCallSignature
+from torch import Tensor, nn
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import (
     InputKind,
     InputSpec,
@@ -20,9 +20,9 @@ from torch.export.graph_signature import (
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_structure
 
 from fxmend.lowering.scenarios.samples import GraphSession, Samples, simulated
+from fxmend.lowering.worker.wire import flat_calls
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.compat import FakeTensorMode
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, written_placeholders
@@ -175,14 +175,9 @@ class _Piece:
             replace(sample, inputs=tuple(v[call] for v in self.inputs.values()), fresh=False)
             for call, sample in enumerate(self.samples)
         ]
-        structure = tree_structure((samples[0].inputs, {})), tree_structure(tuple(self.outputs))
+        signature = ExportGraphSignature(specs, results)
+        stored: Any = {node.name[2:]: value for node, value in self.stored.items()}
         program = ExportedProgram(
-            root=torch.nn.Module(),
-            graph=self.graph,
-            graph_signature=ExportGraphSignature(specs, results),
-            state_dict={},
-            range_constraints={},
-            module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *structure))],
-            constants={node.name[2:]: value for node, value in self.stored.items()},
+            nn.Module(), self.graph, signature, {}, {}, flat_calls(signature), constants=stored
         )
         return Draft(Model(program, samples[0].inputs)), samples

@@ -9,6 +9,7 @@ import torch
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import Assumption
 from fxmend.lowering.scenarios.probes import assumed
+from fxmend.lowering.scenarios.samples import Samples
 from fxmend.lowering.scenarios.sizes import symbols_of
 from fxmend.lowering.verification.fills import fills_of
 from fxmend.passes.graph.draft import Draft
@@ -23,12 +24,20 @@ from fxmend.runtime.pte.contents import Method
 _FP16_MAX, _HEADROOM = torch.finfo(torch.float16).max, 16
 
 
-def range_assumptions(original: Draft, draft: Draft, target: Target) -> Iterator[Assumption]:
-    """`draft` is what `original` became."""
-    for node, given in zip(draft.inputs, original.inputs, strict=True):
+def range_assumptions(
+    original: Draft, draft: Draft, target: Target, fitted_to: Samples
+) -> Iterator[Assumption]:
+    """`draft` is what `original` became.
+
+    An input's codes reach past the samples that ranges were `fitted_to`. A later tensor's may not.
+    """
+    for place, (node, given) in enumerate(zip(draft.inputs, original.inputs, strict=True)):
         encodings = [Encoding.of(user) for user in node.users if is_q(user)]
         if encodings and encodings[0].is_plain:
             low, high = encodings[0].range
+            if seen := [end for sample in fitted_to for end in finite_range(sample.inputs[place])]:
+                rounding = max(map(abs, seen)) / 100
+                low, high = max(low, min(seen) - rounding), min(high, max(seen) + rounding)
             yield assumed(given, f"right for `{given.name}` from {low:.3g} to {high:.3g}")
     if target.numbers.float_bits == 16:
         yield from _near_overflow(draft, target)

@@ -144,7 +144,9 @@ def _quantization(candidate: Candidate) -> Iterable[Quantization]:
 def _assumptions(candidate: Candidate) -> Iterable[Assumption]:
     method = candidate.method
     if candidate.verifier and candidate.build.result:
-        yield from range_assumptions(method.original, candidate.lowered, method.settings.target)
+        fitted_to = candidate.verifier.samples if method.is_fitted else ()
+        target = method.settings.target
+        yield from range_assumptions(method.original, candidate.lowered, target, fitted_to)
         yield from filter(None, (probe.assumption for probe in candidate.failed_probes))
     if candidate.verifier:
         yield from candidate.verifier.declared.coverage.assumptions

@@ -12,7 +12,7 @@ from fxmend.lowering.scenarios.given import Split, users_samples
 from fxmend.lowering.scenarios.probes import integer_probes
 from fxmend.lowering.scenarios.samples import Coverage, Sample, Samples, has_state
 from fxmend.lowering.scenarios.sizes import Shapes, size_coverage
-from fxmend.lowering.scenarios.streams import Later, later_calls, varied_streams
+from fxmend.lowering.scenarios.streams import Later, later_calls, varied_calls
 from fxmend.lowering.scenarios.values import made_up_samples
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.domain import Domain, Inputs, Run
@@ -53,6 +53,8 @@ class Declaration:
     """Whether activations get fixed ranges from the samples."""
     has_ranges: bool
     """Whether the program is quantized, so that values beyond the samples' are clipped."""
+    fits_ranges: bool
+    """Whether those ranges are still to be chosen, so that they can make room for rare values."""
     executable_calls: int
     """How long a run on the program may be."""
     largest: Shapes | None = None
@@ -68,7 +70,7 @@ class Declaration:
         parts = [
             size_coverage(draft, self.model, calls, self.largest),
             later.coverage,
-            varied_streams(draft, calls) if self.has_ranges else Coverage(),
+            varied_calls(draft, calls, self.fits_ranges) if self.has_ranges else Coverage(),
             others.coverage,
             *announced_coverage(draft, calls),
             Coverage(probes=list(integer_probes(draft, large=not self.has_ranges))),

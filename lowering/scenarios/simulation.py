@@ -45,11 +45,6 @@ def simulate_stream(draft: Draft, calls: Iterable[Inputs], period: int | None) -
 
     Once such a stream has settled, its state repeats too, which is easy to tell.
     """
-    with threads_for(draft):
-        return _simulated(draft, calls, period)
-
-
-def _simulated(draft: Draft, calls: Iterable[Inputs], period: int | None) -> Stream:
     records, made = _Records(draft), list[Inputs]()
     runner = Runner(draft, records.observe)
     history, regular = [_snapshot(runner)], dict[int, State]()
@@ -58,7 +53,8 @@ def _simulated(draft: Draft, calls: Iterable[Inputs], period: int | None) -> Str
     for inputs in calls:
         records.begin(len(made), before := _snapshot(runner))
         try:
-            runner(inputs)
+            with threads_for(draft):
+                runner(inputs)
         except (IndexError, RuntimeError):
             is_refused = True
             break
@@ -71,7 +67,7 @@ def _simulated(draft: Draft, calls: Iterable[Inputs], period: int | None) -> Str
             for name in history[0].keys() - memory.keys():
                 if _has_settled(draft, name, history, len(made), records):
                     memory[name] = len(made) / 2 / -math.log(_SETTLED)
-            records.next_half()
+            records.rising.clear()
             if memory.keys() == history[0].keys():
                 break
         checkpoint *= 2 if len(made) == checkpoint else 1
@@ -141,6 +137,3 @@ class _Records:
             self.states[self.call] = self.state
             kept = sorted(self.states.keys() & self.holders.values())[-_MOST_RECORDS:]
             self.states = {call: self.states[call] for call in kept}
-
-    def next_half(self) -> None:
-        self.rising.clear()

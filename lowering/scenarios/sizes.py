@@ -50,10 +50,11 @@ def at_sizes(fake: Any, sizes: Sizes) -> list[int]:
     return [s if isinstance(s, int) else int(s.node.expr.subs(sizes)) for s in fake.shape]
 
 
-def resized(value: Any, fake: Any, sizes: Sizes, more: Sequence[Any] = ()) -> Any:
+def resized(value: Any, fake: Any, sizes: Sizes, more: Sequence[Any] = (), at: float = 0) -> Any:
     """`value`, cropped or tiled to the shape that `fake` has at these sizes.
 
-    `more` values are joined to it before it repeats. Positions that count up go on counting.
+    `more` values are joined to it before it repeats. Positions that count up go on counting. A crop
+    is taken `at` a place between the start, 0, and the end, 1.
     """
     if not isinstance(value, Tensor):
         return value
@@ -62,9 +63,11 @@ def resized(value: Any, fake: Any, sizes: Sizes, more: Sequence[Any] = ()) -> An
         if _counts_up(value, axis):
             steps = torch.arange(size, dtype=value.dtype).view(-1, *[1] * (len(shape) - axis - 1))
             value = value.narrow(axis, 0, 1) + steps
-        elif size != value.shape[axis]:
+        elif size <= value.shape[axis]:
+            value = value.narrow(axis, int(at * (value.shape[axis] - size)), size)
+        else:
             parts = [value]
-            for other in more if size > value.shape[axis] else ():
+            for other in more:
                 own = [*value.shape[:axis], other.shape[axis], *value.shape[axis + 1 :]]
                 parts.append(_tiled(other, own))
             value = _tiled(torch.cat(parts, axis), [*shape[: axis + 1], *value.shape[axis + 1 :]])

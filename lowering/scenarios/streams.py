@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +11,15 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from fxmend.lowering.scenarios.blends import blends
+from fxmend.lowering.scenarios.blends import blends, missing_calls
 from fxmend.lowering.scenarios.positions import Positions
 from fxmend.lowering.scenarios.samples import (
     Coverage,
+    GraphSession,
     Origin,
     Sample,
     has_state,
+    is_answered,
     simulation_work,
 )
 from fxmend.lowering.scenarios.simulation import State, Stream, simulate_stream
@@ -54,7 +57,7 @@ def later_calls(draft: Draft, method: str, calls: Sequence[Inputs], executable: 
     if not (has_state(draft) or (positions and positions.end)):
         return Later()
     least, most = _SIMULATED_CALLS
-    count = min(most, max(least, int(_SIMULATED_WORK // simulation_work(draft))))
+    count = min(most, max(least, int(_SIMULATED_WORK // draft.analysis(simulation_work))))
     if positions and positions.end:
         return _walk(draft, method, calls, positions, count, executable)
     cycle = _furthest_reaching(draft, calls)
@@ -75,16 +78,24 @@ def later_calls(draft: Draft, method: str, calls: Sequence[Inputs], executable: 
     )
 
 
-def varied_streams(draft: Draft, calls: Sequence[Inputs]) -> Coverage:
-    """Short streams of blends. Repeated samples take one path, and an app's state others."""
-    has_floats = any(map(is_float, draft.inputs))
-    if len(calls) < 2 or not (has_floats and has_state(draft)) or _is_written_by_native_code(draft):
+def varied_calls(draft: Draft, calls: Sequence[Inputs], with_tails: bool) -> Coverage:
+    """Of some runs of blends, the calls at which a tensor is largest.
+
+    Few samples lack the rare values, and repeated ones take a state along one path only.
+    """
+    if len(calls) < 2 or not any(map(is_float, draft.inputs)) or _is_written_by_native_code(draft):
         return Coverage()
-    positions, fresh, samples = Positions.of(draft, calls), blends(calls), list[Sample]()
-    left = min(_VARIED_CALLS, int(_SIMULATED_WORK / 4 // simulation_work(draft)))
+    past, missing = len(calls) * has_state(draft), missing_calls(calls) * with_tails
+    affordable = int(_SIMULATED_WORK / 4 // draft.analysis(simulation_work))
+    left = min(_VARIED_CALLS, affordable, _VARIED_CALLS if past else missing)
+    positions, samples = Positions.of(draft, calls) if left else None, list[Sample]()
+    fresh: Iterator[Inputs] = itertools.islice(blends(calls, bool(missing)), 4 * _VARIED_CALLS)
+    if missing:
+        # A value past the samples' may lie outside the domain of `log` or `acos`.
+        fresh = filter(functools.partial(is_answered, GraphSession(draft)), fresh)
     for _ in range(_VARIED_STREAMS):
         some = list(itertools.islice(fresh, min(left, _VARIED_CALLS // 2)))
-        if len(some) <= len(calls):
+        if len(some) <= past:
             break
         walk = positions.walk(some, positions.first(calls[0])) if positions else some
         stream = simulate_stream(draft, itertools.islice(walk, len(some)), None)

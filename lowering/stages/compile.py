@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
+from fxmend.diagnostics.recipe import Kind
 from fxmend.lowering.backends.backend import backend_of
 from fxmend.lowering.compiler.attempt import Attempt, Result
 from fxmend.lowering.recovery import findings, tuning
@@ -26,10 +27,10 @@ from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.qdq import is_quantized
 
 
-def compile_candidate(candidate: Candidate, takes_loss: bool, also: Samples = ()) -> Candidate:
+def compile_candidate(candidate: Candidate, also: Samples, *tolerates: Kind) -> Candidate:
     """Lower the draft, and hold the program against it on the chosen samples and on `also`.
 
-    With `takes_loss`, only a miscompile is searched for, and no loss of precision.
+    The kinds of wrong result that it `tolerates` are not searched for.
     """
     method, draft, report = candidate.method, candidate.draft, candidate.report
     if method.quantizes:
@@ -37,10 +38,10 @@ def compile_candidate(candidate: Candidate, takes_loss: bool, also: Samples = ()
     backend_of(method.settings.target).prepare(draft)
     samples, notes = _samples_to_execute(candidate)
     method.clock.say("lowering and executing" if samples else "lowering", stage=0.55)
-    attempt = method.attempt
+    attempt = replace(method.attempt, tolerates=tolerates)
     if method.quantizes and candidate.simulated:
         attempt = replace(attempt, graph_db=min(r.db for r in candidate.simulated.values()))
-    build = _build(candidate, _Compiler(attempt, takes_loss), [*samples, *also])
+    build = _build(candidate, attempt, [*samples, *also])
     build = replace(build, notes=(*notes, *build.notes))
     return replace(candidate, report=report, build=build, failed_probes=())
 
@@ -73,49 +74,38 @@ def _samples_to_execute(candidate: Candidate) -> tuple[list[Sample], list[str]]:
     return [*chosen, *made_up], notes
 
 
-@dataclass(frozen=True)
-class _Compiler:
-    attempt: Attempt
-    takes_loss: bool
-
-    def lower(self, draft: Draft, samples: Samples) -> Result:
-        return self.attempt.lower(draft, samples, self.takes_loss)
-
-    def with_state_inside(self, draft: Draft, samples: Samples) -> Result | None:
-        """Lower with the KV caches inside the delegate, if that can be done and verified."""
-        if not (
-            self.attempt.is_alone and samples and self.attempt.toolchain.has(Feature.EDGE_PASSES)
-        ):
-            return None
-        draft, names = backend_of(self.attempt.target).with_state_inside(draft)
-        inside = replace(self.attempt, options=replace(self.attempt.options, state_inside=names))
-        with contextlib.suppress(Failure):
-            if names:
-                result = inside.lower(draft, samples, self.takes_loss)
-                return result if result.survey.crossing.keys().isdisjoint(names) else None
+def _with_state_inside(attempt: Attempt, draft: Draft, samples: Samples) -> Result | None:
+    """Lower with the KV caches inside the delegate, if that can be done and verified."""
+    if not (attempt.is_alone and samples and attempt.toolchain.has(Feature.EDGE_PASSES)):
         return None
+    draft, names = backend_of(attempt.target).with_state_inside(draft)
+    inside = replace(attempt, options=replace(attempt.options, state_inside=names))
+    with contextlib.suppress(Failure):
+        if names and (result := inside.lower(draft, samples)):
+            return result if result.survey.crossing.keys().isdisjoint(names) else None
+    return None
 
-    def operators_left(self, result: Result) -> int:
-        return len(result.survey.cpu_operators) if self.attempt.target.capabilities.delegates else 0
 
-
-def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build:
+def _build(candidate: Candidate, attempt: Attempt, samples: Samples) -> Build:
     """Faults are searched for with the state on the CPU. A fixed draft may then keep it inside."""
-    method, target = candidate.method, compiler.attempt.target
-    engine, count = candidate.new_engine(), compiler.operators_left
-    search = Search(candidate.draft, samples, compiler.lower, count, Mark.CPU, engine, method.clock)
+    method, target, engine = candidate.method, attempt.target, candidate.new_engine()
+
+    def count(result: Result) -> int:
+        return len(result.survey.cpu_operators) if target.capabilities.delegates else 0
+
+    search = Search(candidate.draft, samples, attempt.lower, count, Mark.CPU, engine, method.clock)
     adopt(search, candidate.recipe_fixes(of_quantizer=False), method.replays)
     first, adopted = search.fixed_model(), dict(search.recoveries)
 
     def first_aid(failure: Failure) -> tuning.Solution | None:
-        check_toolchain(compiler.attempt, bool(samples), failure)
+        check_toolchain(attempt, bool(samples), failure)
         return tuning.with_finer_activations(search, failure)
 
-    inside = compiler.with_state_inside(first, samples)
+    inside = _with_state_inside(attempt, first, samples)
     solution = (first, inside) if inside else search.run(first_aid)
     if isinstance(solution, Failure):
-        return _given_up(search, solution, compiler.attempt)
-    if not compiler.attempt.takes_mismatch:
+        return _given_up(search, solution, attempt)
+    if "mismatch" not in attempt.tolerates:
         solution = tuning.with_wider_margin(search, solution)
     draft, result = solution
     pinned = {node.name for node in search.draft.operations if Mark.CPU.of(node)}
@@ -127,11 +117,11 @@ def _build(candidate: Candidate, compiler: _Compiler, samples: Samples) -> Build
     least = method.settings.min_partition_operators
     if smaller := without_small_partitions(draft, result, target, least):
         try:
-            draft, result, is_changed = smaller, compiler.lower(smaller, samples), True
+            draft, result, is_changed = smaller, attempt.lower(smaller, samples), True
         except Failure as failure:
             notes.append(f"Small partitions stay delegated, since the CPU fails: {failure}")
     if is_changed:
-        result = compiler.with_state_inside(draft, samples) or result
+        result = _with_state_inside(attempt, draft, samples) or result
     met = tuple(findings.fixed(search.recoveries))
     return Build(samples, result, met, notes=tuple(notes), fixes=fixes_of(search))
 
@@ -141,8 +131,9 @@ def _given_up(search: Search[Result], failure: Failure, attempt: Attempt) -> Bui
     met, finding = tuple(findings.fixed(search.recoveries)), findings.unfixed(failure, search.units)
     build = Build(search.samples, met=(*met, finding), fixes=fixes_of(search))
     if failure.kind == "precision":
+        lenient = replace(attempt, tolerates=("precision",))
         with contextlib.suppress(Failure):
-            result = attempt.lower(search.fixed_model(), search.samples, takes_loss=True)
+            result = lenient.lower(search.fixed_model(), search.samples)
             return replace(build, result=result, met=met, loss=finding)
     return build
 

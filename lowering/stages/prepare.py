@@ -70,8 +70,9 @@ def declaration_of(
     draft = state.drafts[attempt.method]
     others = functools.partial(state.after_writers, attempt.method, attempt.executable_calls)
     has_ranges = attempt.target.quantized or draft.analysis(is_quantized)
-    calls, model = attempt.executable_calls(draft), ModelSession(draft, in_float32)
-    return Declaration(draft, attempt.method, model, calibrates, has_ranges, calls, None, others)
+    fits_ranges = calibrates and not (attempt.ranges or attempt.target.numbers.dynamic)
+    facts = calibrates, has_ranges, fits_ranges, attempt.executable_calls(draft)
+    return Declaration(draft, attempt.method, ModelSession(draft, in_float32), *facts, None, others)
 
 
 def _check_input(draft: Draft, settings: Settings) -> None:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from fxmend.diagnostics import InputError, Target, ToolchainError
 from fxmend.diagnostics.recipe import Recipe
 from fxmend.lowering.backends.backend import backend_of
+from fxmend.lowering.backends.qnn import Qnn
 from fxmend.lowering.devices.choice import runner_on
 from fxmend.lowering.devices.runner import DeviceRunner
 from fxmend.lowering.toolchain.resolve import resolve_toolchain
@@ -100,8 +101,7 @@ class Settings(BaseModel, frozen=True):
                 return f"{option} is for quantized targets, and {name} is a float target."
         if self.quantized_io and (self.target.numbers.dynamic or not self.target.quantized):
             return f"quantized_io needs activations with fixed ranges, and {name} has none."
-        for_qnn = "compiler_specs", "xnnpack_fallback", "share_weights", "max_context_bytes"
-        for option in (*for_qnn, "app_qnn"):
+        for option in Qnn.options:
             if getattr(self, option) and option not in backend_of(self.target).options:
                 return f"{option} is for QNN targets, and the target is {name}."
         if self.share_weights and (self.quantized_io or self.compiler_specs):

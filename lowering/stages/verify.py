@@ -10,6 +10,7 @@ from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.samples import Origin, Sample, Samples
 from fxmend.lowering.stages.candidate import Candidate
 from fxmend.lowering.stages.compile import compile_candidate
+from fxmend.lowering.verification.verdict import Verdict
 from fxmend.lowering.worker.failure import Failure
 from fxmend.passes.rules.float32.accumulators import accumulators
 
@@ -20,21 +21,21 @@ _HOPELESS_DB = -6
 
 def compile_and_verify(candidate: Candidate, also: Samples = ()) -> Candidate:
     """Compile and verify. The program is also held against its draft on the samples `also`."""
-    if candidate.mix and candidate.mix.verdict.margin < _HOPELESS_DB:
+    of_graph = candidate.mix.verdict if candidate.mix else Verdict()
+    if of_graph.margin < _HOPELESS_DB:
         # So lossy a graph amplifies the backend's rounding too, which would look like a miscompile.
-        attempt = replace(candidate.method.attempt, takes_mismatch=True)
-        method = replace(candidate.method, attempt=attempt)
-        tried = verify(compile_candidate(replace(candidate, method=method), takes_loss=True))
+        tried = verify(compile_candidate(candidate, (), "precision", "mismatch"))
         if not tried.is_right:
             return tried
-    # Where the draft's limits are not the model's, rounding matters only if the model's fail.
-    is_lenient = bool(candidate.method.quantizes or candidate.method.settings.metric)
-    verified = verify(compile_candidate(candidate, is_lenient, also))
-    result = verified.build.result
-    # No fix of the backend's work helps a q/dq graph that fails by itself.
-    may_help = is_lenient and not (candidate.mix and candidate.mix.verdict.failure)
-    if may_help and verified.verdict.failure and result and result.verdict.failure:
-        verified = verify(compile_candidate(verified, False, also))
+    if candidate.method.quantizes or candidate.method.settings.metric:
+        # The draft's limits are not the model's, so rounding matters only if the model's fail.
+        verified = verify(compile_candidate(candidate, also, "precision"))
+        result = verified.build.result
+        # No fix of the backend's work helps a q/dq graph that fails by itself.
+        if verified.verdict.failure and result and result.verdict.failure and not of_graph.failure:
+            verified = verify(compile_candidate(verified, also))
+    else:
+        verified = verify(compile_candidate(candidate, also))
     candidate.method.clock.note_score(min((o.db for o in verified.verdict.outputs), default=None))
     return verified
 

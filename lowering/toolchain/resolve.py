@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from fxmend.diagnostics import Target
 from fxmend.lowering.toolchain.compat.probes import PATCHES, failed_probes
-from fxmend.lowering.worker.client import submit
-from fxmend.lowering.worker.failure import Stage
+from fxmend.lowering.worker.client import Task, submit
 from fxmend.passes.checking.planning import Planner
 from fxmend.passes.checking.toolchain import Feature, Toolchain
 
 _PROBE_SECONDS = 120
 
 
-class _Probe:
-    stage: ClassVar[Stage] = "lower"
-
-    def run(self) -> dict[Feature, str]:
-        return failed_probes()
-
-
 def resolve_toolchain(target: Target, passes: Iterable[Any]) -> Toolchain:
     """Give the toolchain with each feature whose probe passes, and the planners among `passes`."""
     failed = {
         feature: why
-        for feature, why in submit(_Probe(), _PROBE_SECONDS).items()
+        for feature, why in submit(Task("lower", failed_probes), _PROBE_SECONDS).items()
         if PATCHES[feature].backend in (None, target.backend)
     }
     planners = tuple(each for each in passes if isinstance(each, Planner))

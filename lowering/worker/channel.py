@@ -53,6 +53,9 @@ class TensorPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Planner):
             return pickle.loads, (_with_its_code(value),)
+        # pickle would name it through any module that has imported torch, such as the user's.
+        if isinstance(value, torch.memory_format):
+            return pkgutil.resolve_name, (str(value),)
         # torch's own way saves all of a view's storage, and cannot load `uint16`.
         if type(value) is not Tensor or not value.numel():
             return NotImplemented

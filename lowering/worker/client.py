@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -16,7 +17,7 @@ import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from fxmend.diagnostics import ToolchainError
 from fxmend.lowering.toolchain.find import worker_environment
@@ -39,6 +40,13 @@ class Job(Protocol[T_co]):
     def stage(self) -> Stage: ...
 
     def run(self) -> T_co: ...
+
+
+class Task(Generic[T_co]):
+    """A job that calls a function, which the worker imports by its name."""
+
+    def __init__(self, stage: Stage, function: Callable[..., T_co], *arguments: Any) -> None:
+        self.stage, self.run = stage, functools.partial(function, *arguments)
 
 
 class Lost(ToolchainError):

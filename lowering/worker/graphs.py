@@ -34,13 +34,6 @@ class _TensorType:
     dtype: torch.dtype
 
 
-@dataclass(frozen=True)
-class _MemoryFormat:
-    """pickle would name it through any module that has imported torch, such as the user's."""
-
-    name: str
-
-
 class _Row(NamedTuple):
     name: str
     op: str
@@ -109,8 +102,6 @@ def decode(data: bytes, call_graph: Any) -> ExportedProgram:
     def restored(item: Any) -> Any:
         if isinstance(item, _TensorType):
             return fake_tensor(mode, item.shape, item.strides, item.dtype)
-        if isinstance(item, _MemoryFormat):
-            return pkgutil.resolve_name(item.name)
         return nodes[item.name] if isinstance(item, _Operand) else item
 
     targets = {row.target: row.target and pkgutil.resolve_name(row.target) for row in rows}
@@ -127,21 +118,13 @@ def decode(data: bytes, call_graph: Any) -> ExportedProgram:
     output.meta["val"] = tuple(a.meta["val"] if isinstance(a, Node) else a for a in output.args[0])
     signature = ExportGraphSignature(*specs)
     state |= {name: nn.Parameter(state[name], requires_grad=False) for name in signature.parameters}
+    calls = call_graph(signature)
     return ExportedProgram(
-        nn.Module(),
-        graph,
-        signature,
-        state,
-        {},
-        call_graph(signature),
-        constants=constants,
-        verifiers=verifiers,
+        nn.Module(), graph, signature, state, {}, calls, constants=constants, verifiers=verifiers
     )
 
 
 def _as_data(item: Any) -> Any:
-    if isinstance(item, torch.memory_format):
-        return _MemoryFormat(str(item))
     if isinstance(item, Tensor):
         return _TensorType(tuple(item.shape), item.stride(), item.dtype)
     return _Operand(item.name) if isinstance(item, Node) else item

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
-from fxmend.lowering.worker.client import lease, retried
-from fxmend.lowering.worker.failure import Stage
+from fxmend.lowering.worker.client import Task, lease, retried
 from fxmend.lowering.worker.operators import Kernels, kernels_for
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Calls, RuntimeSession
 
+T = TypeVar("T")
 _BATCH = 64
 _loaded: list[RuntimeSession] = []
 """In a worker, the session that it serves."""
@@ -50,57 +50,47 @@ class HostSession:
     def __init__(self, buffer: bytes, seconds: float) -> None:
         kernels = kernels_for(read_pte(buffer).calls["cpu_kernels"])
         self.worker, self.seconds = lease(), seconds
-        self.worker.run(_Load(buffer, kernels), seconds)
+        self._ask(_load, buffer, kernels)
 
     def call(self, method: str, inputs: Sequence[Any]) -> list[Any]:
-        return self.worker.run(_Ask("call", (method, inputs)), self.seconds)
+        return self._ask(_call_each, [(method, inputs)])[0]
 
     def call_each(self, calls: Calls) -> list[list[Any]]:
         """One message for many calls, since a small call takes less time than its message."""
         batches = (calls[at : at + _BATCH] for at in range(0, len(calls), _BATCH))
-        jobs = ((_CallEach(batch), self.seconds * len(batch)) for batch in batches)
-        return [results for job in jobs for results in self.worker.run(*job)]
+        return [each for some in batches for each in self._ask(_call_each, some, calls=len(some))]
 
     def time(self, method: str, inputs: Sequence[Any]) -> float:
-        return float(self.worker.run(_Ask("time", (method, inputs)), 2 * self.seconds))
+        return self._ask(_time, method, inputs, calls=2)
 
     def reset(self) -> None:
-        self.worker.run(_Ask("reset"), self.seconds)
+        self._ask(_reset)
 
     def close(self) -> None:
         if not self.worker.jobs.closed:
-            self.worker.run(_Load(None), self.seconds)
+            self._ask(_unload)
             self.worker.release()
 
-
-@dataclass(frozen=True)
-class _Load:
-    stage: ClassVar[Stage] = "execute"
-    buffer: bytes | None
-    kernels: Kernels | None = None
-
-    def run(self) -> None:
-        if self.kernels:
-            self.kernels.load()
-        while _loaded:
-            _loaded.pop().close()
-        _loaded.extend([RuntimeSession(self.buffer)] if self.buffer else [])
+    def _ask(self, function: Callable[..., T], *arguments: Any, calls: int = 1) -> T:
+        return self.worker.run(Task("execute", function, *arguments), self.seconds * calls)
 
 
-@dataclass(frozen=True)
-class _CallEach:
-    stage: ClassVar[Stage] = "execute"
-    calls: Calls
-
-    def run(self) -> list[list[Any]]:
-        return [_loaded[0].call(*call) for call in self.calls]
+def _load(buffer: bytes, kernels: Kernels) -> None:
+    kernels.load()
+    _loaded.append(RuntimeSession(buffer))
 
 
-@dataclass(frozen=True)
-class _Ask:
-    stage: ClassVar[Stage] = "execute"
-    what: str
-    arguments: tuple[Any, ...] = ()
+def _unload() -> None:
+    _loaded.pop().close()
 
-    def run(self) -> Any:
-        return getattr(_loaded[0], self.what)(*self.arguments)
+
+def _call_each(calls: Calls) -> list[list[Any]]:
+    return [_loaded[0].call(*call) for call in calls]
+
+
+def _time(method: str, inputs: Sequence[Any]) -> float:
+    return _loaded[0].time(method, inputs)
+
+
+def _reset() -> None:
+    _loaded[0].reset()

@@ -5,14 +5,13 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxmend.lowering.worker.failure import Stage
 from fxmend.passes.graph.compat import OpOverload, has_meta_kernel
 from fxmend.passes.graph.ops import is_custom
 from fxmend.passes.graph.tensors import values_of
@@ -110,20 +109,14 @@ def kernels_for(names: Iterable[str]) -> Kernels:
     )
 
 
-@dataclass(frozen=True)
-class FindMissing:
-    """The operators that the runtime has no kernel for."""
+def without_kernels(operators: tuple[CustomOperator, ...]) -> list[str]:
+    """Name, in a worker, the operators that the runtime has no kernel for."""
+    from executorch.runtime import Runtime
 
-    stage: ClassVar[Stage] = "execute"
-    operators: tuple[CustomOperator, ...]
-
-    def run(self) -> list[str]:
-        from executorch.runtime import Runtime
-
-        for operator in self.operators:
-            operator.kernels.load()
-        known = {n.partition(".")[0] for n in Runtime.get().operator_registry.operator_names}
-        return [operator.name for operator in self.operators if operator.name not in known]
+    for operator in operators:
+        operator.kernels.load()
+    known = {n.partition(".")[0] for n in Runtime.get().operator_registry.operator_names}
+    return [operator.name for operator in operators if operator.name not in known]
 
 
 def _like(tensor: Tensor) -> _Like:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from fxmend.diagnostics.errors import summarize
-from fxmend.lowering.worker.client import submit
-from fxmend.lowering.worker.failure import Stage
+from fxmend.lowering.worker.client import Task, submit
 from fxmend.lowering.worker.operators import Kernels, kernels_for
 from fxmend.lowering.worker.scratch import scratch
 from fxmend.runtime.pte.reader import read_pte
@@ -33,35 +30,29 @@ def converse(
     """
     kernels = kernels_for(read_pte(buffer).calls["cpu_kernels"])
     with tempfile.TemporaryDirectory(dir=scratch()) as folder:
-        program, tokenizer = Path(folder, "model.pte"), Path(folder, "tokenizer.json")
+        paths = program, tokenizer = Path(folder, "model.pte"), Path(folder, "tokenizer.json")
         program.write_bytes(buffer)
         tokenizer.write_text(_tokenizer_of_ids(vocabulary), encoding="utf-8")
-        return submit(_Converse(str(program), str(tokenizer), prompts, kernels), seconds)
+        return submit(Task("execute", _converse, *paths, prompts, kernels), seconds)
 
 
-@dataclass(frozen=True)
-class _Converse:
-    stage: ClassVar[Stage] = "execute"
-    program: str
-    tokenizer: str
-    prompts: Prompts
-    kernels: Kernels
-
-    def run(self) -> list[list[int]] | str:
-        try:
-            from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-        except (ImportError, OSError, RuntimeError) as error:
-            return f"it cannot be imported ({summarize(error)})"
-        self.kernels.load()
-        runner, answers = TextLLMRunner(self.program, self.tokenizer), []
-        for prompt, limit in self.prompts:
-            pieces: list[str] = []
-            config = GenerationConfig(echo=False, max_new_tokens=limit or -1, temperature=0.0)
-            text = "".join(chr(_FIRST_CHARACTER + token) for token in prompt)
-            runner.generate(text, config, pieces.append)
-            runner.reset()
-            answers.append([ord(character) - _FIRST_CHARACTER for character in "".join(pieces)])
-        return answers
+def _converse(
+    program: Path, tokenizer: Path, prompts: Prompts, kernels: Kernels
+) -> list[list[int]] | str:
+    try:
+        from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"it cannot be imported ({summarize(error)})"
+    kernels.load()
+    runner, answers = TextLLMRunner(str(program), str(tokenizer)), []
+    for prompt, limit in prompts:
+        pieces: list[str] = []
+        config = GenerationConfig(echo=False, max_new_tokens=limit or -1, temperature=0.0)
+        text = "".join(chr(_FIRST_CHARACTER + token) for token in prompt)
+        runner.generate(text, config, pieces.append)
+        runner.reset()
+        answers.append([ord(character) - _FIRST_CHARACTER for character in "".join(pieces)])
+    return answers
 
 
 def _tokenizer_of_ids(vocabulary: int) -> str:

@@ -43,7 +43,7 @@ def pack(draft: Draft, shelf: Shelf) -> Packed:
 
 def dump(program: ExportedProgram, shelf: Shelf) -> Packed:
     """Save a program that the caller owns. Its containers, which may be the user's classes, go."""
-    program.module_call_graph[:] = _flat_calls(program.graph_signature)
+    program.module_call_graph[:] = flat_calls(program.graph_signature)
     program.example_inputs = None
     program._guards_code = []
     shelved = {}
@@ -70,12 +70,13 @@ def _saved(program: ExportedProgram) -> bytes:
 
 def _loaded(graph: bytes) -> ExportedProgram:
     if not graph.startswith(_ZIP):
-        return graphs.decode(graph, _flat_calls)
+        return graphs.decode(graph, flat_calls)
     restore_symbols(program := torch.export.load(io.BytesIO(graph)))
     return program
 
 
-def _flat_calls(signature: ExportGraphSignature) -> list[ModuleCallEntry]:
+def flat_calls(signature: ExportGraphSignature) -> list[ModuleCallEntry]:
+    """Give the call graph of a program that takes and gives flat tuples."""
     outputs = [spec for spec in signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
     in_spec = tree_structure(((0,) * len(signature.user_inputs), {}))
     out_spec = tree_structure((0,) * len(outputs))

@@ -53,7 +53,8 @@ class CodedWeight:
         starts = range(0, len(self.codes), count)
         with on_threads(1 + x.shape[:-1].numel() // _ROWS_FOR_A_THREAD):
             parts = [F.linear(x, self.rows(slice(at, at + count))) for at in starts]
-        return torch.cat(parts, -1) if bias is None else torch.cat(parts, -1) + bias
+        product = torch.cat(parts, -1)
+        return product if bias is None else product + bias
 
     def stands_for(self, weight: Tensor) -> bool:
         """Say whether these codes were rounded from `weight`, judging by some of its rows."""

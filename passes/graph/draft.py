@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import operator
@@ -112,7 +113,10 @@ class Draft:
     def analysis(self, analyse: Callable[[Draft], T]) -> T:
         """The result of `analyse`, computed once until `forget` is called."""
         if analyse not in self._analyses:
-            self._analyses[analyse] = analyse(self)
+            # Comparing a dynamic size would else put a guard on it, in the user's program too.
+            shapes = self.fake_mode.shape_env
+            with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+                self._analyses[analyse] = analyse(self)
         result: T = self._analyses[analyse]
         return result
 

@@ -42,6 +42,7 @@ from fxmend.passes.graph.tensors import (
 )
 from fxmend.passes.rewriting.rewrite import Rewrite
 from fxmend.passes.rules.buffers import CopiedBuffer, MutatedBuffer, UnreadBuffer
+from fxmend.passes.rules.coincidence import ViewOfTheSameShape
 from fxmend.passes.rules.custom import CustomKernel, CustomOperator
 from fxmend.passes.rules.frozen import ChangingAttribute, TrainingBranch, TrainingMode
 
@@ -343,6 +344,7 @@ class Program(RuleSet):
         ChannelsLastInput(),
         ChannelsLastInside(),
         OutputTwice(),
+        ViewOfTheSameShape(),
         ChipWithoutFp16(),
         DoubleInput(),
         LongIntegersOfRankFive(),

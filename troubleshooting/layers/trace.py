@@ -16,7 +16,7 @@ from fxmend.diagnostics.report import Layer
 from fxmend.lowering.backends.backend import LoweringOptions, backend_of
 from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.lowering.scenarios.samples import Samples
-from fxmend.lowering.stages.repair import repaired
+from fxmend.lowering.stages.repair import reopened
 from fxmend.lowering.toolchain.resolve import resolve_toolchain
 from fxmend.lowering.worker.client import submit
 from fxmend.lowering.worker.failure import Failure
@@ -121,7 +121,7 @@ class Tracer:
         )
         if not stock:
             pipeline = dataclasses.replace(self.pipeline, toolchain=toolchain)
-            draft = repaired(draft, pipeline, target).draft
+            pipeline.run(draft := reopened(draft), pipeline.engine(target))
         if target.quantized and not draft.analysis(is_quantized):
             draft = attempt.quantize(draft)
         if not stock:

@@ -5,10 +5,10 @@ from typing import Any
 from fxmend.diagnostics import Target
 from fxmend.lowering.backends.backend import Backend, LoweringOptions
 from fxmend.lowering.backends.qnn.caches import with_caches_inside
-from fxmend.lowering.backends.qnn.specs import CheckSpecs
+from fxmend.lowering.backends.qnn.specs import misfits_of
 from fxmend.lowering.quantization.ends import Ends
 from fxmend.lowering.toolchain import find
-from fxmend.lowering.worker.client import submit
+from fxmend.lowering.worker.client import Task, submit
 from fxmend.lowering.worker.host import Host
 from fxmend.passes.fold_qdq.rules import float_regions
 from fxmend.passes.graph.draft import Draft
@@ -22,13 +22,7 @@ _SPEC_SECONDS = 120
 
 class Qnn(Backend):
     executor = Host("the x86 HTP emulator")
-    options = (
-        "compiler_specs",
-        "xnnpack_fallback",
-        "share_weights",
-        "max_context_bytes",
-        "app_qnn",
-    )
+    options = "compiler_specs", "xnnpack_fallback", "share_weights", "max_context_bytes", "app_qnn"
     dumps_tensors = True
     weight_storage = WeightStorage(in_sixteenths, ties_tables=False)
     alignment = 256
@@ -40,7 +34,7 @@ class Qnn(Backend):
         find.require_qnn_libraries()
 
     def misfits(self, specs: list[Any], target: Target) -> list[tuple[str, str]]:
-        return submit(CheckSpecs(specs, target), _SPEC_SECONDS)
+        return submit(Task("lower", misfits_of, specs, target), _SPEC_SECONDS)
 
     def prepare(self, draft: Draft) -> None:
         for node in draft.analysis(sized_by_data):

@@ -5,11 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from dataclasses import dataclass
-from typing import ClassVar
 
-from fxmend.lowering.worker.client import submit
-from fxmend.lowering.worker.failure import Stage
+from fxmend.lowering.worker.client import Task, submit
 from fxmend.lowering.worker.host import Host
 
 _SECONDS = 120
@@ -34,28 +31,23 @@ class VulkanHost(Host):
 
 @functools.cache
 def _device() -> str | None:
-    return submit(_FindDevice(), _SECONDS)
+    return submit(Task("execute", _find_device), _SECONDS)
 
 
-@dataclass(frozen=True)
-class _FindDevice:
-    """The name of the device that ExecuTorch takes: empty for none, and None without a runtime."""
+def _find_device() -> str | None:
+    """Name the device that ExecuTorch takes: empty for none, and None without a runtime."""
+    from executorch.runtime import Runtime
 
-    stage: ClassVar[Stage] = "execute"
-
-    def run(self) -> str | None:
-        from executorch.runtime import Runtime
-
-        if "VulkanBackend" not in Runtime.get().backend_registry.registered_backend_names:
-            return None
-        try:
-            devices = _devices(ctypes.CDLL("libvulkan.so.1"))
-        except OSError:
-            return ""
-        by_index = {str(index): device for index, device in enumerate(devices)}
-        best = min(devices, key=lambda device: _PREFERRED.index(device.kind), default=None)
-        chosen = by_index.get(os.environ.get("ETVK_DEVICE_INDEX", ""), best)
-        return chosen.name.decode(errors="replace") if chosen else ""
+    if "VulkanBackend" not in Runtime.get().backend_registry.registered_backend_names:
+        return None
+    try:
+        devices = _devices(ctypes.CDLL("libvulkan.so.1"))
+    except OSError:
+        return ""
+    by_index = {str(index): device for index, device in enumerate(devices)}
+    best = min(devices, key=lambda device: _PREFERRED.index(device.kind), default=None)
+    chosen = by_index.get(os.environ.get("ETVK_DEVICE_INDEX", ""), best)
+    return chosen.name.decode(errors="replace") if chosen else ""
 
 
 class _Properties(ctypes.Structure):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from executorch.exir import to_edge
 from torch import nn
 from torch.export import Dim
 
@@ -12,7 +13,7 @@ from fxmend.lowering.recovery.cut import Cutter
 from fxmend.lowering.scenarios.samples import Sample
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
-from support import FP16, W8, db, first_line, lowered_on, module, run
+from support import FP16, W8, codes, db, first_line, lowered_on, module, run
 
 
 def along(axis, dim):
@@ -103,3 +104,29 @@ def test_a_fault_at_one_size_is_searched_for_at_that_size():
     )
     piece, samples = cutter.cut(draft.operations[1:3], like="size 9")
     assert piece.inputs[0].meta["val"].shape == (1, 9, 16) and len(samples) == 3
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "portable"])
+def test_a_transposed_square_keeps_its_dynamic_size(target):
+    model, square = module(lambda x: x.relu().transpose(1, 2)), texts(16, 1)[0]
+    shapes = along(1, Dim("n", max=64))
+    assert "PRG018" in codes(fxmend.diagnose(model, square, target, **shapes))
+    assert "PRG018" not in codes(fxmend.diagnose(model, texts(8, 1)[0], target, **shapes))
+    lowered = fxmend.lower(model, square, target, **shapes)
+    assert lowered.run(*(call := texts(5, 1)[0])).equal(run(model, call))
+
+
+def test_stock_fixes_the_size_of_a_transposed_square():
+    model = module(lambda x: x.relu().transpose(1, 2))
+    program = torch.export.export(model, texts(16, 1)[0], **along(1, Dim("n", max=64)))
+    (result,) = to_edge(program).exported_program().graph.output_node().args[0]
+    assert str(list(result.meta["val"].shape)) == "[1, 16, 16]"
+
+
+def test_no_check_fixes_a_size_of_the_users_program():
+    model = module(
+        lambda m, x: m.mha(x, x, x)[0], mha=nn.MultiheadAttention(8, 2, batch_first=True)
+    )
+    program = torch.export.export(model, (torch.randn(2, 2, 8),), **along(0, Dim("n", max=64)))
+    fxmend.diagnose(program, target=FP16)
+    assert not program.graph.output_node().args[0][0].meta["val"].shape[0].node.expr.is_number

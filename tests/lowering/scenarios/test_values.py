@@ -65,3 +65,21 @@ def test_a_stream_made_of_few_samples_takes_no_headroom_away():
     lowered = lowered_on(model, samples, "xnnpack:int8", mixed_precision=False)
     want, got = pairs(model, lowered, [(torch.tensor([[1.8, -1.8, 0, 0]]),)])
     assert (want - got).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("target", [W8, "xnnpack:int8"])
+def test_a_steep_function_is_not_clipped_within_the_range_that_is_stated(target):
+    model, samples = module(lambda x: x * x * x), [(torch.randn(1, 24),) for _ in range(8)]
+    lowered = lowered_on(model, samples, target)
+    low, high = map(float, lowered.report.assumptions[0].text.split()[-3::2])
+    assert all(low < x.min() and x.max() < high for (x,) in samples[:6])
+    want, got = pairs(model, lowered, [(torch.linspace(low, high, 24)[None],)])
+    assert (want - got).abs().max() < 0.06 * want.abs().max()
+
+
+@pytest.mark.parametrize("function", [torch.log, lambda x: (1 - x).sqrt()])
+def test_rare_values_stay_where_the_model_is_defined(function):
+    samples = [(torch.rand(1, 16) * 0.9 + 0.09,) for _ in range(8)]
+    lowered = lowered_on(module(function), samples, W8)
+    want, got = pairs(module(function), lowered, samples)
+    assert lowered.report.ok and (want - got).abs().max() < 0.05
