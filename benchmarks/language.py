@@ -37,12 +37,13 @@ def model_of(name, layers):
 
 
 def memory_in_use():
-    """Add up the proportional set size of this process and its descendants, with mapped files."""
-    total, own = 0, psutil.Process()
+    """Add up this process and its descendants: with mapped files, and what cannot be paged out."""
+    mapped, held, own = 0, 0, psutil.Process()
     for process in (own, *own.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
+            memory = process.memory_full_info()
+            mapped, held = mapped + memory.pss, held + memory.rss - memory.shared
+    return mapped, held
 
 
 @contextlib.contextmanager
@@ -64,7 +65,7 @@ def row(model, target, max_length):
     with memory_readings() as readings:
 
         def progress(step):
-            peak = max(readings, default=0) / 1e9
+            peak = max(readings, default=[0])[0] / 1e9
             print(f"{time.perf_counter() - started:.0f} s, {peak:.1f} GB: {step}", file=sys.stderr)
 
         language = fxmend.LanguageModel(model, max_length=max_length)
@@ -81,7 +82,7 @@ def row(model, target, max_length):
         f"{report.verification.db:.1f} dB",
         f"{check.same_tokens} of {check.tokens}",
         f"{time.perf_counter() - started:.0f} s",
-        f"{max(readings) / 1e9:.1f} GB",
+        *(f"{max(peaks) / 1e9:.1f} GB" for peaks in zip(*readings, strict=True)),
     ]
 
 
@@ -96,6 +97,6 @@ if __name__ == "__main__":
     columns = (
         "target, report, file, partitions, caches in the delegate, lifts, SQNR, first choices, time"
     )
-    print(f"| {columns.replace(',', ' |')} | peak memory |\n{'|---' * 10}|")
+    print(f"| {columns.replace(',', ' |')} | peak memory | unmapped |\n{'|---' * 11}|")
     for target in given.targets:
         print(f"| {' | '.join(row(model, target, given.max_length))} |", flush=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from fxmend.cost.rates import NPU_RATES, PORTABLE, XNNPACK, CpuRates, scaling_of
 from fxmend.diagnostics import Target
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import constants
-from fxmend.passes.graph.marks import Mark
+from fxmend.passes.graph.marks import Mark, origin_of
 from fxmend.passes.graph.ops import MOVES, RESHAPES, family_of
 from fxmend.passes.graph.qdq import is_blockwise, is_transparent
 from fxmend.passes.graph.tensors import bytes_of, tensors_of
@@ -67,6 +68,15 @@ def estimate(draft: Draft, target: Target, left: Collection[str] = ()) -> Estima
     ends = sum(map(bytes_of, (*draft.inputs, *draft.output.all_input_nodes)))
     overhead = call + factor * NPU_RATES[Work.MEMORY] * ends if crossings else 0.0
     return Estimate(by_node, on_cpu, crossings, overhead)
+
+
+def time_shares(draft: Draft, target: Target) -> dict[str, float]:
+    """Give each of the model's nodes its share of the operators' estimated time."""
+    by_node, shares = estimate(draft, target).by_node, defaultdict[str, float](float)
+    total = sum(by_node.values()) or 1.0
+    for node, milliseconds in by_node.items():
+        shares[origin_of(node)] += milliseconds / total
+    return shares
 
 
 def npu_milliseconds(amounts: Amounts) -> float:

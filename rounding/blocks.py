@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from fxmend.passes.graph.qdq import is_blockwise, operand_of
 from fxmend.passes.graph.tensors import is_static, place_of, rank_of
 from fxmend.rounding.products import Product
 
+Keep = Callable[[Tensor], Tensor]
+"""Gives a tensor's values from where they take no memory until they are read."""
 # A smaller table saves too little for the operators that it adds.
 _LEAST_TABLE = 2**14
 _INT8 = (torch.int8, -128, 127)
@@ -30,7 +33,7 @@ def torchao_operators() -> Any:
     return torch.ops.torchao
 
 
-def quantize_products(draft: Draft, numbers: Precision) -> None:
+def quantize_products(draft: Draft, numbers: Precision, keep: Keep = lambda x: x) -> None:
     """Give each product its weight in codes, and its input quantized row by row as it runs."""
     made: dict[tuple[Node, int, bool], tuple[Any, ...]] = {}
     looked_up = (operand_of(n) for n in draft.operations if family_of(n.target) is aten.embedding)
@@ -48,7 +51,7 @@ def quantize_products(draft: Draft, numbers: Precision) -> None:
             fits = bits < 8 and numbers.block and value.shape[1] % numbers.block == 0
             # XNNPACK packs two codes of four bits into a byte.
             bits = bits if value.shape[1] % 2 == 0 else 8
-            made[key] = _stored(draft, value, bits, numbers.block if fits else None)
+            made[key] = _stored(draft, value, bits, numbers.block if fits else None, keep)
         with draft.graph.inserting_before(node):
             restored = draft.add(node, torchao_operators().dequantize_affine.default, *made[key])
             linear = draft.add(node, aten.linear.default, _by_rows(draft, node, x), restored, bias)
@@ -57,14 +60,14 @@ def quantize_products(draft: Draft, numbers: Precision) -> None:
     draft.forget()
 
 
-def quantize_tables(draft: Draft) -> None:
+def quantize_tables(draft: Draft, keep: Keep) -> None:
     """Give large embedding tables 8 bits, with a scale for each row."""
     made: dict[Node, tuple[Any, ...]] = {}
     for node in draft.operations:
         table: Any = node.args[0] if family_of(node.target) is aten.embedding else None
         if table and _is_open(draft, node, table) and table.meta["val"].numel() >= _LEAST_TABLE:
             if table not in made:
-                made[table] = _stored(draft, constant_value(draft, table), 8, None)
+                made[table] = _stored(draft, constant_value(draft, table), 8, None, keep)
             with draft.graph.inserting_before(node):
                 dequantize = torchao_operators().dequantize_affine.default
                 node.update_arg(0, draft.add(node, dequantize, *made[table]))
@@ -125,7 +128,9 @@ def _as_linear(draft: Draft, node: Node) -> Product | None:
     return layer if not is_added and _is_open(draft, node, layer.weight) else None
 
 
-def _stored(draft: Draft, weight: Tensor, bits: int, block: int | None) -> tuple[Any, ...]:
+def _stored(
+    draft: Draft, weight: Tensor, bits: int, block: int | None, keep: Keep
+) -> tuple[Any, ...]:
     """Round to the nearest, and give the arguments of `dequantize_affine`."""
     ao, size = torchao_operators(), [1, block or weight.shape[1]]
     limits = torch.int8, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
@@ -141,7 +146,7 @@ def _stored(draft: Draft, weight: Tensor, bits: int, block: int | None) -> tuple
     # torchao makes several float copies of what it is given, so it gets a tile at a time.
     tiles = map(encoded, weight.split(max(1, 4 * TILE // weight.shape[1])))
     scales, zeros, codes = (draft.store(torch.cat(each)) for each in zip(*tiles, strict=True))
-    draft.stored[codes] = interned(draft.stored[codes])
+    draft.stored[codes] = interned(draft.stored[codes], keep)
     return codes, size, scales, zeros, *limits
 
 

@@ -21,6 +21,7 @@ from fxmend.passes.checking.toolchain import STOCK, Toolchain
 from fxmend.passes.graph.draft import Draft, state_of
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import aten
+from fxmend.rounding.blocks import Keep
 from fxmend.rounding.weights import WeightStorage
 from fxmend.runtime.session import Executor
 
@@ -98,7 +99,7 @@ class Backend:
     def needs_pt2e(self, draft: Draft, target: Target) -> bool:
         return True
 
-    def quantize_further(self, draft: Draft, target: Target) -> None:
+    def quantize_further(self, draft: Draft, target: Target, keep: Keep) -> None:
         """Quantize what its PT2E quantizer leaves."""
 
     def with_codes(self, draft: Draft, ends: Ends) -> Draft:

@@ -39,7 +39,7 @@ from fxmend.lowering.worker.client import Job, Task, retried, submit
 from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.host import HostSession
 from fxmend.lowering.worker.operators import custom_operators, without_kernels
-from fxmend.lowering.worker.shelf import Shelf, page_out
+from fxmend.lowering.worker.shelf import Shelf, make_room, page_out
 from fxmend.partition.survey import Survey
 from fxmend.passes.checking.toolchain import Toolchain
 from fxmend.passes.graph.draft import Draft
@@ -124,6 +124,7 @@ class Attempt:
         """Compile the draft, execute it on `samples` where that can be done, and compare."""
         packed = self._pack(draft, "lower")
         job = Compile({self.method: packed}, self.target, self.options, not self.is_alone)
+        make_room(sum(map(bytes_of, draft.stored)))
         page_out()
         compiled = self.run(job, "compilation", self.seconds(draft))
         given, verdict = [], Verdict()
@@ -208,6 +209,7 @@ class Attempt:
         With `other_ranges`, outliers are left out if the backend's way keeps them, and else kept.
         """
         backend, runs, stock = backend_of(self.target), draft.model.runs, self.toolchain.is_stock
+        make_room(sum(map(bytes_of, draft.stored)))
         if self.target.numbers.block:
             torchao_operators()
         if self.quantizer is not None:
@@ -228,7 +230,7 @@ class Attempt:
         quantized.sweep(() if stock else list(quantized.stored))
         if self.quantizer is None and not stock:
             with _as_failure():
-                backend.quantize_further(quantized, self.target)
+                backend.quantize_further(quantized, self.target, self.shelf.mapped)
         return quantized
 
     def quantize_faithfully(self, draft: Draft, samples: Samples, rounds: bool = True) -> Draft:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import gc
 import io
 import logging
-import sys
 import tempfile
 import traceback
 import warnings
@@ -30,7 +28,7 @@ from fxmend.lowering.toolchain.compat.probes import failed_probes, patched
 from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
 from fxmend.lowering.worker.failure import Failure, Stage
-from fxmend.lowering.worker.shelf import Shelf
+from fxmend.lowering.worker.shelf import Shelf, release_memory
 from fxmend.partition.survey import Survey, survey
 from fxmend.passes.checking.toolchain import STOCK, Feature, Toolchain
 from fxmend.passes.graph.contiguous import make_contiguous
@@ -103,7 +101,7 @@ class Compile:
         with tempfile.TemporaryFile() as file:
             surveys, passes = self._write(file)
             if is_large := file.tell() > _LARGE_BYTES:
-                _release_memory()
+                release_memory()
             file.seek(0)
             buffer = with_equal_weights_once(file.read())
         return Compiled(buffer, surveys, passes, is_large and not self.keeps)
@@ -149,13 +147,6 @@ class Compile:
         for name, (edge, _) in self.lower().items():
             exir.save(edge.exported_program(name), files[name])
         return {name: file.getvalue() for name, file in files.items()}
-
-
-def _release_memory() -> None:
-    """Graphs are cycles, and glibc keeps what they free."""
-    gc.collect()
-    if sys.platform == "linux":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def outcome_of(job: Job[Any]) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from fxmend.cost.estimate import time_shares
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import ASKED_SHARE, Lifted
 from fxmend.diagnostics.wording import counted, place
@@ -263,9 +264,10 @@ class PrecisionSearch:
         spare_work = 0.0 if short > 0 else _spare_work(mix, work.total(), total)
         # Even a lift that takes neither bytes nor multiply-adds brings conversions.
         overhead = 1 / max(4, 4 * len(work))
+        times = time_shares(mix.draft, self.target)
 
         def price(step: Lift) -> float:
-            time = sum(work[origin] for origin in step.origins) / max(1, total)
+            time = sum(times[origin] for origin in step.origins)
             return overhead + step.added_bytes / max(weights, _FOR_FLOOR[0]) + time
 
         chosen = []

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from fxmend.lowering.worker.client import Task, lease, retried
 from fxmend.lowering.worker.operators import Kernels, kernels_for
+from fxmend.lowering.worker.shelf import make_room
 from fxmend.runtime.pte.reader import read_pte
 from fxmend.runtime.session import Calls, RuntimeSession
 
@@ -49,6 +50,7 @@ class HostSession:
 
     def __init__(self, buffer: bytes, seconds: float) -> None:
         kernels = kernels_for(read_pte(buffer).calls["cpu_kernels"])
+        make_room(len(buffer))
         self.worker, self.seconds = lease(), seconds
         self._ask(_load, buffer, kernels)
 
@@ -81,7 +83,9 @@ def _load(buffer: bytes, kernels: Kernels) -> None:
 
 
 def _unload() -> None:
+    size = len(_loaded[0].buffer)
     _loaded.pop().close()
+    make_room(size)
 
 
 def _call_each(calls: Calls) -> list[list[Any]]:

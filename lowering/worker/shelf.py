@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import hashlib
 import os
 import secrets
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from fxmend.diagnostics import ToolchainError
 from fxmend.lowering.worker.scratch import remove_if_own, scratch
+from fxmend.passes.graph.coded import LARGE_MODEL
 
 LEAST_BYTES = 2**16
 """A smaller tensor is not worth a file."""
@@ -77,6 +79,20 @@ class NamingShelf(Shelf):
 
     def has(self, name: str) -> bool:
         return True
+
+
+def release_memory() -> None:
+    """Graphs are cycles, and glibc keeps what they free."""
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def make_room(size: int) -> None:
+    """Give back all that can be, before work on so many bytes that this is worth its time."""
+    if size > LARGE_MODEL:
+        release_memory()
+        page_out()
 
 
 def page_out() -> None:

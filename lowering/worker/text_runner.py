@@ -11,6 +11,7 @@ from fxmend.diagnostics.errors import summarize
 from fxmend.lowering.worker.client import Task, submit
 from fxmend.lowering.worker.operators import Kernels, kernels_for
 from fxmend.lowering.worker.scratch import scratch
+from fxmend.lowering.worker.shelf import make_room
 from fxmend.runtime.pte.reader import read_pte
 
 Prompts = Sequence[tuple[list[int], int | None]]
@@ -29,6 +30,7 @@ def converse(
         Failure: The runner raised an error, crashed or hung.
     """
     kernels = kernels_for(read_pte(buffer).calls["cpu_kernels"])
+    make_room(len(buffer))
     with tempfile.TemporaryDirectory(dir=scratch()) as folder:
         paths = program, tokenizer = Path(folder, "model.pte"), Path(folder, "tokenizer.json")
         program.write_bytes(buffer)

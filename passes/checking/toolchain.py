@@ -31,6 +31,7 @@ class Feature(Enum):
     CACHED_OPERATOR_LISTS = "listing torch's operators once"
     CODE_ON_DEMAND = "generating no unused Python code"
     PATTERNS_ON_DEMAND = "exporting no unused Vulkan patterns"
+    NO_DEAD_PATTERNS = "exporting no XNNPACK patterns that cannot match"
     CACHED_SIGNATURES = "listing a program's weights once"
     NO_IDLE_RETRACES = "skipping passes that replace nothing"
     ONE_SWEEP_FOR_NORMS = "removing dead code once for all batch norms"

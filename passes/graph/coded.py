@@ -79,15 +79,16 @@ def coded_weights(draft: Draft) -> dict[Node, CodedWeight]:
     return found
 
 
-def interned(codes: Tensor) -> Tensor:
-    """Give an equal tensor that is already in use, if any. Nothing may write to either.
+def interned(codes: Tensor, keep: Callable[[Tensor], Tensor]) -> Tensor:
+    """Give an equal tensor that is already in use, or else `keep` this one. Neither may be changed.
 
     Each round of mixed precision quantizes all weights again, and most come out as before.
     """
     if codes.numel() < TILE:
         return codes
     key = hashlib.sha256(codes.numpy().data).digest(), codes.shape, codes.dtype
-    return _in_use.setdefault(key, codes)
+    found = _in_use.get(key)
+    return _in_use.setdefault(key, keep(codes)) if found is None else found
 
 
 def _is_only_a_weight(node: Node) -> bool:

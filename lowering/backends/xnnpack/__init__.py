@@ -31,7 +31,11 @@ class Xnnpack(Backend):
     def lower(self, programs: Any, target: Target, options: LoweringOptions) -> Any:
         for program in programs.values():
             use_attention_kernel(program)
-        with patched(options.toolchain, Feature.QUANTIZED_SCALARS):
+        upsamples = any("upsample" in str(program.graph) for program in programs.values())
+        with (
+            patched(options.toolchain, Feature.QUANTIZED_SCALARS),
+            patched(options.toolchain, Feature.NO_DEAD_PATTERNS, upsamples=upsamples),
+        ):
             return super().lower(programs, target, options)
 
     def edge_passes(self, program: ExportedProgram) -> list[Any]:
@@ -46,10 +50,10 @@ class Xnnpack(Backend):
     def needs_pt2e(self, draft: Draft, target: Target) -> bool:
         return not target.numbers.dynamic or any(map(_is_convolution, draft.operations))
 
-    def quantize_further(self, draft: Draft, target: Target) -> None:
+    def quantize_further(self, draft: Draft, target: Target, keep: blocks.Keep) -> None:
         if target.numbers.dynamic:
-            blocks.quantize_products(draft, target.numbers)
-        blocks.quantize_tables(draft)
+            blocks.quantize_products(draft, target.numbers, keep)
+        blocks.quantize_tables(draft, keep)
 
     def partitioners(self, target: Target) -> list[Any]:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner

@@ -34,6 +34,7 @@ _QNN = "executorch.backends.qualcomm"
 _MANAGER = f"{_QNN}._passes.qnn_pass_manager:QnnPassManager"
 _PARTITIONER = f"{_QNN}.partition.qnn_partitioner"
 _XNNPACK_LAYOUT = "executorch.backends.xnnpack._passes:ChannelsLastTaggedReshapePass"
+_XNNPACK_GRAPHS = "executorch.backends.xnnpack.partition.graphs"
 _VULKAN = "executorch.backends.vulkan.patterns"
 PATCHES = {
     Feature.PARTITIONER: Patch(
@@ -137,6 +138,12 @@ PATCHES = {
         "tracing:patterns_on_demand",
         tuple(f"{_VULKAN}:{verb}_all_fusable_subgraphs" for verb in ("get", "replace")),
         "vulkan",
+        is_shortcut=True,
+    ),
+    Feature.NO_DEAD_PATTERNS: Patch(
+        "xnnpack:without_dead_patterns",
+        (f"{_XNNPACK_GRAPHS}.bilinear_2d:get_graphs_dict", f"{_XNNPACK_GRAPHS}.sdpa:get_graphs"),
+        "xnnpack",
         is_shortcut=True,
     ),
     Feature.PAGED_OUT_WEIGHTS: Patch(

@@ -16,6 +16,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from fxmend.passes.graph.ops import overload_of
 
 _LOOKUPS = ("inputs_to_parameters", "inputs_to_buffers", "inputs_to_lifted_tensor_constants")
+_HOOKS = ("call_operator", "call_getitem", "call_sym", "placeholder", "output", "on_attr")
 # Each only replaces operators, and a later trace or the one before it has the shapes right.
 _REPLACING_PASSES = (
     "NormalizeTransposePass",
@@ -60,14 +61,27 @@ def no_idle_retraces() -> Any:
     """ExecuTorch traces the graph anew for each pass, even for one that replaces no operator."""
     from executorch.exir.pass_base import ExportPass
 
-    retrace = ExportPass.call_submodule
+    retrace, traced = ExportPass.call_submodule, list[Any]()
 
     def only_if_needed(a_pass: Any, module: GraphModule, inputs: Any) -> PassResult:
-        if type(a_pass).__name__ in _REPLACING_PASSES and _is_idle(a_pass, module.graph):
+        if type(a_pass).__name__ in _REPLACING_PASSES:
+            is_idle = _is_idle(a_pass, module.graph)
+        else:
+            # Many passes end in a plain trace, whether or not they have changed the graph.
+            is_plain = all(getattr(type(a_pass), n) is getattr(ExportPass, n) for n in _HOOKS)
+            is_idle = is_plain and list(map(id, traced)) == list(map(id, _parts(module.graph)))
+        if is_idle:
             return PassResult(module, False)
-        return retrace(a_pass, module, inputs)
+        result = retrace(a_pass, module, inputs)
+        traced[:] = _parts(result.graph_module.graph)
+        return result
 
     return mock.patch.object(ExportPass, "call_submodule", only_if_needed)
+
+
+def _parts(graph: Graph) -> list[Any]:
+    """An edit of a node replaces one of these."""
+    return [part for n in graph.nodes for part in (n.target, n.args, n.kwargs, n.meta.get("val"))]
 
 
 class _Replaces(Exception):

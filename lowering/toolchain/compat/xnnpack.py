@@ -1,4 +1,4 @@
-"""A patch of XNNPACK's layout pass."""
+"""Patches of XNNPACK's passes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 from executorch.backends.xnnpack._passes import ChannelsLastTaggedReshapePass
+from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 from torch.fx import Node
 
 from fxmend.passes.graph.tensors import rank_of
@@ -25,4 +26,15 @@ def scalars_without_layout() -> Iterator[None]:
         return mock.patch.object(ChannelsLastTaggedReshapePass, name, staticmethod(answer))
 
     with answering("is_nhwc_node", False), answering("is_nchw_node", True):
+        yield
+
+
+@contextlib.contextmanager
+def without_dead_patterns(upsamples: bool) -> Iterator[None]:
+    """Two passes export six graphs to look for. Attention's have operators of no partition."""
+    patterns = bilinear_2d.get_graphs_dict if upsamples else dict
+    with (
+        mock.patch.object(bilinear_2d, "get_graphs_dict", patterns),
+        mock.patch.object(sdpa, "get_graphs", list),
+    ):
         yield

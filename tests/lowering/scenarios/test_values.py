@@ -70,7 +70,7 @@ def test_a_stream_made_of_few_samples_takes_no_headroom_away():
 @pytest.mark.parametrize("target", [W8, "xnnpack:int8"])
 def test_a_steep_function_is_not_clipped_within_the_range_that_is_stated(target):
     model, samples = module(lambda x: x * x * x), [(torch.randn(1, 24),) for _ in range(8)]
-    lowered = lowered_on(model, samples, target)
+    lowered = lowered_on(model, samples, target, mixed_precision=False)
     low, high = map(float, lowered.report.assumptions[0].text.split()[-3::2])
     assert all(low < x.min() and x.max() < high for (x,) in samples[:6])
     want, got = pairs(model, lowered, [(torch.linspace(low, high, 24)[None],)])
