@@ -361,7 +361,7 @@ def _diagnose(model: Model, pipeline: Pipeline, target: Target) -> Report:
     report = with_foreseen_cost(pipeline.diagnose(draft := open_draft(model), target), draft)
     if not (target.quantized and model.calibration):
         return report
-    from fxmend.lowering.quantization.forecast import with_forecast
+    from fxmend.troubleshooting.forecast import with_forecast
 
     return with_forecast(report, model, target)
 

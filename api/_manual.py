@@ -6,11 +6,11 @@ from pydantic import BaseModel
 
 from fxmend._catalogue import all_rules, own_preconditions, unknown_code
 from fxmend.diagnostics import Effect, Target
-from fxmend.lowering.quantization.forecast import FORESEEN_LOSS
 from fxmend.lowering.recovery.findings import MET
 from fxmend.lowering.report.shipping import NOT_FOR_JAVA, OLDER_QNN, SHARED_STATE, UNFIT_SPECS
 from fxmend.passes.checking.pipeline import BROKEN_POSTCONDITION, DECLINED_TRANSFORM
 from fxmend.passes.checking.rule import Rule, Scope
+from fxmend.troubleshooting.forecast import FORESEEN_LOSS
 
 
 class RuleEntry(BaseModel, frozen=True):

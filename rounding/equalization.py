@@ -31,7 +31,7 @@ _POWERS = ((0.25, 0.0), (0.25, 0.25), (0.5, 0.0), (0.5, 0.5), (0.75, 0.25))
 _WORTHWHILE, _AFTER_FEEDBACK = 0.8, 0.5
 # A channel that the samples hardly use counts as this share of the median, since it may wake up.
 # In a fixed range, each keeps room for so many times the median peak.
-_QUIETEST, _ROOM_TO_WAKE = 0.25, 2.0
+_QUIETEST, _ROOM_TO_WAKE = 0.25, 8.0
 # In fewer rows a channel may be quiet by chance, and would later be clipped for its larger scale.
 _FEWEST_ROWS, _JUDGED_OUTPUTS = 64, 128
 _POOLS = ops(

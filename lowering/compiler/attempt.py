@@ -39,7 +39,7 @@ from fxmend.lowering.worker.client import Job, Task, retried, submit
 from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.host import HostSession
 from fxmend.lowering.worker.operators import custom_operators, without_kernels
-from fxmend.lowering.worker.shelf import Shelf, make_room, page_out
+from fxmend.lowering.worker.shelf import Shelf, make_room
 from fxmend.partition.survey import Survey
 from fxmend.passes.checking.toolchain import Toolchain
 from fxmend.passes.graph.draft import Draft
@@ -125,12 +125,10 @@ class Attempt:
         packed = self._pack(draft, "lower")
         job = Compile({self.method: packed}, self.target, self.options, not self.is_alone)
         make_room(sum(map(bytes_of, draft.stored)))
-        page_out()
         compiled = self.run(job, "compilation", self.seconds(draft))
         given, verdict = [], Verdict()
         if samples and not self.executor.why_not:
             given = self.execute(compiled.buffer, draft, samples)
-        if given:
             limits = Limits.of(draft, self.target, self.tolerance)
             good = max(limits.least, min(limits.good, self.graph_db))
             fine = limits.fine and not self.toolchain.is_stock

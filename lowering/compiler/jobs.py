@@ -28,7 +28,7 @@ from fxmend.lowering.toolchain.compat.probes import failed_probes, patched
 from fxmend.lowering.worker import blame, wire
 from fxmend.lowering.worker.client import Job
 from fxmend.lowering.worker.failure import Failure, Stage
-from fxmend.lowering.worker.shelf import Shelf, release_memory
+from fxmend.lowering.worker.shelf import Shelf, make_room
 from fxmend.partition.survey import Survey, survey
 from fxmend.passes.checking.toolchain import STOCK, Feature, Toolchain
 from fxmend.passes.graph.contiguous import make_contiguous
@@ -100,11 +100,10 @@ class Compile:
         """Through a file, so that the program and all that it was made of are never both held."""
         with tempfile.TemporaryFile() as file:
             surveys, passes = self._write(file)
-            if is_large := file.tell() > _LARGE_BYTES:
-                release_memory()
+            make_room(size := file.tell())
             file.seek(0)
             buffer = with_equal_weights_once(file.read())
-        return Compiled(buffer, surveys, passes, is_large and not self.keeps)
+        return Compiled(buffer, surveys, passes, size > _LARGE_BYTES and not self.keeps)
 
     def _write(self, file: IO[bytes]) -> tuple[dict[str, Survey], dict[str, list[PassRecord]]]:
         with patched(self.options.toolchain, *_WHILE_LOWERING):

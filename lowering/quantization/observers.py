@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from statistics import fmean, stdev
 from typing import Any
 
 from torch import Tensor
@@ -24,8 +25,8 @@ _DEVIATIONS = 3.3
 class Headroom(UniformQuantizationObserverBase):
     """Adds some room to an observer's extremes, where that is free or few values were seen."""
 
-    is_fxmends = True
-    seen, total, squares, is_whole = 0, 0.0, 0.0, True
+    is_fxmends, is_whole, seen = True, True, 0
+    first_values: tuple[float, ...] = ()
     counts = True
     """False for calls that were made of the user's samples, which tell nothing new of extremes."""
 
@@ -34,8 +35,7 @@ class Headroom(UniformQuantizationObserverBase):
         # Masks and pixels have no larger values, and would no longer fall on codes.
         self.is_whole = self.is_whole and bool((value == value.round()).all())
         if self.counts and self.seen < _FEW_VALUES:
-            self.total += value.double().sum().item()
-            self.squares += value.double().square().sum().item()
+            self.first_values += tuple(value.flatten().tolist())
         return super().forward(value)
 
     def calculate_qparams(self) -> Any:
@@ -43,7 +43,11 @@ class Headroom(UniformQuantizationObserverBase):
         factor = _WIDE_HEADROOM if is_wide else _HEADROOM if self.seen < ENOUGH_VALUES else 1.0
         factor = 1.0 if self.is_whole else factor
         low, high = self.min_val * factor, self.max_val * factor
-        if 1 < self.seen < _FEW_VALUES and not self.is_whole and math.isfinite(self.squares):
+        if (
+            1 < self.seen < _FEW_VALUES
+            and not self.is_whole
+            and math.isfinite(sum(self.first_values))
+        ):
             least, most = self._prediction_interval(_WIDE_HEADROOM if is_wide else 1.0)
             low, high = low.clamp(max=least), high.clamp(min=most)
         return self._calculate_qparams(low, high)
@@ -52,9 +56,8 @@ class Headroom(UniformQuantizationObserverBase):
         """Predict a further value's range, by Student's t. A ReLU's values keep their sign."""
         count, freedom, z = self.seen, self.seen - 1, _DEVIATIONS
         t = z * (1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2))
-        mean, low, high = self.total / count, float(self.min_val), float(self.max_val)
-        variance = max(0.0, self.squares - count * mean**2) / freedom
-        reach = factor * t * math.sqrt(variance * (1 + 1 / count))
+        mean, low, high = fmean(self.first_values), float(self.min_val), float(self.max_val)
+        reach = factor * t * stdev(self.first_values) * math.sqrt(1 + 1 / count)
         reach = min(reach, _MOST_HEADROOM * max(-low, high))
         keeps_sign = low == 0 or (low > 0 and count >= _VALUES_FOR_A_SIGN)
         return 0.0 if keeps_sign else mean - reach, mean + reach

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -64,10 +64,13 @@ def _masked(draft: Draft, calls: Sequence[Inputs]) -> Coverage:
         return _changed(draft, calls[number % len(calls)], masks, cut_short)
 
     made = (padded(*each) for each in enumerate(_UNMASKED_SHARES))
-    name = f"{_names(masks)} partly masked"
+    return _where_answered(draft, made, f"{_names(masks)} partly masked")
+
+
+def _where_answered(draft: Draft, calls: Iterable[Inputs], name: str) -> Coverage:
     samples = [
         Sample(inputs, f"a sample with {name}", Origin.VALUES, fresh=has_state(draft))
-        for inputs in made
+        for inputs in calls
         if is_answered(GraphSession(draft), inputs)
     ]
     return Coverage(samples, description=[name] if samples else [])
@@ -146,10 +149,4 @@ def _with_large_angles(draft: Draft, calls: Sequence[Inputs]) -> Coverage:
     times = [node for node in draft.inputs if turning and only_turns(node)]
     times = [node for node in times if node.meta["val"].element_size() >= 4]
     made = [_changed(draft, calls[0], times, lambda t, n=n: t + n) for n in _LATER_TIMES]  # type: ignore[misc]
-    name = f"large values of {_names(times)}"
-    samples = [
-        Sample(inputs, f"a sample with {name}", Origin.VALUES, fresh=has_state(draft))
-        for inputs in made
-        if times and is_answered(GraphSession(draft), inputs)
-    ]
-    return Coverage(samples, description=[name] if samples else [])
+    return _where_answered(draft, made if times else (), f"large values of {_names(times)}")

@@ -17,11 +17,10 @@ from torch import Tensor
 
 from fxmend.diagnostics import ToolchainError
 from fxmend.lowering.worker.scratch import remove_if_own, scratch
-from fxmend.passes.graph.coded import LARGE_MODEL
 
 LEAST_BYTES = 2**16
 """A smaller tensor is not worth a file."""
-_MADV_PAGEOUT = 21
+_LARGE_BYTES, _MADV_PAGEOUT = 2**26, 21
 _mapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -81,17 +80,13 @@ class NamingShelf(Shelf):
         return True
 
 
-def release_memory() -> None:
-    """Graphs are cycles, and glibc keeps what they free."""
-    gc.collect()
-    if sys.platform == "linux":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def make_room(size: int) -> None:
-    """Give back all that can be, before work on so many bytes that this is worth its time."""
-    if size > LARGE_MODEL:
-        release_memory()
+    """Give back all the memory that can be, where work on so many bytes is worth that time."""
+    if size > _LARGE_BYTES:
+        # Graphs are cycles, and glibc keeps what they free.
+        gc.collect()
+        if sys.platform == "linux":
+            ctypes.CDLL(None).malloc_trim(0)
         page_out()
 
 

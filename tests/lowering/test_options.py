@@ -274,3 +274,10 @@ def test_weights_in_blocks_of_four_bits_stay_so(target):
     assert len(lowered.buffer) < 0.75 * 256 * 256
     assert lowered.report.verification.quantization_db is None
     assert ratio(lowered, model, x) > 30
+
+
+@pytest.mark.parametrize("align_corners", [True, False])
+def test_xnnpack_still_takes_a_bilinear_resize_by_a_factor(align_corners):
+    resize = torch.nn.Upsample(scale_factor=2, mode="bilinear", align_corners=align_corners)
+    lowered = fxmend.lower(resize, x := torch.randn(1, 3, 5, 4), "xnnpack", strict=True)
+    assert not lowered.report.findings and db(resize(x), lowered.run(x)) > 100

@@ -11,6 +11,7 @@ from fxmend.lowering.toolchain import find
 from fxmend.lowering.worker.client import Task, submit
 from fxmend.lowering.worker.host import Host
 from fxmend.passes.fold_qdq.rules import float_regions
+from fxmend.passes.forms.blockwise import split_wide_layers
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.qdq import is_quantized
@@ -37,6 +38,7 @@ class Qnn(Backend):
         return submit(Task("lower", misfits_of, specs, target), _SPEC_SECONDS)
 
     def prepare(self, draft: Draft) -> None:
+        split_wide_layers(draft)
         for node in draft.analysis(sized_by_data):
             Mark.CPU.set(node, Mark.CPU.of(node) or "a shape here depends on the data")
         for node in draft.analysis(float_regions) if draft.analysis(is_quantized) else ():

@@ -39,6 +39,15 @@ def test_weights_have_the_bits_that_were_asked_for(target, bytes_each, least):
     assert least < db(run(model, later), lowered.run(*later)) < least + 15
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 520), (576, 1536), (1536, 576)])
+def test_a_wide_layer_with_weights_in_blocks_stays_on_the_npu(inputs, outputs):
+    model, (later, *samples) = nn.Linear(inputs, outputs), torch.randn(5, 1, 2, inputs).unbind()
+    calls = [(x,) for x in samples]
+    lowered = fxmend.lower(model, calls[0], "qnn:SM8650:16a4w", calibration=calls, strict=True)
+    assert not codes(lowered.report) and not lowered.report.lifted
+    assert db(run(model, (later,)), lowered.run(later)) > 18
+
+
 def test_dynamic_activations_need_no_calibration():
     model, (later,) = layers(), rows(1)[0]
     lowered = fxmend.lower(model, torch.randn(1, 4, WIDTH), "xnnpack:8da8w")
