@@ -92,6 +92,6 @@ def make_room(size: int) -> None:
 
 def page_out() -> None:
     """Give back the memory of all mapped tensors. They keep their values, and are read again."""
-    for storage in _mapped if sys.platform == "linux" else ():
+    for storage in list(_mapped) if sys.platform == "linux" else ():
         start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
         ctypes.CDLL(None).madvise(start, size, _MADV_PAGEOUT)

@@ -142,3 +142,17 @@ def test_a_model_that_amplifies_any_rounding_is_not_bisected_for_a_fault_of_the_
     options = {"progress": steps.append, "mixed_precision": False, "verify": False}
     fxmend.lower(model, torch.randn(8, 16), "xnnpack:int8", **options)
     assert not any("probe" in step for step in steps)
+
+
+def test_a_model_that_overflows_fp16_is_not_given_up_where_16_bits_hold_it():
+    def normed(m, x):
+        loud = m.first(x) * 3000
+        return m.second(loud / loud.square().mean(-1, keepdim=True).sqrt())
+
+    gains = torch.tensor([300.0] + [1.0] * 31)
+    model = module(normed, first=nn.Linear(32, 32), second=nn.Linear(32, 8))
+    model.first.weight.data[:, 0] = 0
+    samples, steps = [(torch.randn(16, 32) * gains,) for _ in range(8)], []
+    lowered = fxmend.lower(model, samples[0], W8, calibration=samples, progress=steps.append)
+    assert lowered.report.ok and lowered.report.lifted
+    assert not any("no search" in step for step in steps)
