@@ -29,6 +29,7 @@ class MutatedBuffer(Rule):
     code: str = "PRG001"
     ops: Ops = frozenset({PLACEHOLDER})
     effect: Effect = Effect.WRONG_RESULT
+    handled_by: Feature | None = Feature.EMITTER
     help: str = (
         "Use `fxmend lower`, which stores the initial value; or lower with skip_mutable_buffer=True"
         " and InitializedMutableBufferPass; or pass the state in as an input."
@@ -49,7 +50,7 @@ class MutatedBuffer(Rule):
             held = tensors_in([*program.state_dict.values(), *program.constants.values()])
             if not value.is_meta and place_of(value) not in map(place_of, held):
                 message = f"the buffer {name} lies where the method {method} has its activations"
-                return Violation(message, handled_by=Feature.EMITTER)
+                return Violation(message)
         return None
 
 

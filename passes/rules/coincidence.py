@@ -28,7 +28,7 @@ class ViewOfTheSameShape(Rule):
     effect: Effect = Effect.CRASH
     remedy: str = "returns a copy of the view"
     witness = Witness(
-        lambda x: x.relu().transpose(0, 1), (6, 6), dynamic_shapes=({0: Dim("n", max=16)},)
+        lambda x: x.relu().transpose(0, 1), (6, 6), dynamic_shapes=(({0: Dim("n", max=16)},),)
     )
 
     def check(self, call: Call) -> Violation | None:

@@ -20,6 +20,7 @@ from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.decompose import decomposition
 from fxmend.passes.forms.folding import LARGEST_CONSTANT
 from fxmend.passes.forms.pieces import fenced, raised, with_size
+from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import IDENTITIES, RESHAPES, Ops, aten, call_by_name, family_of, ops
 from fxmend.passes.graph.qdq import Encoding, is_dq, operand_of, quantized
 from fxmend.passes.graph.tensors import tensors_in
@@ -344,6 +345,39 @@ class ProductWithoutWeight(Rule):
         return rows.reshape(*x.shape[:-1], other.shape[-1])
 
 
+class WeightFromTheInputs(Rule):
+    """XNNPACK's quantizer gives each layer's weight a scale per channel, even one that varies.
+
+    The kernel that would quantize it at each call aborts at the type of those scales.
+    `fxmend lower` leaves a convolution with such a weight in float.
+    """
+
+    code: str = "MAT010"
+    ops: Ops = ops("linear conv1d conv2d")
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend="xnnpack", quantized=True)
+    remedy: str = "writes it so that it is not quantized as a layer"
+    witness = Witness(F.linear, (3, 8), (5, 8), target="xnnpack:int8")
+
+    def check(self, call: Call) -> Violation | None:
+        if call.is_quantized or Mark.FLOAT.of(call.node) or call.at(call["weight"]).is_constant:
+            return None
+        return Violation(f"the weight of {call.name} depends on the inputs")
+
+    def rewrite(self, call: Call) -> Rewrite:
+        if call.op is aten.linear:
+            return call.rewritten(_as_matmul)
+        if not call.has(Feature.PARTITIONER):
+            raise Declined("only `fxmend lower` can keep a convolution in float")
+        # The new node inherits the mark.
+        Mark.FLOAT.set(call.node, "its weight depends on the inputs")
+        return Rewrite(call.node.target, *call.node.args)  # type: ignore[arg-type]
+
+
+def _as_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x @ weight.t() if bias is None else x @ weight.t() + bias
+
+
 class Products(RuleSet):
     preconditions: tuple[Rule, ...] = (
         VectorOperand(),
@@ -355,4 +389,5 @@ class Products(RuleSet):
         CausalAttention(),
         LinearIntoBatches(),
         ProductWithoutWeight(),
+        WeightFromTheInputs(),
     )

@@ -194,3 +194,9 @@ def test_large_buffers_that_start_equal_stay_apart():
     x = torch.randn(256)
     with fxmend.lower(model, (x,), "xnnpack").session() as session:
         assert db([512 * x, 1024 * x], [session(x), session(x)]) > 100
+
+
+def test_state_is_no_fault_of_a_program_that_was_not_executed():
+    model = module(lambda m, x: m.total.add_(x) * 2, total=nn.Buffer(torch.ones(4)))
+    lowered = fxmend.lower(model, torch.ones(4), "xnnpack", verify=False)
+    assert lowered.report.ok and lowered.run(torch.ones(4)).tolist() == [4] * 4

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fxmend
@@ -154,3 +155,14 @@ def test_a_quantized_scalar_enters_xnnpack(forward):
     assert "QNT010" in codes(fxmend.diagnose(model, samples[0], "xnnpack:int8"))
     lowered = fxmend.lower(model, samples[0], "xnnpack:int8", calibration=samples)
     assert lowered.report.ok and db(run(model, samples[1]), lowered.run(*samples[1])) > 30
+
+
+@pytest.mark.parametrize("target", ["xnnpack:int8", "xnnpack:8da8w"])
+@pytest.mark.parametrize(
+    ("layer", "shapes"),
+    [(F.linear, [(2, 3, 8), (5, 8), (5,)]), (F.conv2d, [(1, 3, 6, 6), (4, 3, 3, 3)])],
+)
+def test_a_weight_may_be_an_input(layer, shapes, target):
+    later, *samples = (tuple(map(torch.randn, shapes)) for _ in range(9))
+    lowered = fxmend.lower(module(layer), samples[0], target, calibration=samples)
+    assert lowered.report.ok and db(layer(*later), lowered.run(*later)) > 30
