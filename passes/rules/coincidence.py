@@ -6,7 +6,7 @@ from torch.export import Dim
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
-from fxmend.passes.checking.rule import Rule, Violation
+from fxmend.passes.checking.rule import Rule, Scope, Violation
 from fxmend.passes.checking.witness import Witness
 from fxmend.passes.graph.ops import PERMUTES, RESHAPES, Ops, family_of, ops
 from fxmend.passes.graph.qdq import operand_of
@@ -26,6 +26,7 @@ class ViewOfTheSameShape(Rule):
     code: str = "PRG018"
     ops: Ops = _VIEWS
     effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend=("xnnpack", "vulkan", "portable"))
     remedy: str = "returns a copy of the view"
     witness = Witness(
         lambda x: x.relu().transpose(0, 1), (6, 6), dynamic_shapes=(({0: Dim("n", max=16)},),)
