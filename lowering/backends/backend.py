@@ -92,9 +92,9 @@ class Backend:
         """The buffers that its delegate can keep, and the draft that they then need."""
         return draft, ()
 
-    def widens(self, target: Target) -> bool:
-        """Whether its quantizer gives more bits to the nodes that have `Mark.WIDE`."""
-        return False
+    def lifts(self, target: Target) -> tuple[Mark, ...]:
+        """The marks by which its quantizer gives a node more bits, cheapest first."""
+        return (Mark.FLOAT,)
 
     def needs_pt2e(self, draft: Draft, target: Target) -> bool:
         return True

@@ -118,8 +118,8 @@ def _lifter(candidate: Candidate, floats: Draft, verifier: Verifier) -> Precisio
     marks: tuple[Mark, ...] = ()
     is_float_right = not verifier.verdict(candidate.simulated).failure
     if settings.mixed_precision and is_float_right and not method.replays:
-        widens = settings.quantizer is None and backend_of(settings.target).widens(settings.target)
-        marks = (Mark.WIDE, Mark.FLOAT) if widens else (Mark.FLOAT,)
+        own = backend_of(settings.target).lifts(settings.target)
+        marks = own if settings.quantizer is None else (Mark.FLOAT,)
     how = settings.target, method.clock, marks, settings.spare_bytes
     return PrecisionSearch(floats, method.attempt.quantize, verifier, *how)
 

@@ -47,8 +47,10 @@ class Qnn(Backend):
     def with_state_inside(self, draft: Draft) -> tuple[Draft, tuple[str, ...]]:
         return with_caches_inside(draft)
 
-    def widens(self, target: Target) -> bool:
-        return True
+    def lifts(self, target: Target) -> tuple[Mark, ...]:
+        # HTP fails to compile fp16 operators beside weights in blocks.
+        has_both = target.numbers.block and target.has_floats
+        return (Mark.WIDE,) if has_both else (Mark.WIDE, Mark.FLOAT)
 
     def with_codes(self, draft: Draft, ends: Ends) -> Draft:
         return draft  # its pipeline tags them

@@ -12,6 +12,7 @@ from fxmend.lowering.backends.xnnpack.partitions import join_partitions, with_in
 from fxmend.lowering.toolchain.compat.probes import patched
 from fxmend.passes.checking.toolchain import Feature
 from fxmend.passes.graph.draft import Draft, state_of
+from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.ops import CONVOLUTIONS, aten, family_of, op_name
 from fxmend.rounding import blocks
 from fxmend.rounding.weights import WeightStorage, in_bfloat16
@@ -44,8 +45,8 @@ class Xnnpack(Backend):
     def last_passes(self, options: LoweringOptions) -> list[Any]:
         return [without_first_values]
 
-    def widens(self, target: Target) -> bool:
-        return target.numbers.weight_bits == 4
+    def lifts(self, target: Target) -> tuple[Mark, ...]:
+        return (Mark.WIDE, Mark.FLOAT) if target.numbers.weight_bits == 4 else (Mark.FLOAT,)
 
     def needs_pt2e(self, draft: Draft, target: Target) -> bool:
         return not target.numbers.dynamic or any(map(_is_convolution, draft.operations))

@@ -166,3 +166,11 @@ def test_a_weight_may_be_an_input(layer, shapes, target):
     later, *samples = (tuple(map(torch.randn, shapes)) for _ in range(9))
     lowered = fxmend.lower(module(layer), samples[0], target, calibration=samples)
     assert lowered.report.ok and db(layer(*later), lowered.run(*later)) > 30
+
+
+def test_nothing_beside_weights_in_blocks_is_lifted_to_fp16():
+    model, samples = nn.Sequential(nn.RMSNorm(WIDTH), *layers()), rows()
+    for (x,) in samples:
+        x[0, 0] *= 3000
+    report = fxmend.lower(model, samples[0], "qnn:SM8650:16a4w", calibration=samples).report
+    assert not codes(report) & {"RUN001"} and all(x.precision != "fp16" for x in report.lifted)
