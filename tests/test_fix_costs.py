@@ -41,6 +41,9 @@ LARGE = {
     ),
     "POL005": Witness(lambda x: F.adaptive_max_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
     "POL006": Witness(lambda x: F.adaptive_avg_pool2d(x, (3, 404)), (1, 2, 8, 1011)),
+    "PRG018": Witness(
+        lambda x: x.relu().t(), (300, 300), dynamic_shapes=(({0: torch.export.Dim("n", max=900)},),)
+    ),
     "QDQ005": Witness(
         lambda x: pair(pair(pair(pair(x, 0.03).abs(), 0.1).view(-1, 4), 0.03, 100).t(), 0.03, 100),
         (4, 8 * TIMES),
@@ -110,13 +113,16 @@ def size_of(tensors):
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is set through /proc")
 @pytest.mark.parametrize("rule", FIXED, ids=lambda rule: rule.code)
 def test_a_fix_costs_what_its_operator_costs(rule):
+    shapes = LARGE[rule.code].dynamic_shapes if rule.code in LARGE else None
     for model, inputs in larger(rule):
         try:
             want = run(model, inputs)
         except (RuntimeError, IndexError, ValueError):
             continue
         with memory_cap():
-            repaired = fxmend.repair(model, inputs, target=in_scope(rule), select=[rule.code])
+            repaired = fxmend.repair(
+                model, inputs, in_scope(rule), select=[rule.code], dynamic_shapes=shapes
+            )
             got = run(repaired.program.module(), inputs)
         if findings := [f for f in repaired.report.findings if f.code == rule.code]:
             break

@@ -46,6 +46,7 @@ def test_a_wide_layer_with_weights_in_blocks_stays_on_the_npu(inputs, outputs):
     calls = [(x,) for x in samples]
     lowered = fxmend.lower(model, calls[0], "qnn:SM8650:16a4w", calibration=calls, strict=True)
     assert not codes(lowered.report) and not lowered.report.lifted
+    assert lowered.report.verification.outputs[0].graph_db > 30
     assert db(run(model, (later,)), lowered.run(later)) > 18
 
 
