@@ -37,10 +37,10 @@ from fxmend.runtime.pte.overlap import with_equal_weights_once
 from fxmend.runtime.session import native_runtime
 
 _LARGE_BYTES = 2**24
-_ALWAYS = Feature.CACHED_OPERATOR_LISTS, Feature.CACHED_SIGNATURES
+_ALWAYS = Feature.CACHED_OPERATOR_LISTS, Feature.CACHED_SIGNATURES, Feature.CODE_ON_DEMAND
+_WHILE_QUANTIZING = (*_ALWAYS, Feature.ONE_SWEEP_FOR_NORMS, Feature.QUICK_OBSERVERS)
 _WHILE_LOWERING = (
     *_ALWAYS,
-    Feature.CODE_ON_DEMAND,
     Feature.FEWER_OVERRIDES,
     Feature.NO_IDLE_RETRACES,
     Feature.NONZERO_BY_ROWS,
@@ -66,7 +66,7 @@ class Quantize:
         toolchain, given = self.toolchain, wire.received(self.program)
         quantizer = backend_of(self.target).quantizer(self.target, toolchain.is_stock, self.clips)
         of_qnn = [Feature.NO_HADAMARD] if self.target.backend == "qnn" else []
-        with patched(toolchain, *_ALWAYS, Feature.ONE_SWEEP_FOR_NORMS, *of_qnn):
+        with patched(toolchain, *_WHILE_QUANTIZING, *of_qnn):
             program, ranges = quantize(given, quantizer, self.runs, self.ranges)
         packed = wire.dump(program, self.program.shelf)
         if toolchain.is_stock and len(packed.operators) > len(self.program.operators):

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from fxmend.lowering.quantization.ranges import Ranges, ignore_saturated_values, settle_ranges
 from fxmend.lowering.worker.wire import dynamic_shapes_of, inherit_marks, input_values
 from fxmend.passes.graph.domain import Run
+from fxmend.passes.graph.lifting import is_liftable, lifted
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.tensors import dense_like, example_shape, is_static, tensors_in
 
@@ -45,9 +46,10 @@ def quantize(
     converted = convert_pt2e(prepared)
     # Tracing takes a dynamic dimension of size 1 for a fixed one.
     example = tuple(map(_at_example_size, runs[0].calls[0], input_values(program)))
-    return torch.export.export(
-        converted, example, dynamic_shapes=dynamic_shapes_of(program)
-    ), ranges
+    if is_liftable(converted, program):
+        return lifted(converted, example, program), ranges
+    sizes = dynamic_shapes_of(program)
+    return torch.export.export(converted, example, dynamic_shapes=sizes), ranges
 
 
 def _calibrate(prepared: GraphModule, buffers: set[str], runs: Sequence[Run]) -> None:

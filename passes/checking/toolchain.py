@@ -35,6 +35,7 @@ class Feature(Enum):
     CACHED_SIGNATURES = "listing a program's weights once"
     NO_IDLE_RETRACES = "skipping passes that replace nothing"
     ONE_SWEEP_FOR_NORMS = "removing dead code once for all batch norms"
+    QUICK_OBSERVERS = "adding each observer in constant time"
     PAGED_OUT_WEIGHTS = "freeing the weights while QNN compiles"
 
 

@@ -134,6 +134,14 @@ PATCHES = {
         ("torchao.quantization.pt2e.utils:fold_bn_weights_into_conv_node conv_node",),
         is_shortcut=True,
     ),
+    Feature.QUICK_OBSERVERS: Patch(
+        "retracing:quick_observers",
+        (
+            "torch.ao.quantization.fx.prepare:get_new_attr_name_with_prefix prefix",
+            "torchao.quantization.pt2e.prepare:_get_observer_kwargs quant_spec",
+        ),
+        is_shortcut=True,
+    ),
     Feature.PATTERNS_ON_DEMAND: Patch(
         "tracing:patterns_on_demand",
         tuple(f"{_VULKAN}:{verb}_all_fusable_subgraphs" for verb in ("get", "replace")),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -117,6 +119,27 @@ def _identities(call: Any) -> list[int]:
     found: list[Any] = []
     map_aggregate(call, found.append)
     return list(map(id, found))
+
+
+@contextlib.contextmanager
+def quick_observers() -> Iterator[None]:
+    """For each observer, torchao tries all earlier names, and may copy the entire graph."""
+    # A function of the same name hides this module in its package.
+    naming = importlib.import_module("torch.ao.quantization.fx.prepare")
+    prepare = importlib.import_module("torchao.quantization.pt2e.prepare")
+
+    def namer(prefix: str) -> Any:
+        def new_name(module: GraphModule) -> str:
+            names = (f"{prefix}{n}" for n in itertools.count(len(module._modules)))
+            return next(name for name in names if not hasattr(module, name))
+
+        return new_name
+
+    with (
+        mock.patch.object(naming, "get_new_attr_name_with_prefix", namer),
+        mock.patch.object(prepare, "_get_observer_kwargs", lambda spec: dict(vars(spec))),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -82,13 +83,17 @@ def code_on_demand() -> Iterator[None]:
     """Each of some fifty passes generates the graph's Python code, which nothing then runs."""
     recompile = GraphModule.recompile
 
-    def forward(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        recompile(module)
-        return module.forward(*args, **kwargs)
-
     def later(module: GraphModule) -> Any:
-        if type(module.graph._codegen) is not torch.fx.graph.CodeGen:
-            return recompile(module)
+        def forward(itself: GraphModule, *args: Any, **kwargs: Any) -> Any:
+            recompile(itself)
+            return itself.forward(*args, **kwargs)
+
+        if type(codegen := module.graph._codegen) is not torch.fx.graph.CodeGen:
+            # Code that unpacks containers has a signature, which export reads.
+            call = getattr(codegen, "pytree_info", None)
+            if not call or call.in_spec is not getattr(module, "_in_spec", None):
+                return recompile(module)
+            functools.update_wrapper(forward, inspect.unwrap(type(module).forward))
         type(module).forward = forward
         module._code = ""
         return None
