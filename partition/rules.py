@@ -347,12 +347,16 @@ class NotDelegated(Rule):
     witness = Witness(lambda x: x.cumsum(1), (3, 7))
 
     def check(self, call: Call) -> Violation | None:
-        if call.target.backend == "xnnpack" and xnnpack.is_respelled(call):
+        is_xnnpack = call.target.backend == "xnnpack"
+        if is_xnnpack and xnnpack.is_respelled(call):
             return None
         left = [leaf for leaf in _left_over(call) if _has_kernel(leaf)]
-        if not left and call.target.backend == "xnnpack" and xnnpack.is_left(call):
-            return Violation(f"xnnpack does not take this {call.name}")
-        return Violation(f"{call.target.backend} does not take {_names(left)}") if left else None
+        if not (left or (is_xnnpack and xnnpack.is_left(call))):
+            return None
+        what = _names(left) if left else f"this {call.name}"
+        is_due_later = is_xnnpack and xnnpack.is_respelled_once_quantized(call)
+        handled_by = Feature.QUANTIZER if is_due_later else None
+        return Violation(f"{call.target.backend} does not take {what}", handled_by=handled_by)
 
 
 class Delegation(Pass):

@@ -115,23 +115,43 @@ def _unbound(x: Tensor, dim: int, shape: list[int]) -> list[Tensor]:
     return [_selected(x, dim, index, shape) for index in range(x.shape[dim])]
 
 
-class HardSigmoid(Rule):
+class FloatRespelling(Rule):
+    """A form in float of an operator that XNNPACK's quantizer leaves in float.
+
+    It waits until the graph is quantized, since the quantizer would round inside it.
+    """
+
+    effect: Effect = Effect.CPU_FALLBACK
+    scope: Scope = Scope(backend="xnnpack")
+
+    def fits(self, call: Call) -> bool:
+        raise NotImplementedError
+
+    def waits(self, call: Call) -> bool:
+        return call.will_be_quantized
+
+    def check(self, call: Call) -> Violation | None:
+        is_due = not self.waits(call) and self.fits(call)
+        return Violation(f"xnnpack does not take {call.name}") if is_due else None
+
+
+class HardSigmoid(FloatRespelling):
     """A hard sigmoid falls apart into five operators, whose whole numbers the CPU casts."""
 
     code: str = "OPS011"
     ops: Ops = ops("hardsigmoid")
-    effect: Effect = Effect.CPU_FALLBACK
-    scope: Scope = Scope(backend="xnnpack", quantized=False)
     remedy: str = "writes it as a sum, a clamp and a product, with floats"
     witness = Witness(lambda x: F.hardsigmoid(x * 3), (3, 7))
 
-    def check(self, call: Call) -> Violation | None:
-        is_fit = _is_plain(call) and not call.target.quantized
-        return Violation("xnnpack does not take hardsigmoid") if is_fit else None
+    def fits(self, call: Call) -> bool:
+        return _is_plain(call)
 
-    @staticmethod
-    def fix(x: Tensor) -> Tensor:
-        return F.hardtanh(x + 3.0, 0.0, 6.0) * (1 / 6)
+    def rewrite(self, call: Call) -> Rewrite:
+        return Rewrite(_hard_sigmoid, call["input"]).in_float()
+
+
+def _hard_sigmoid(x: Tensor) -> Tensor:
+    return F.hardtanh(x + 3.0, 0.0, 6.0) * (1 / 6)
 
 
 class NearForm(Rule):
@@ -165,7 +185,7 @@ def _selected(x: Tensor, dim: int, index: int, shape: list[int]) -> Tensor:
     return aten.slice.Tensor(x, dim, index, index + 1).reshape(shape)
 
 
-class AttentionInParts(Rule):
+class AttentionInParts(FloatRespelling):
     """Attention falls apart into eight operators on the CPU, most for rows that see nothing.
 
     In the fix an infinite score gives NaN, where PyTorch may give zero.
@@ -173,34 +193,32 @@ class AttentionInParts(Rule):
 
     code: str = "OPS009"
     ops: Ops = ops("scaled_dot_product_attention")
-    effect: Effect = Effect.CPU_FALLBACK
-    scope: Scope = Scope(backend="xnnpack")
     remedy: str = "writes it as two products and a softmax"
     exact: bool = False
     witness = Witness(F.scaled_dot_product_attention, *[(1, 2, 6, 8)] * 3)
 
-    def check(self, call: Call) -> Violation | None:
-        query, key, value = call.query, call.key, call.value
-        if call.target.precision == "int8" or call.is_quantized or call.dropout_p:
-            return None
-        tensors = query, key, value
-        if call.is_constant or any(
-            t.dtype is not torch.float32 or t.dim() != query.dim() for t in tensors
-        ):
-            return None
+    def waits(self, call: Call) -> bool:
+        """With dynamic ranges, only linear layers and convolutions are quantized."""
+        return call.will_be_quantized and not call.target.numbers.dynamic
+
+    def fits(self, call: Call) -> bool:
+        tensors = query, key, value = call.query, call.key, call.value
+        if call.is_constant or call.dropout_p:
+            return False
+        if any(t.dtype is not torch.float32 or t.dim() != query.dim() for t in tensors):
+            return False
         # Only the batch may be dynamic.
         if query.dim() not in (3, 4) or not all(
             type(n) is int and n for t in tensors for n in t.shape[1:]
         ):
-            return None
+            return False
         if str(key.shape[:-1]) != str(value.shape[:-1]) or str(query.shape[0]) != str(key.shape[0]):
-            return None
+            return False
         if query.dim() == 4 and (
             query.shape[1] < key.shape[1] or AttentionCopiesCache().check(call)
         ):
-            return None
-        is_large = call.is_causal and query.shape[-2] * key.shape[-2] > LARGEST_CONSTANT
-        return None if is_large else Violation("xnnpack does not take attention whole")
+            return False
+        return not (call.is_causal and query.shape[-2] * key.shape[-2] > LARGEST_CONSTANT)
 
     def rewrite(self, call: Call) -> Rewrite:
         scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
@@ -208,7 +226,7 @@ class AttentionInParts(Rule):
         if call.is_causal:
             mask = torch.ones(call.query.shape[-2], call.key.shape[-2], dtype=torch.bool).tril()
         attend = by_products if call.query.dim() == 4 else _without_heads
-        return Rewrite(attend, call["query"], call["key"], call["value"], mask, scale)
+        return Rewrite(attend, call["query"], call["key"], call["value"], mask, scale).in_float()
 
 
 def _without_heads(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Tensor:
@@ -220,7 +238,7 @@ def _without_heads(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: 
     return result.reshape(-1, *result.shape[2:])
 
 
-class LayerNormInParts(Rule):
+class LayerNormInParts(FloatRespelling):
     """XNNPACK has no layer norm, so each one splits the program.
 
     The fix takes its means as products, and overflows where a square does in float32.
@@ -228,26 +246,20 @@ class LayerNormInParts(Rule):
 
     code: str = "OPS010"
     ops: Ops = ops("layer_norm")
-    effect: Effect = Effect.CPU_FALLBACK
-    scope: Scope = Scope(backend="xnnpack")
     remedy: str = "writes it with linear layers or convolutions for the means"
     exact: bool = False
     witness = Witness(lambda x: F.layer_norm(x, (8,)), (2, 3, 8))
 
-    def check(self, call: Call) -> Violation | None:
-        # A quantizer would take the means for the model's own layers.
-        if call.target.quantized or call.is_quantized or len(call.normalized_shape) > 1:
-            return None
-        is_fit = _is_plain(call) and call.input.dim() > 1
-        return Violation("xnnpack does not take layer_norm") if is_fit else None
+    def fits(self, call: Call) -> bool:
+        return len(call.normalized_shape) == 1 and _is_plain(call) and call.input.dim() > 1
 
     def rewrite(self, call: Call) -> Rewrite:
         affine, before = (call["weight"], call["bias"], call.eps), call.producer()
         after = call.users[0] if len(call.users) == 1 else None
         if after and _permutes(before, [0, 2, 3, 1]) and _permutes(after, [0, 3, 1, 2]):
             # XNNPACK keeps an image's channels last anyway, and would carry out both permutes.
-            return Rewrite(_normalized_channels, before["input"], *affine).at(after.node)
-        return Rewrite(normalized, call["input"], *affine)
+            return Rewrite(_normalized_channels, before["input"], *affine).at(after.node).in_float()
+        return Rewrite(normalized, call["input"], *affine).in_float()
 
 
 def _permutes(call: Call, order: list[int]) -> bool:
@@ -287,3 +299,8 @@ RESPELLINGS = (
 
 def is_respelled(call: Call) -> bool:
     return any(call.op in rule.ops and rule.check(call) for rule in RESPELLINGS)
+
+
+def is_respelled_once_quantized(call: Call) -> bool:
+    waiting = (rule for rule in RESPELLINGS if isinstance(rule, FloatRespelling))
+    return any(call.op in rule.ops and rule.fits(call) for rule in waiting)

@@ -29,7 +29,7 @@ class Rewrite:
         self.function, self.arguments = function, (args, kwargs)
         self.node: Node | None = None
         self.decompositions: dict[Any, Callable[..., Any]] | None = None
-        self.shares = self.folds = True
+        self.shares = self.folds = self.encodes = True
         self.selects = False
 
     @property
@@ -51,6 +51,11 @@ class Rewrite:
     def unfolded(self) -> Rewrite:
         """Leave in the graph what it computes from constants, such as a weight's dequantize."""
         self.folds = False
+        return self
+
+    def in_float(self) -> Rewrite:
+        """Leave the new tensors unquantized, even between q/dq pairs."""
+        self.encodes = False
         return self
 
     def selecting(self) -> Rewrite:

@@ -54,7 +54,8 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
     try:
         template = _checked_template(draft, node, rewrite, operands, exact)
         folded = _fold(draft, template, operands) if rewrite.folds else {}
-        if _is_among_qdq(node) and not draft.model.samples and _computes(template, folded):
+        encodes = rewrite.encodes and _is_among_qdq(node)
+        if encodes and not draft.model.samples and _computes(template, folded):
             raise Declined("its new tensors need example inputs to be calibrated on")
     except (Declined, NoValues) as reason:
         raise Declined(str(reason)) from None
@@ -62,7 +63,7 @@ def apply(draft: Draft, node: Node, rewrite: Rewrite, exact: bool = True) -> lis
         if is_about_a_dynamic_size(error):
             raise Declined("it would specialize a dynamic dimension") from error
         raise Declined(f"it cannot be traced ({summarize(error)})") from error
-    added = _splice(draft, node, template, operands, folded, rewrite.selects)
+    added = _splice(draft, node, template, operands, folded, rewrite)
     if not rewrite.shares:
         draft.private.update(added)
     elif not draft.unencoded:
@@ -170,7 +171,7 @@ def _splice(
     template: GraphModule,
     operands: list[Node | Tensor],
     folded: dict[Node, Any],
-    selects: bool,
+    rewrite: Rewrite,
 ) -> list[Node]:
     placeholders = template.graph.find_nodes(op="placeholder")
     copies = {p: o for p, o in zip(placeholders, operands, strict=True) if isinstance(o, Node)}
@@ -194,7 +195,7 @@ def _splice(
                 copies[traced] = draft.add_known(node, value, traced.target, args, kwargs)
                 added.append(copies[traced])
         results = results_of(template)
-        if selects:
+        if rewrite.selects:
             picked = copy_of(results[0]), [copy_of(results[1])]
             added.append(draft.add_known(node, node.meta["val"], aten.index.Tensor, picked, {}))
             # Its readers know the length by the node's symbol.
@@ -211,7 +212,7 @@ def _splice(
     draft.sweep([*readers, node, *added])
     draft.edits += 1
     added = [new for new in added if not new._erased]
-    if encode:
+    if encode and rewrite.encodes:
         draft.unencoded += [*added, *(o for o in operands if isinstance(o, Node) and _is_bare(o))]
     return added
 

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fxmend
@@ -96,6 +97,25 @@ def test_a_norm_over_channels_needs_no_permute_on_xnnpack(is_affine):
     assert "permute" not in str(fxmend.repair(model, x, "xnnpack").program.graph)
     lowered = fxmend.lower(model, x, "xnnpack", strict=True)
     assert db(run(model, x), lowered.run(*x)) > 100
+
+
+@pytest.mark.parametrize("target", ["xnnpack:int8", "xnnpack:8da8w"])
+def test_what_the_quantizer_leaves_in_float_stays_on_xnnpack(target):
+    def block(m, x):
+        x = m.of_channels(m.conv(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        tokens = m.mix(x * F.hardsigmoid(x)).flatten(2).transpose(1, 2)
+        heads = m.heads(m.norm(tokens)).reshape(1, -1, 2, 8).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(heads, heads, heads)
+        return tokens + m.out(attended.transpose(1, 2).reshape(1, -1, 16))
+
+    layers = {"conv": nn.Conv2d(3, 16, 3), "mix": nn.Conv2d(16, 16, 1)}
+    layers |= {"of_channels": nn.LayerNorm(16), "norm": nn.LayerNorm(16)}
+    model = module(block, **layers, heads=nn.Linear(16, 16), out=nn.Linear(16, 16))
+    *samples, later = [(torch.randn(1, 3, 8, 8),) for _ in range(9)]
+    lowered = fxmend.lower(model, samples[0], target, calibration=samples)
+    assert lowered.report.ok and not lowered.report.placement.cpu_operators
+    assert {f.code for f in lowered.report.findings} == {"OPS009", "OPS010", "OPS011"}
+    assert db(run(model, later), lowered.run(*later)) > 25
 
 
 def test_a_slow_finding_is_no_alarm_and_stands_in_a_right_program():
