@@ -45,6 +45,8 @@ class RunnerResult:
     tokens: int = 0
     same_tokens: int = 0
     """How many are the model's first choice."""
+    is_undone: bool = False
+    """Whether the budget ended the check."""
 
 
 def judged(

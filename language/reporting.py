@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from fxmend.diagnostics import Finding, FxmendError, Report, Status, ToolchainError
 from fxmend.diagnostics.report import RunnerCheck
 from fxmend.language.agreement import RunnerResult
@@ -14,6 +16,8 @@ from fxmend.lowering.worker.failure import Failure
 
 # An emulator takes seconds for each token of a model with a hundred million parameters.
 _LEAST_SECONDS, _PARAMETERS_A_SECOND = 300, 2e6
+# On a CPU that is enough for the whole check, which is worth overrunning the budget for.
+_SECONDS_PAST_THE_BUDGET = 60
 _WAY_OUT = (
     "Leave the runner's metadata and the types of the inputs as fxmend makes them. On a quantized"
     " target, give samples like the app's prompts, or use a wider precision."
@@ -35,7 +39,9 @@ def with_runner_check(contract: Contract, lowered: Lowered, settings: Settings) 
             same_tokens=result.same_tokens,
         )
         verification = verification.model_copy(update={"runner": check})
-    return report.model_copy(update={"findings": findings, "verification": verification})
+    undone = [f"the check in {contract.runner}, since {result.why_not}"] if result.is_undone else []
+    update = {"findings": findings, "verification": verification}
+    return report.model_copy(update={**update, "undone": (*report.undone, *undone)})
 
 
 def _result(contract: Contract, lowered: Lowered, settings: Settings) -> RunnerResult:
@@ -48,9 +54,13 @@ def _result(contract: Contract, lowered: Lowered, settings: Settings) -> RunnerR
         settings.progress("generating as the app's runner does")
     work = contract.model.num_parameters() * contract.max_length
     seconds = settings.timeout or _LEAST_SECONDS + work / _PARAMETERS_A_SECOND
+    left = max(settings.started + settings.budget - time.monotonic(), _SECONDS_PAST_THE_BUDGET)
     try:
-        return contract.check(lowered, seconds)
+        return contract.check(lowered, min(seconds, left))
     except Failure as failure:
+        if failure.kind == "hang" and left < seconds:
+            why = f"the call used up its budget of {settings.budget:g} s"
+            return RunnerResult(why_not=why, is_undone=True)
         return RunnerResult(failure=failure)
     except ToolchainError:
         raise

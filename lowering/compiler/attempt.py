@@ -214,7 +214,7 @@ class Attempt:
             program = wire.unpack(self._pack(draft, "quantize"))
             # The user's quantizer may not pickle, and its imports are already made here.
             with _as_failure():
-                program, ranges = quantize(program, self.quantizer, runs, self.ranges)
+                program, ranges = quantize(program, self.quantizer, runs, self.ranges, stock)
         elif stock or backend.needs_pt2e(draft, self.target):
             packed, clips = self._pack(draft, "quantize"), backend.clips != other_ranges
             job = Quantize(packed, self.target, runs, self.toolchain, clips, self.ranges)

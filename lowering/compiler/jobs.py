@@ -67,7 +67,7 @@ class Quantize:
         quantizer = backend_of(self.target).quantizer(self.target, toolchain.is_stock, self.clips)
         of_qnn = [Feature.NO_HADAMARD] if self.target.backend == "qnn" else []
         with patched(toolchain, *_WHILE_QUANTIZING, *of_qnn):
-            program, ranges = quantize(given, quantizer, self.runs, self.ranges)
+            program, ranges = quantize(given, quantizer, self.runs, self.ranges, toolchain.is_stock)
         packed = wire.dump(program, self.program.shelf)
         if toolchain.is_stock and len(packed.operators) > len(self.program.operators):
             # The caller cannot load the quantizer's own operators, so their fault must show here.

@@ -22,7 +22,7 @@ from fxmend.passes.graph.tensors import dense_like, example_shape, is_static, te
 
 
 def quantize(
-    program: ExportedProgram, quantizer: Any, runs: Sequence[Run], given: Ranges
+    program: ExportedProgram, quantizer: Any, runs: Sequence[Run], given: Ranges, is_stock: bool
 ) -> tuple[ExportedProgram, Ranges]:
     """Calibrate and convert, but for nodes with `Mark.FLOAT`. `given` ranges are kept."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -46,7 +46,7 @@ def quantize(
     converted = convert_pt2e(prepared)
     # Tracing takes a dynamic dimension of size 1 for a fixed one.
     example = tuple(map(_at_example_size, runs[0].calls[0], input_values(program)))
-    if is_liftable(converted, program):
+    if not is_stock and is_liftable(converted, program):
         return lifted(converted, example, program), ranges
     sizes = dynamic_shapes_of(program)
     return torch.export.export(converted, example, dynamic_shapes=sizes), ranges

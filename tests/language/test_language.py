@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import fxmend
 from fxmend import InputError, LanguageModel, Target
 from fxmend.cli import app
+from fxmend.language import reporting
 from fxmend.language.agreement import Conversation, judged
 from fxmend.lowering import run_program
 from fxmend.lowering.worker import text_runner
@@ -38,6 +39,14 @@ def texts(count, length):
 
 def greedy(model, prompt, count):
     return model.generate(prompt, max_new_tokens=count, do_sample=False)[0].tolist()
+
+
+def test_the_budget_ends_the_check_in_the_runner(monkeypatch):
+    monkeypatch.setattr(reporting, "_SECONDS_PAST_THE_BUDGET", 0.001)
+    language = LanguageModel(causal(), texts(2, 7), max_length=12)
+    report = fxmend.lower(language, target="xnnpack", budget=0.01).report
+    assert report.ok and report.verified and report.verification.runner.tokens == 0
+    assert "TextLLMRunner, since the call used up its budget" in report.undone[-1]
 
 
 def word_tokenizer():
