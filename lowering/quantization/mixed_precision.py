@@ -42,8 +42,6 @@ _GOAL_DB, _AIM_DB = 5.0, 15.0
 _FOR_FLOOR, _FOR_GOAL, _FOR_AIM = (2**18, 1.0), (2**17, 0.1), (2**14, 0.02)
 # Where the asked share of multiply-adds is missed even without lifts, they may take so many more.
 _FURTHER_WORK = 0.1
-# Lifts that the floor does not need must remove this share of the noise, which is 0.2 dB.
-_WORTH_A_ROUND = 0.05
 _WEIGHTED = CONVOLUTIONS | ops("linear embedding")
 _WHY = "its rounding costs too much at the outputs"
 
@@ -160,9 +158,9 @@ class PrecisionSearch:
                 if why_not := self._why_not(lifts, costs, short):
                     why = why_not
                     break
-                gain = sum(lift.cost for lift in lifts) / costs.rounding.total()
-                if short <= 0 and not self.spare_bytes and gain < _WORTH_A_ROUND:
-                    break
+                left = 1 - sum(lift.cost for lift in lifts) / costs.rounding.total()
+                if short <= 0 and not self.spare_bytes and left > 10 ** (-_SLIGHT_DB / 10):
+                    break  # so slight a gain is worth neither a round nor the bytes
                 worst = min(output.db for output in mix.verdict.outputs)
                 self.clock.say(
                     f"at {worst:.1f} dB: giving {counted(len(lifts), 'tensor')} more bits"
