@@ -35,7 +35,7 @@ from fxmend.lowering.verification.noise import rounding_of_weights
 from fxmend.lowering.verification.policy import Limits
 from fxmend.lowering.verification.verdict import Verdict
 from fxmend.lowering.worker import wire
-from fxmend.lowering.worker.client import Job, Task, retried, submit
+from fxmend.lowering.worker.client import Job, Task, end_idle_workers, retried, submit
 from fxmend.lowering.worker.failure import Failure
 from fxmend.lowering.worker.host import HostSession
 from fxmend.lowering.worker.operators import custom_operators, without_kernels
@@ -122,6 +122,15 @@ class Attempt:
 
     def lower(self, draft: Draft, samples: Samples) -> Result:
         """Compile the draft, execute it on `samples` where that can be done, and compare."""
+        if not (self.target.numbers.block and self.target.capabilities.is_emulated):
+            return self._lower(draft, samples)
+        # With weights in blocks, QNN now and then fails on a graph that it otherwise gets right.
+        with contextlib.suppress(Failure):
+            return self._lower(draft, samples)
+        end_idle_workers()
+        return dataclasses.replace(self, cache=Cache())._lower(draft, samples)
+
+    def _lower(self, draft: Draft, samples: Samples) -> Result:
         packed = self._pack(draft, "lower")
         job = Compile({self.method: packed}, self.target, self.options, not self.is_alone)
         make_room(sum(map(bytes_of, draft.stored)))

@@ -214,6 +214,12 @@ def lease() -> Worker:
     return server.idle_worker() or Worker(server)
 
 
+def end_idle_workers() -> None:
+    """Have the next job start in a new worker."""
+    while worker := start().idle_worker():
+        worker.end()
+
+
 def retried(work: Callable[[], T_co]) -> T_co:
     """Do `work` again where its worker was lost."""
     for _ in range(2):

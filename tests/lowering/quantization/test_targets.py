@@ -8,6 +8,8 @@ from torch import nn
 import fxmend
 from fxmend import Effect, InputError
 from fxmend.lowering import run_program
+from fxmend.lowering.compiler.attempt import Attempt
+from fxmend.lowering.worker.failure import Failure
 from fxmend.runtime import read_pte
 from fxmend.runtime.pte.render import render
 from support import W8, codes, db, module, run
@@ -48,6 +50,19 @@ def test_a_wide_layer_with_weights_in_blocks_stays_on_the_npu(inputs, outputs):
     assert not codes(lowered.report) and not lowered.report.lifted
     assert lowered.report.verification.outputs[0].graph_db > 30
     assert db(run(model, (later,)), lowered.run(later)) > 18
+
+
+def test_a_passing_failure_on_weights_in_blocks_blames_no_node(monkeypatch):
+    execute, failures = Attempt.execute, [Failure("execute", "abort", "the process died")]
+
+    def fails_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return execute(*arguments)
+
+    monkeypatch.setattr(Attempt, "execute", fails_once)
+    report = fxmend.lower(nn.Linear(64, 32), torch.randn(1, 2, 64), "qnn:SM8650:16a4w").report
+    assert report.verified and not report.findings and not failures
 
 
 def test_dynamic_activations_need_no_calibration():
