@@ -91,9 +91,8 @@ def asked_share(work, target):
     return f"{work.get(target.numbers.name, 0) / sum(work.values()):.0%}"
 
 
-def by_fxmend(model, target, samples, lifts=True):
-    options = {"calibration": samples, "budget": math.inf, "mixed_precision": lifts}
-    lowered = fxmend.lower(model, samples[0], target, **options)
+def by_fxmend(model, target, samples):
+    lowered = fxmend.lower(model, samples[0], target, calibration=samples, budget=math.inf)
     share = asked_share(lowered.report.quantization[0].multiply_adds, target)
     remark = share if lowered.report.ok else f"{share}, not ok"
     return len(lowered.buffer), functools.partial(execute, lowered.buffer), remark
@@ -161,11 +160,10 @@ def cell(lower, model, target, samples, score):
 
 
 if __name__ == "__main__":
-    print("| model | target | measure | fxmend | without lifts | stock | ONNX Runtime |")
-    print(f"{'|---' * 7}|")
+    print(f"| model | target | measure | fxmend | stock | ONNX Runtime |\n{'|---' * 6}|")
     for make in (resnet18, whisper_tiny_encoder, minilm, distilbert_sst2, dinov2_small, resnet50):
         if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
             model, target, samples, score = make()
-            ways = by_fxmend, functools.partial(by_fxmend, lifts=False), by_stock, by_onnxruntime
+            ways = by_fxmend, by_stock, by_onnxruntime
             cells = (cell(how, model.eval(), target, samples, score) for how in ways)
             print("", make.__name__, target, score.__name__, *cells, "", sep=" | ", flush=True)
