@@ -19,7 +19,7 @@ from fxmend.lowering.backends.labels import BucketPadding
 from fxmend.lowering.scenarios.blends import MOST_IN_A_ROW, blends, missing_calls
 from fxmend.lowering.scenarios.declared import Scenarios
 from fxmend.lowering.scenarios.eager import ModelSession
-from fxmend.lowering.scenarios.samples import Coverage, Origin, Sample
+from fxmend.lowering.scenarios.samples import Coverage, GraphSession, Origin, Sample, is_answered
 from fxmend.lowering.scenarios.sizes import at_sizes, resized
 from fxmend.lowering.verification.verifier import Verifier
 from fxmend.passes.graph.capture import Model, capture
@@ -138,12 +138,19 @@ class Buckets:
 
     def _all_fitted(self, samples: Sequence[Inputs], size: Size) -> Iterator[Inputs]:
         """One that is too short goes on with blends of them all. A long one gives several parts."""
-        more, wanted = blends(samples), missing_calls([self._at(x, size) for x in samples])
+        graph = GraphSession(self.draft)
+        wanted = missing_calls([self._at(x, size) for x in samples])
+        # Blends within the extremes of few values would pass for many that show no rare one.
+        plain, tailed = blends(samples), blends(samples, with_tails=True)
         # Tokens and masks mean something else at another place.
         may_move = all(is_float_tensor(fake) for fake in self.fakes if not is_static(fake))
         for inputs in samples:
             ratio = math.prod(size) / max(1, math.prod(self.size_of(inputs)))
-            yield self._fitted(inputs, size, itertools.islice(more, min(int(ratio), MOST_IN_A_ROW)))
+            more = min(int(ratio), MOST_IN_A_ROW)
+            fitted = self._fitted(inputs, size, itertools.islice(tailed, more))
+            if ratio > 1 and missing_calls(samples) and not is_answered(graph, fitted):
+                fitted = self._fitted(inputs, size, itertools.islice(plain, more))
+            yield fitted
             later = min(int(1 / ratio) - 1, wanted // len(samples), _MOST_PARTS) if may_move else 0
             yield from (self._at(inputs, size, at=(part + 1) / later) for part in range(later))
 

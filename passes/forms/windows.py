@@ -158,9 +158,10 @@ def gathered_averages(
 
 def _pooled_by_planes(x: Tensor, kernel: list[int], stride: list[int]) -> Tensor:
     """`avg_pool3d`, which has no kernel on the CPU."""
-    planes = F.avg_pool2d(x.reshape(-1, *x.shape[-3:]), kernel[1:], stride[1:])
-    pooled = F.avg_pool2d(planes.flatten(2)[None], (kernel[0], 1), (stride[0], 1))
-    return pooled.reshape(*x.shape[:-3], -1, *planes.shape[2:])
+    planes = F.avg_pool2d(x.flatten(0, -4), kernel[1:], stride[1:])
+    # Joining height and width in place of this move would fix a dynamic one of them.
+    pooled = F.avg_pool2d(planes.movedim(3, 1), (kernel[0], 1), (stride[0], 1))
+    return pooled.movedim(1, 3).unflatten(0, x.shape[:-3])
 
 
 def _averages(

@@ -66,6 +66,16 @@ def _fixed(call: Call) -> Call:
     return call
 
 
+def _averaged(call: Call) -> list[Sliding]:
+    """Where all windows have one divisor, their number does not matter, and may be dynamic."""
+    drops_padding = any(call.padding) and not (
+        call.count_include_pad or call.get("divisor_override")
+    )
+    if call.ceil_mode or drops_padding:
+        return _windows(_fixed(call))
+    return [Sliding(kernel, 1, kernel, *rest) for kernel, *rest in _sliding(call)]
+
+
 def _adaptive(call: Call) -> list[Adaptive]:
     return [Adaptive(*sizes) for sizes in _sizes(call)]
 
@@ -179,7 +189,7 @@ class AveragePoolDivisor(Rule):
     def rewrite(self, call: Call) -> Rewrite:
         counting = call.count_include_pad, call.get("divisor_override")
         flat = call.target.backend != "qnn"
-        return Rewrite(padded_averages, call["input"], _windows(_fixed(call)), *counting, flat)
+        return Rewrite(padded_averages, call["input"], _averaged(call), *counting, flat)
 
 
 def _miscounted(call: Call) -> Violation | None:

@@ -105,3 +105,15 @@ def test_a_small_bucket_is_calibrated_on_more_than_the_start_of_each_sample():
     options = {"dynamic_shapes": shapes, "buckets": [2, 16], "calibration": samples}
     lowered = fxmend.lower(torch.nn.Tanh(), samples[0], "qnn:SM8650:8a8w", **options)
     assert lowered.report.ok and (lowered.run(later) - later.tanh()).abs().max() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("function", "reach"), [(torch.square, 2.5), (lambda x: (x / 1.6).acos(), 1)]
+)
+def test_a_large_bucket_leaves_the_room_beyond_few_samples_that_the_model_takes(function, reach):
+    generator = torch.Generator().manual_seed(0)
+    samples = [(torch.randn(2, generator=generator).clamp(-1.5, 1.5),) for _ in range(8)]
+    options = {"dynamic_shapes": {"inputs": ({0: Dim("length", max=256)},)}, "buckets": [256]}
+    lowered = fxmend.lower(module(function), samples[0], W8, calibration=samples, **options)
+    later = torch.linspace(-reach, reach, 256)
+    assert lowered.report.ok and db([function(later)], lowered.run(later)) > 25

@@ -41,6 +41,17 @@ def test_what_the_cpu_cannot_run_is_respelt(function):
 
 
 @pytest.mark.parametrize(
+    "function", [torch.nn.LocalResponseNorm(2, alpha=0.5), lambda x: F.avg_pool3d(x, 3, 2, 1)]
+)
+def test_an_average_over_a_volume_takes_a_dynamic_size(function):
+    model, width = module(lambda x: function(x)), torch.export.Dim.DYNAMIC(min=5, max=40)
+    shapes = {"inputs": ({3: width},)}
+    lowered = fxmend.lower(model, torch.randn(2, 8, 6, 7), "xnnpack", dynamic_shapes=shapes)
+    for x in (torch.randn(2, 8, 6, size) for size in (5, 22, 40)):
+        assert db(run(model, (x,)), lowered.run(x)) > 100
+
+
+@pytest.mark.parametrize(
     "function", [F.instance_norm, lambda x: F.interpolate(x, scale_factor=2, mode="bicubic")]
 )
 def test_what_export_decomposes_in_python_raises_no_alarm(function):
