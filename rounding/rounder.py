@@ -29,12 +29,15 @@ class Rounder:
     samples: RoundingSamples
     storage: WeightStorage = field(default_factory=WeightStorage)
     remembered: Remembered = field(default_factory=dict)
+    numbers: Precision | None = None
     transforms: Counter[str] = field(default_factory=Counter)
     """In how many places each method changed the model's graph to give `floats`."""
 
     @functools.cached_property
     def statistics(self) -> dict[Node, InputStatistics]:
-        return input_statistics(self.floats, self.samples)
+        # Beside activations of as few bits, more text would gain the weights nothing.
+        is_brief = bool(self.numbers and self.numbers.weight_bits == self.numbers.activation_bits)
+        return input_statistics(self.floats, self.samples, is_brief)
 
     @property
     def recipe(self) -> RecipeRounding:
@@ -46,7 +49,7 @@ class Rounder:
         """Give the rounder of an equivalent float graph that is rotated and equalized."""
         if not self.samples.calls:
             return self
-        other = Rounder(self.floats.fork(), self.samples, self.storage)
+        other = Rounder(self.floats.fork(), self.samples, self.storage, numbers=numbers)
         editor = Editor(other.floats, keep)
         # With dynamic activations, only the inputs of layers are quantized.
         if not numbers.dynamic:

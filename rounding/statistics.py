@@ -90,7 +90,9 @@ class InputStatistics:
         self.low, self.high = self.low / scales, self.high / scales
 
 
-def input_statistics(draft: Draft, samples: RoundingSamples) -> dict[Node, InputStatistics]:
+def input_statistics(
+    draft: Draft, samples: RoundingSamples, is_brief: bool
+) -> dict[Node, InputStatistics]:
     """Run the float graph, and give the statistics of each product that has seen enough rows."""
     products = draft.analysis(float_products)
     if not (samples.calls and products):
@@ -112,7 +114,8 @@ def input_statistics(draft: Draft, samples: RoundingSamples) -> dict[Node, Input
         most = _HELD_OUT_ROWS / len(held_out) if place in held_out else _ROWS / len(samples.calls)
         runner.observe = lambda node, x, how=(place in held_out, most): record(node, x, *how)  # type: ignore[misc]
         runner(inputs)
-    for step in generated_steps(draft, samples.calls, _tokens_to_write(draft), feeds):
+    tokens = _tokens_to_write(draft, 1 if is_brief else _TOKENS_A_COLUMN)
+    for step in generated_steps(draft, samples.calls, tokens, feeds):
         for node, x in step.items():
             count = math.ceil(len(x) / _HELD_OUT_TEXT)
             record(node, x[:count], True, _HELD_OUT_ROWS / STEPS)
@@ -149,8 +152,8 @@ def _empty_statistics(draft: Draft) -> dict[Node, InputStatistics]:
     return {product.node: statistics for group, statistics in made for product in group}
 
 
-def _tokens_to_write(draft: Draft) -> int:
+def _tokens_to_write(draft: Draft, for_a_column: int) -> int:
     products = draft.analysis(float_products).values()
     affordable = _WRITING_WORK // sum(product.weight.meta["val"].numel() for product in products)
-    useful = _TOKENS_A_COLUMN * max(product.columns for product in products)
+    useful = for_a_column * max(product.columns for product in products)
     return min(useful, _MOST_TOKENS, max(_FEWEST_TOKENS, affordable))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+
+from torch import nn
 
 from fxmend.diagnostics import InputError
 from fxmend.passes.graph.capture import capture
+from fxmend.passes.graph.tensors import tensors_in
+from fxmend.testing.agreement import run
 from fxmend.testing.chooser import Chooser
-from fxmend.testing.recipe import Dimension, DrawnModel
+from fxmend.testing.recipe import Call, Dimension, DrawnModel
 from fxmend.testing.sampling import has_answer
 
 _GREATEST = (24, 40, 64, 100, 256)
@@ -27,10 +32,16 @@ def with_dimension(recipe: DrawnModel, chooser: Chooser) -> DrawnModel | None:
         )
         for axes in dict.fromkeys((alike, alike[:1]) if 1 < size < greatest else ()):
             trial = dataclasses.replace(recipe, dimension=Dimension(axes, least, greatest))
-            calls = (trial.call(size=n) for n in (least, size + 1, greatest))
-            if all(has_answer(module, call) for call in calls) and _exports(trial):
+            calls = [trial.call(size=n) for n in (least, size + 1, greatest)]
+            takes_them = all(has_answer(module, call) for call in calls)
+            # A bare `squeeze` can change an output's rank, which no program can follow.
+            if takes_them and len({_ranks(module, c) for c in calls}) == 1 and _exports(trial):
                 return trial
     return None
+
+
+def _ranks(module: nn.Module, call: Call) -> tuple[int, ...]:
+    return tuple(output.dim() for output in tensors_in(run(copy.deepcopy(module), call)[0]))
 
 
 def _exports(recipe: DrawnModel) -> bool:

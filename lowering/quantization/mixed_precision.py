@@ -169,6 +169,9 @@ class PrecisionSearch:
                 # A further round costs as much as this one, and would gain still less.
                 is_slight = mix.level != before.level and mix.level < before.level + _SLIGHT_DB
                 aims = aims and not (is_slight and short <= 0)
+                is_optional = short <= 0 and not self.spare_bytes
+                if is_slight and is_optional and any(lift.added_bytes for lift in lifts):
+                    return before
                 best = max(mix, best, key=lambda each: (not each.verdict.failure, each.level))
         return replace(best, why_not_better=why) if best.verdict.failure else best
 

@@ -43,7 +43,8 @@ def round_weights(candidate: Candidate) -> Candidate:
         raise InputError(_NEEDS_SAMPLES)
     # Methods that share weights must all give them the same codes, or the file holds them twice.
     nearest = search.mix((), candidate.draft) if attempt.is_alone and not recipe else None
-    rounder = Rounder(floats, samples, backend_of(target).weight_storage, attempt.rounded)
+    storage = backend_of(target).weight_storage
+    rounder = Rounder(floats, samples, storage, attempt.rounded, target.numbers)
     with method.clock.running("better rounding"):
         ample = floors_of(target.numbers).quantized + _AMPLE_DB
         passes = nearest and not nearest.verdict.failure

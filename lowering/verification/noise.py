@@ -26,7 +26,7 @@ _APPROXIMATED = ops("sigmoid tanh gelu silu gru gru_cell lstm lstm_cell rnn_tanh
 
 def noisy_run(draft: Draft, samples: Samples, half: bool, number: int) -> Answers | None:
     """Simulate the draft with rounding noise at each node. The run with number 0 only rounds."""
-    noise = _Noise(draft, half, torch.Generator().manual_seed(number), strength=min(number, 1))
+    noise = _Noise(draft, half, torch.Generator().manual_seed(number), is_random=number > 0)
     with contextlib.suppress(IndexError, RuntimeError):  # the noise moved an index out of range
         return list(simulated(GraphSession(draft, noise), samples))
     return None
@@ -48,7 +48,7 @@ def within_reach(want: Tensor, got: Tensor, others: list[Tensor], tail: bool = F
 
 
 def rounding_to_fp16(draft: Draft) -> Callable[[Node, Any], Any]:
-    return _Noise(draft, True, torch.Generator(), strength=0)
+    return _Noise(draft, True, torch.Generator(), is_random=False)
 
 
 def rounding_of_weights(weights: Collection[Node], bits: int) -> Callable[[Node, Any], Any]:
@@ -68,7 +68,7 @@ class _Noise:
     draft: Draft
     half: bool
     generator: torch.Generator
-    strength: float
+    is_random: bool
 
     def __call__(self, node: Node, value: Any) -> Any:
         if not isinstance(value, Tensor) or Mark.CPU.of(node) or is_dq(node):
@@ -105,4 +105,6 @@ class _Noise:
         return moved.clamp(encoding.quant_min, encoding.quant_max).to(codes.dtype)
 
     def _like(self, value: Tensor) -> Tensor:
-        return (torch.rand(value.shape, generator=self.generator) * 2 - 1) * self.strength
+        if not self.is_random:
+            return torch.zeros(())
+        return torch.rand(value.shape, generator=self.generator) * 2 - 1

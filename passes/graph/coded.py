@@ -50,10 +50,13 @@ class CodedWeight:
                 raise IndexError("index out of range in self")
             return self.rows(args[1].long().flatten()).view(*args[1].shape, self.codes[0].numel())
         x, bias, count = args[0], args[2] if args[2:] else None, self.rows_in_a_tile
-        starts = range(0, len(self.codes), count)
+        if self.scales_results:
+            tiles = (tile.float() for tile in self.codes[:, 0].split(count))
+        else:
+            tiles = (self.rows(slice(at, at + count)) for at in range(0, len(self.codes), count))
         with on_threads(1 + x.shape[:-1].numel() // _ROWS_FOR_A_THREAD):
-            parts = [F.linear(x, self.rows(slice(at, at + count))) for at in starts]
-        product = torch.cat(parts, -1)
+            product = torch.cat([F.linear(x, tile) for tile in tiles], -1)
+        product = product * self.scales.flatten() if self.scales_results else product
         return product if bias is None else product + bias
 
     def stands_for(self, weight: Tensor) -> bool:
@@ -61,6 +64,11 @@ class CodedWeight:
         some = slice(None, None, max(1, len(weight) // self.rows_in_a_tile))
         errors = (self.rows(some) - weight[some]).reshape(self.codes[some].shape)
         return bool(errors.abs().mean() <= self.scales[some].abs().mean())
+
+    @property
+    def scales_results(self) -> bool:
+        """Whether a row has one scale, so that a product is as quick on codes as on floats."""
+        return self.zeros is None and self.scales.shape[1] == 1
 
     @property
     def rows_in_a_tile(self) -> int:

@@ -29,6 +29,7 @@ _SHAPE_ONLY = dict.fromkeys(FILLS_LIKE, 0) | dict.fromkeys(
 )
 _EMPTY = ops("empty empty_like new_empty empty_strided")
 _PARTS_AT_A_TIME = 8
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class NoValues(Exception):
@@ -41,7 +42,8 @@ def compute(node: Node, values: Mapping[Node, Any]) -> Any:
     if node.target is aten.view.default:
         return aten.reshape.default(*args)  # rewrites do not keep strides
     draws = may_draw(node.target) and is_random(node)
-    with torch.no_grad(), OwnRandomNumbers() if draws else contextlib.nullcontext():
+    no_grad = torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS
+    with no_grad, OwnRandomNumbers() if draws else _AS_IT_IS:
         place = WEIGHT_PLACES.get(node.target)
         if place is not None and args[place:] and isinstance(weight := args[place], CodedWeight):
             return weight.apply(node.target, args)
@@ -150,14 +152,17 @@ class Runner:
             seen = self.observe(node, value)
             return value if node in self.written else seen
 
-        outputs = run(self.draft.graph, step)
+        # Doing this once spares `compute` doing it for each node.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.step is not compute):
+            outputs = run(self.draft.graph, step)
         self.calls += 1
         results = [*(given[node] for node in nodes if node in self.written), *outputs]
         return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), results)
 
     def _coded_weight(self, node: Node) -> Any:
         """Restore a weight once for a run of many calls, if the whole model has room in float."""
-        if self.calls and self.step is compute and self._has_room and node not in self.restored:
+        gains = self._has_room and not self.coded[node].scales_results
+        if self.calls and self.step is compute and gains and node not in self.restored:
             self.restored[node] = self.coded[node].rows(slice(None))
         return self.restored.get(node, self.coded[node])
 

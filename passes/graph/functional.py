@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from fxmend.passes.graph.capture import Model
 from fxmend.passes.graph.draft import Draft, writes_in_place, written_placeholders
@@ -33,7 +35,7 @@ from fxmend.passes.graph.ops import (
     ops,
     overload_of,
 )
-from fxmend.passes.graph.tensors import is_float, tensors_of, values_of
+from fxmend.passes.graph.tensors import is_float, is_static, tensors_of, values_of
 
 WRITE, IN_PLACE_TARGET, AUTOCAST = "fxmend_write", "fxmend_in_place_target", "fxmend_autocast"
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
@@ -95,8 +97,19 @@ def make_functional(draft: Draft) -> None:
     if any(map(writes_in_place, draft.operations)):
         _Functionalizer(draft).run()
     _write_back_mutation_outputs(draft)
+    _name_squeezed_axes(draft)
     draft.forget()
     _hold_shared_state(draft)
+
+
+def _name_squeezed_axes(draft: Draft) -> None:
+    """Export takes it that a dynamic axis is never squeezed, but the kernel drops one of size 1."""
+    for node in [node for node in draft.operations if family_of(node.target) is aten.squeeze]:
+        given = arguments_of(node)
+        if not is_static(x := given["input"].meta["val"]):
+            named = tree_leaves(given.get("dim", list(range(x.dim()))))
+            ones = [axis for axis in named if statically_known_true(x.shape[axis] == 1)]
+            node.target, node.args, node.kwargs = aten.squeeze.dims, (given["input"], ones), {}
 
 
 def _hold_shared_state(draft: Draft) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import gc
 import logging
 import threading
@@ -106,6 +107,7 @@ class _WithoutHistory(TorchFunctionMode):
         return call(*args, **kwargs or {})
 
 
+@functools.cache
 def may_draw(operator: Any) -> bool:
     """Whether an operator draws random numbers, with some arguments at least."""
     return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())

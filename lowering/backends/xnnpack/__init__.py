@@ -34,7 +34,7 @@ class Xnnpack(Backend):
             use_attention_kernel(program)
         upsamples = any("upsample" in str(program.graph) for program in programs.values())
         with (
-            patched(options.toolchain, Feature.QUANTIZED_SCALARS),
+            patched(options.toolchain, Feature.QUANTIZED_SCALARS, Feature.FEWER_TRACES),
             patched(options.toolchain, Feature.NO_DEAD_PATTERNS, upsamples=upsamples),
         ):
             return super().lower(programs, target, options)

@@ -130,3 +130,20 @@ def test_no_check_fixes_a_size_of_the_users_program():
     program = torch.export.export(model, (torch.randn(2, 2, 8),), **along(0, Dim("n", max=64)))
     fxmend.diagnose(program, target=FP16)
     assert not program.graph.output_node().args[0][0].meta["val"].shape[0].node.expr.is_number
+
+
+@pytest.mark.parametrize(
+    ("function", "keeps_rank"),
+    [
+        (lambda x: x.tanh().squeeze(), False),
+        (lambda x: x.tanh().squeeze(0), False),
+        (lambda x: x.tanh().squeeze((0, -2)), False),
+        (lambda x: x.tanh().squeeze() + x[:, 0], True),
+    ],
+)
+def test_a_squeeze_leaves_a_dynamic_axis_of_size_one(function, keeps_rank):
+    model, shapes = module(function), {"inputs": ({0: Dim("batch", min=1, max=9)},)}
+    lowered = fxmend.lower(model, torch.randn(3, 1, 4), "xnnpack", dynamic_shapes=shapes)
+    assert lowered.report.ok and ("is more than 1" in str(lowered.report)) != keeps_rank
+    for x in (torch.randn(size, 1, 4) for size in (1 if keeps_rank else 2, 9)):
+        assert db(run(model, (x,)), lowered.run(x)) > 100
