@@ -91,8 +91,9 @@ def asked_share(work, target):
     return f"{work.get(target.numbers.name, 0) / sum(work.values()):.0%}"
 
 
-def by_fxmend(model, target, samples):
-    lowered = fxmend.lower(model, samples[0], target, calibration=samples, budget=math.inf)
+def by_fxmend(model, target, samples, **options):
+    options |= {"calibration": samples, "budget": math.inf}
+    lowered = fxmend.lower(model, samples[0], target, **options)
     share = asked_share(lowered.report.quantization[0].multiply_adds, target)
     remark = share if lowered.report.ok else f"{share}, not ok"
     return len(lowered.buffer), functools.partial(execute, lowered.buffer), remark
@@ -160,10 +161,11 @@ def cell(lower, model, target, samples, score):
 
 
 if __name__ == "__main__":
-    print(f"| model | target | measure | fxmend | stock | ONNX Runtime |\n{'|---' * 6}|")
+    print(f"| model | target | measure | fxmend | no lifts | stock | ONNX Runtime |\n{'|---' * 7}|")
     for make in (resnet18, whisper_tiny_encoder, minilm, distilbert_sst2, dinov2_small, resnet50):
         if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
             model, target, samples, score = make()
-            ways = by_fxmend, by_stock, by_onnxruntime
+            unlifted = functools.partial(by_fxmend, mixed_precision=False)
+            ways = by_fxmend, unlifted, by_stock, by_onnxruntime
             cells = (cell(how, model.eval(), target, samples, score) for how in ways)
             print("", make.__name__, target, score.__name__, *cells, "", sep=" | ", flush=True)

@@ -167,7 +167,7 @@ class Search(Generic[T]):
     def _outcome(self, units: Sequence[Node], trying: dict[Node, Recovery]) -> Failure | int | None:
         """Say how a subgraph fails, or count its fallbacks. None means that it was not tried."""
         try:
-            if units is self.units:
+            if units == self.units:
                 subgraph: tuple[Draft, Samples] | None = self.draft.fork(), self.samples
             else:
                 subgraph = self._cutter.cut(units, like=self.failure.sample)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fxmend import Target
 from fxmend.lowering.recovery.clock import Clock
@@ -68,3 +69,18 @@ def test_an_error_of_the_search_is_not_taken_for_a_subgraph_that_passes(monkeypa
     search = Search(draft, [Sample((x,))], attempt, len, Mark.CPU, engine, Clock(600, None))
     assert search.run(lambda failure: None)[1] == [13]
     assert "a bug in the cutter" in search.own_error
+
+
+def test_fixes_that_mend_each_part_and_never_the_model_do_not_take_turns():
+    def attempt(draft, calls):
+        attempts.append(draft)
+        assert len(attempts) < 200
+        if len(calls) > 1:
+            raise Failure("execute", "exception", "only a later call fails")
+        return on_cpu(draft)
+
+    x, attempts = torch.randn(3), []
+    draft = open_draft(capture(module(lambda x: F.softplus(F.silu(x))), x))
+    engine, samples = Engine((), Target.parse(FP16)), [Sample((x,)), Sample((x[:2],))]
+    search = Search(draft, samples, attempt, len, Mark.CPU, engine, Clock(600, None))
+    assert "fails on the CPU too" in search.run(lambda failure: None).why_unfixed
