@@ -4,6 +4,7 @@ python benchmarks/pretrained.py [NAME ...]    (needs onnx and onnx-ir too)
 """
 
 import functools
+import itertools
 import math
 import sys
 import tempfile
@@ -33,24 +34,34 @@ def shared_probability(want, got):
     return torch.minimum(want.softmax(-1), got.softmax(-1)).sum(-1).mean()
 
 
+def halves(samples):
+    return samples[: len(samples) // 2], samples[len(samples) // 2 :]
+
+
+def other_photographs(size):
+    """Two crops of four photographs to calibrate on, and 25 of each of four others to score."""
+    grid = list(itertools.product((0, 0.25, 0.5, 0.75, 1), repeat=2))
+    return halves(photographs(size))[0], halves(photographs(size, 0.8, grid))[1]
+
+
 def resnet18():
     import timm
 
     model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True)
-    return model, "qnn:QCM6490:8a8w", photographs(160), shared_probability
+    return model, "qnn:QCM6490:8a8w", other_photographs(160), shared_probability
 
 
 def resnet50():
     import timm
 
     model = timm.create_model("hf_hub:timm/resnet50.a1_in1k", pretrained=True)
-    return model, "xnnpack:int8", photographs(128), shared_probability
+    return model, "xnnpack:int8", other_photographs(128), shared_probability
 
 
 def dinov2_small():
     vit = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
     model = Model(lambda m, image: m.vit(image).pooler_output, vit=vit)
-    return model, "xnnpack:8da8w", photographs(112), cosine
+    return model, "xnnpack:8da8w", other_photographs(112), cosine
 
 
 def minilm():
@@ -60,14 +71,14 @@ def minilm():
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     bert = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False)
-    return Model(embed, bert=bert), "qnn:SM8650:8a8w", sentences(name), cosine
+    return Model(embed, bert=bert), "qnn:SM8650:8a8w", halves(sentences(name)), cosine
 
 
 def distilbert_sst2():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     bert = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     model = Model(lambda m, ids, mask: m.bert(ids, mask).logits, bert=bert)
-    return model, "xnnpack:8da4w", sentences(name), shared_probability
+    return model, "xnnpack:8da4w", halves(sentences(name)), shared_probability
 
 
 def whisper_tiny_encoder():
@@ -80,7 +91,7 @@ def whisper_tiny_encoder():
     net.embed_positions = torch.nn.Embedding.from_pretrained(net.embed_positions.weight[:frames])
     model = Model(lambda m, spectrum: m.net(spectrum).last_hidden_state, net=net)
     samples = [(each.contiguous(),) for each in spectra[..., : 2 * frames].split(1)]
-    return model, "xnnpack:8da8w", samples, cosine
+    return model, "xnnpack:8da8w", halves(samples), cosine
 
 
 def execute(buffer, calls):
@@ -143,7 +154,7 @@ def by_onnxruntime(model, target, samples):
 
 
 def cell(lower, model, target, samples, score):
-    given, later = samples[: len(samples) // 2], samples[len(samples) // 2 :]
+    given, later = samples
     started = time.perf_counter()
     try:
         size, answer, share = lower(model, fxmend.Target.parse(target), given)

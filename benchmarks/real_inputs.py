@@ -43,8 +43,11 @@ def sentences(checkpoint, length=16):
     return list(zip(batch.input_ids.split(1), batch.attention_mask.split(1), strict=True))
 
 
-def photographs(size):
-    """Two crops of each of eight of scikit-image's photographs, normalized as for ImageNet."""
+def photographs(size, share=0.9, places=((0, 0), (1, 1))):
+    """Square crops of eight of scikit-image's photographs, normalized as for ImageNet.
+
+    Each takes a `share` of the shorter side, at one of the `places` from 0 to 1 down and across.
+    """
     from skimage import data
 
     names = ["astronaut", "coffee", "camera", "brick", "rocket", "chelsea", "clock", "coins"]
@@ -53,8 +56,10 @@ def photographs(size):
     for name in names:
         pixels = torch.tensor(getattr(data, name)()) / 255
         image = torch.atleast_3d(pixels).permute(2, 0, 1).expand(3, -1, -1)
-        side = int(min(image.shape[1:]) * 0.9)
-        for crop in (image[:, :side, :side], image[:, -side:, -side:]):
+        side = int(min(image.shape[1:]) * share)
+        for down, across in places:
+            top, left = int(down * (image.shape[1] - side)), int(across * (image.shape[2] - side))
+            crop = image[:, top : top + side, left : left + side]
             crops.append(((F.interpolate(crop[None], size, mode="area") - mean) / spread,))
     return [(crop.contiguous(),) for (crop,) in crops]
 
