@@ -129,6 +129,12 @@ def _is_alike(one: Inputs, other: Inputs) -> bool:
     return [t.shape for t in tensors_in(one)] == [t.shape for t in tensors_in(other)]
 
 
+def _as_planned(node: Any, value: Any) -> Any:
+    """Raise, as a program does, where a fixed shape does not hold: `x[:2]` may have one row."""
+    is_fixed = isinstance(value, Tensor) and not symbols_of(node.meta["val"])
+    return value.reshape(node.meta["val"].shape) if is_fixed else value
+
+
 class _Space:
     """The sizes that a graph's inputs may have."""
 
@@ -251,7 +257,8 @@ class _Space:
             return False
         if not (ones := [symbol for symbol, size in sizes.items() if size == 1]):
             return True
-        want, got = (answer_of(each, inputs) for each in (self.model, GraphSession(self.draft)))
+        graph = GraphSession(self.draft, _as_planned)
+        want, got = (answer_of(each, inputs) for each in (self.model, graph))
         if want and got and min(ratios(want, got)) >= _SAME_DB:
             return True
         if len(ones) == 1 or all(self._is_right_at({**self.example, s: 1}) for s in ones):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,7 +24,7 @@ from fxmend.passes.forms.windows import (
     padded_averages,
 )
 from fxmend.passes.graph.ops import Ops, aten, ops
-from fxmend.passes.graph.tensors import example_shape, per_axis, tensors_in
+from fxmend.passes.graph.tensors import example_shape, is_static, per_axis, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.padding import behind_zero_pad
 
@@ -226,6 +227,9 @@ class _MaxOverWindows(Rule):
             return call.rewritten(adaptive_maxima_with_places)
         if call.uses_result(1):
             raise Declined("the indices of the maxima are used")
+        is_global = call.op in ADAPTIVE_MAX and all(count == 1 for _, count in _sizes(call))
+        if is_global and not is_static(call.input):
+            return Rewrite(torch.amax, call["input"], list(range(-_axes(call), 0)), True)
         windows = _adaptive if call.op in ADAPTIVE_MAX else _windows
         return Rewrite(maxima, call["input"], windows(_fixed(call)))
 

@@ -149,9 +149,33 @@ class ResizeWithoutBuilder(ByTaps):
         )
 
 
+class AntialiasedDynamicBatch(ByTaps):
+    """The CPU's antialiased resize checks its result's batch and channels before it resizes that.
+
+    So it fails on all of a dynamic batch's sizes but the greatest.
+    """
+
+    code: str = "RSZ004"
+    ops: Ops = ops("_upsample_bilinear2d_aa")
+    effect: Effect = Effect.CRASH
+    scope: Scope = Scope(backend=("xnnpack", "portable"))
+    witness = Witness(
+        lambda x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
+        (2, 3, 6, 7),
+        target="xnnpack",
+        dynamic_shapes={"inputs": ({0: torch.export.Dim("batch", max=8)},)},
+    )
+
+    def check(self, call: Call) -> Violation | None:
+        if all(isinstance(size, int) for size in call.input.shape[:2]):
+            return None
+        return Violation(f"{call.name} has a dynamic batch or number of channels")
+
+
 class Resizing(RuleSet):
     preconditions: tuple[Rule, ...] = (
         NearestPicksOthers(),
         FractionalScale(),
         ResizeWithoutBuilder(),
+        AntialiasedDynamicBatch(),
     )

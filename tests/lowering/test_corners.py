@@ -41,13 +41,21 @@ def test_what_the_cpu_cannot_run_is_respelt(function):
 
 
 @pytest.mark.parametrize(
-    "function", [torch.nn.LocalResponseNorm(2, alpha=0.5), lambda x: F.avg_pool3d(x, 3, 2, 1)]
+    ("function", "axis"),
+    [
+        (torch.nn.LocalResponseNorm(2, alpha=0.5), 3),
+        (lambda x: F.avg_pool3d(x, 3, 2, 1), 3),
+        (lambda x: F.adaptive_max_pool3d(x, 1), 2),
+        (lambda x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True), 0),
+        (lambda x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True), 1),
+        (lambda x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True), 2),
+    ],
 )
-def test_an_average_over_a_volume_takes_a_dynamic_size(function):
-    model, width = module(lambda x: function(x)), torch.export.Dim.DYNAMIC(min=5, max=40)
-    shapes = {"inputs": ({3: width},)}
-    lowered = fxmend.lower(model, torch.randn(2, 8, 6, 7), "xnnpack", dynamic_shapes=shapes)
-    for x in (torch.randn(2, 8, 6, size) for size in (5, 22, 40)):
+def test_a_form_for_the_cpu_takes_a_dynamic_size(function, axis):
+    model, shape = module(lambda x: function(x)), [6, 8, 9, 7]
+    shapes = {"inputs": ({axis: torch.export.Dim.DYNAMIC(min=5, max=40)},)}
+    lowered = fxmend.lower(model, torch.randn(shape), "xnnpack", dynamic_shapes=shapes)
+    for x in (torch.randn(*shape[:axis], size, *shape[axis + 1 :]) for size in (5, 22, 40)):
         assert db(run(model, (x,)), lowered.run(x)) > 100
 
 

@@ -133,17 +133,19 @@ def test_no_check_fixes_a_size_of_the_users_program():
 
 
 @pytest.mark.parametrize(
-    ("function", "keeps_rank"),
+    ("function", "takes_one"),
     [
         (lambda x: x.tanh().squeeze(), False),
         (lambda x: x.tanh().squeeze(0), False),
+        (lambda x: x.tanh()[:2], False),
+        (lambda x: x.tanh()[1:2].sum(0), False),
         (lambda x: x.tanh().squeeze((0, -2)), False),
         (lambda x: x.tanh().squeeze() + x[:, 0], True),
     ],
 )
-def test_a_squeeze_leaves_a_dynamic_axis_of_size_one(function, keeps_rank):
+def test_a_size_of_one_is_right_unless_export_froze_another_shape(function, takes_one):
     model, shapes = module(function), {"inputs": ({0: Dim("batch", min=1, max=9)},)}
     lowered = fxmend.lower(model, torch.randn(3, 1, 4), "xnnpack", dynamic_shapes=shapes)
-    assert lowered.report.ok and ("is more than 1" in str(lowered.report)) != keeps_rank
-    for x in (torch.randn(size, 1, 4) for size in (1 if keeps_rank else 2, 9)):
+    assert lowered.report.ok and ("is more than 1" in str(lowered.report)) != takes_one
+    for x in (torch.randn(size, 1, 4) for size in (1 if takes_one else 2, 9)):
         assert db(run(model, (x,)), lowered.run(x)) > 100
