@@ -26,6 +26,7 @@ from fxmend.lowering.scenarios.samples import (
 )
 from fxmend.passes.graph.domain import Inputs
 from fxmend.passes.graph.draft import Draft
+from fxmend.passes.graph.evaluate import as_planned
 from fxmend.passes.graph.guards import guards_of, length_of
 from fxmend.passes.graph.tensors import dense_like, depends_on_data, tensors_in, tensors_of
 from fxmend.runtime.compare import ratios
@@ -127,12 +128,6 @@ def size_coverage(
 
 def _is_alike(one: Inputs, other: Inputs) -> bool:
     return [t.shape for t in tensors_in(one)] == [t.shape for t in tensors_in(other)]
-
-
-def _as_planned(node: Any, value: Any) -> Any:
-    """Raise, as a program does, where a fixed shape does not hold: `x[:2]` may have one row."""
-    is_fixed = isinstance(value, Tensor) and not symbols_of(node.meta["val"])
-    return value.reshape(node.meta["val"].shape) if is_fixed else value
 
 
 class _Space:
@@ -257,7 +252,7 @@ class _Space:
             return False
         if not (ones := [symbol for symbol, size in sizes.items() if size == 1]):
             return True
-        graph = GraphSession(self.draft, _as_planned)
+        graph = GraphSession(self.draft, as_planned)
         want, got = (answer_of(each, inputs) for each in (self.model, graph))
         if want and got and min(ratios(want, got)) >= _SAME_DB:
             return True

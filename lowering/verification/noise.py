@@ -105,6 +105,5 @@ class _Noise:
         return moved.clamp(encoding.quant_min, encoding.quant_max).to(codes.dtype)
 
     def _like(self, value: Tensor) -> Tensor:
-        if not self.is_random:
-            return torch.zeros(())
-        return torch.rand(value.shape, generator=self.generator) * 2 - 1
+        shape, generator = value.shape, self.generator
+        return torch.rand(shape, generator=generator) * 2 - 1 if self.is_random else torch.zeros(())

@@ -175,6 +175,12 @@ class Runner:
         return value.detach().clone() if node in self.written else value
 
 
+def as_planned(node: Node, value: Any) -> Any:
+    """Raise, as a program does, where a fixed shape does not hold: `x[:2]` may have one row."""
+    is_fixed = isinstance(value, Tensor) and is_static(node.meta["val"])
+    return value.reshape(node.meta["val"].shape) if is_fixed else value
+
+
 def data_operands(node: Node) -> list[Node]:
     """The operands whose values, not just shapes, the node reads."""
     place = _SHAPE_ONLY.get(family_of(node.target)) if node.op == "call_function" else None
