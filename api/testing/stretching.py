@@ -6,6 +6,7 @@ import copy
 import dataclasses
 
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxmend.diagnostics import InputError
 from fxmend.passes.graph.capture import capture
@@ -33,7 +34,9 @@ def with_dimension(recipe: DrawnModel, chooser: Chooser) -> DrawnModel | None:
         for axes in dict.fromkeys((alike, alike[:1]) if 1 < size < greatest else ()):
             trial = dataclasses.replace(recipe, dimension=Dimension(axes, least, greatest))
             calls = [trial.call(size=n) for n in (least, size + 1, greatest)]
-            takes_them = all(has_answer(module, call) for call in calls)
+            # The fused attention does not check that keys and values are equally long.
+            with sdpa_kernel(SDPBackend.MATH):
+                takes_them = all(has_answer(module, call) for call in calls)
             # A bare `squeeze` can change an output's rank, which no program can follow.
             if takes_them and len({_ranks(module, c) for c in calls}) == 1 and _exports(trial):
                 return trial

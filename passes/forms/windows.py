@@ -117,6 +117,25 @@ def maxima(x: Tensor, axes: Sequence[Sliding | Adaptive]) -> Tensor:
     return x
 
 
+def masked_pool(x: Tensor, counts: Sequence[int | None], takes_maxima: bool) -> Tensor:
+    """An adaptive pool over the last axes, whose sizes may be dynamic. None keeps an axis."""
+    for dim, count in enumerate(counts, -len(counts)):
+        if count == 1:
+            x = x.amax(dim, True) if takes_maxima else x.mean(dim, True)
+        elif count:
+            places, windows = torch.arange(x.shape[dim]), torch.arange(count)[:, None]
+            size = places.amax() + 1
+            has_begun = (places + 1) * count > windows * size
+            inside = has_begun & (places * count < (windows + 1) * size)
+            lines = x.movedim(dim, -1).unsqueeze(-2)
+            if takes_maxima:
+                x = torch.where(inside, lines, -torch.inf).amax(-1)
+            else:
+                x = torch.where(inside, lines, 0.0).sum(-1) / inside.to(x.dtype).sum(-1)
+            x = x.movedim(-1, dim)
+    return x
+
+
 def adaptive_averages(x: Tensor, axes: Sequence[Adaptive]) -> Tensor:
     """An adaptive average pool over the last axes. Short windows are filled up with zeros."""
     for dim in range(-1, -len(axes) - 1, -1):

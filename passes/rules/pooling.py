@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from fxmend.passes.forms.windows import (
     Sliding,
     adaptive_averages,
     gathered_averages,
+    masked_pool,
     maxima,
     padded_averages,
 )
@@ -75,6 +75,11 @@ def _averaged(call: Call) -> list[Sliding]:
     if call.ceil_mode or drops_padding:
         return _windows(_fixed(call))
     return [Sliding(kernel, 1, kernel, *rest) for kernel, *rest in _sliding(call)]
+
+
+def _by_masks(call: Call) -> Rewrite:
+    counts = [None if str(size) == str(count) else count for size, count in _sizes(call)]
+    return Rewrite(masked_pool, call["input"], counts, call.op in ADAPTIVE_MAX)
 
 
 def _adaptive(call: Call) -> list[Adaptive]:
@@ -227,9 +232,8 @@ class _MaxOverWindows(Rule):
             return call.rewritten(adaptive_maxima_with_places)
         if call.uses_result(1):
             raise Declined("the indices of the maxima are used")
-        is_global = call.op in ADAPTIVE_MAX and all(count == 1 for _, count in _sizes(call))
-        if is_global and not is_static(call.input):
-            return Rewrite(torch.amax, call["input"], list(range(-_axes(call), 0)), True)
+        if call.op in ADAPTIVE_MAX and not is_static(call.input):
+            return _by_masks(call)
         windows = _adaptive if call.op in ADAPTIVE_MAX else _windows
         return Rewrite(maxima, call["input"], windows(_fixed(call)))
 
@@ -310,7 +314,9 @@ class UnevenAdaptiveAverage(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        return Rewrite(adaptive_averages, call["input"], _adaptive(_fixed(call)))
+        if not all(isinstance(size, int) for size, _ in _sizes(call)):
+            return _by_masks(call)
+        return Rewrite(adaptive_averages, call["input"], _adaptive(call))
 
 
 class PaddedAverage(Rule):

@@ -14,6 +14,7 @@ from fxmend.passes.checking.witness import Witness
 from fxmend.passes.forms.interpolating import Filter, interpolated, kernels_fuse
 from fxmend.passes.forms.pieces import take_each, with_size
 from fxmend.passes.graph.ops import Ops, aten, ops
+from fxmend.passes.graph.tensors import is_static
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 
 NEAREST = ops(
@@ -149,10 +150,11 @@ class ResizeWithoutBuilder(ByTaps):
         )
 
 
-class AntialiasedDynamicBatch(ByTaps):
-    """The CPU's antialiased resize checks its result's batch and channels before it resizes that.
+class DynamicAntialiasing(ByTaps):
+    """The CPU's antialiased resize checks its result's shape, and never adapts it.
 
-    So it fails on all of a dynamic batch's sizes but the greatest.
+    So a result with a dynamic size fails at all sizes but the greatest. The fix needs a fixed
+    height and width.
     """
 
     code: str = "RSZ004"
@@ -167,9 +169,7 @@ class AntialiasedDynamicBatch(ByTaps):
     )
 
     def check(self, call: Call) -> Violation | None:
-        if all(isinstance(size, int) for size in call.input.shape[:2]):
-            return None
-        return Violation(f"{call.name} has a dynamic batch or number of channels")
+        return None if is_static(call.result) else Violation(f"{call.name} gives a dynamic size")
 
 
 class Resizing(RuleSet):
@@ -177,5 +177,5 @@ class Resizing(RuleSet):
         NearestPicksOthers(),
         FractionalScale(),
         ResizeWithoutBuilder(),
-        AntialiasedDynamicBatch(),
+        DynamicAntialiasing(),
     )
