@@ -18,7 +18,7 @@ from fxmend.passes.forms.folding import LARGEST_CONSTANT
 from fxmend.passes.graph.functional import permutation_of
 from fxmend.passes.graph.ops import PERMUTES, SPLITS, Ops, aten, ops
 from fxmend.passes.graph.tensors import is_float, is_static, tensors_of
-from fxmend.passes.rewriting.rewrite import Rewrite
+from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.caches import AttentionCopiesCache, by_products
 
 
@@ -78,7 +78,8 @@ class WholeNumber(Rule):
 
     def rewrite(self, call: Call) -> Rewrite:
         op, (x, number, *rest), options = call.node.target, call.node.args, call.node.kwargs
-        assert callable(op) and isinstance(number, int)
+        if not (callable(op) and isinstance(number, int)):
+            raise Declined("it has no whole number")
         return Rewrite(lambda x: op(x, float(number), *rest, **options), x)
 
 
