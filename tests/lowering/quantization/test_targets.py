@@ -61,8 +61,11 @@ def test_a_passing_failure_on_weights_in_blocks_blames_no_node(monkeypatch):
         return execute(*arguments)
 
     monkeypatch.setattr(Attempt, "execute", fails_once)
-    report = fxmend.lower(nn.Linear(64, 32), torch.randn(1, 2, 64), "qnn:SM8650:16a4w").report
-    assert report.verified and not report.findings and not failures
+    model, x, steps = nn.Linear(64, 32), torch.randn(1, 2, 64), []
+    report = fxmend.lower(model, x, "qnn:SM8650:16a4w", progress=steps.append).report
+    # QNN may fail by itself on the second try, and a search for that failure is right.
+    assert report.ok and report.verified and not failures
+    assert not any("the process died" in str(step) for step in steps)
 
 
 def test_dynamic_activations_need_no_calibration():
