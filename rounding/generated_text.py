@@ -18,7 +18,7 @@ from fxmend.passes.graph.bounds import is_integer
 from fxmend.passes.graph.domain import Inputs
 from fxmend.passes.graph.draft import ASSERT_METADATA, Draft, state_of
 from fxmend.passes.graph.evaluate import Runner, compute
-from fxmend.passes.graph.ops import aten
+from fxmend.passes.graph.ops import MOVES, aten, family_of
 from fxmend.passes.graph.qdq import operand_of, readers_of
 from fxmend.passes.graph.tensors import bytes_of, is_float, is_static
 
@@ -78,10 +78,11 @@ def _token_input(draft: Draft) -> Node | None:
         return None
     vocabulary = outputs[0].meta["val"].shape[-1:]
     for node in inputs:
-        for reader in readers_of(node):
+        for reader in (readers := readers_of(node)):
             is_lookup = reader.target is aten.embedding.default
             if is_lookup and operand_of(reader).meta["val"].shape[:1] == vocabulary:
                 return node
+            readers += readers_of(reader) if family_of(reader.target) in MOVES else ()
     return None
 
 

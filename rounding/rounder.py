@@ -27,29 +27,28 @@ class Rounder:
 
     floats: Draft
     samples: RoundingSamples
+    numbers: Precision
     storage: WeightStorage = field(default_factory=WeightStorage)
     remembered: Remembered = field(default_factory=dict)
-    numbers: Precision | None = None
     transforms: Counter[str] = field(default_factory=Counter)
     """In how many places each method changed the model's graph to give `floats`."""
 
     @functools.cached_property
     def statistics(self) -> dict[Node, InputStatistics]:
         # Beside activations of as few bits, more text would gain the weights nothing.
-        is_brief = bool(self.numbers and self.numbers.weight_bits == self.numbers.activation_bits)
+        is_brief = self.numbers.weight_bits == self.numbers.activation_bits
         return input_statistics(self.floats, self.samples, is_brief)
 
     @property
     def recipe(self) -> RecipeRounding:
         return RecipeRounding(transforms=bool(self.transforms), samples=self.samples.digests)
 
-    def transformed(
-        self, numbers: Precision, keep: Callable[[Tensor], Tensor] = lambda value: value
-    ) -> Rounder:
+    def transformed(self, keep: Callable[[Tensor], Tensor] = lambda value: value) -> Rounder:
         """Give the rounder of an equivalent float graph that is rotated and equalized."""
         if not self.samples.calls:
             return self
-        other = Rounder(self.floats.fork(), self.samples, self.storage, numbers=numbers)
+        numbers = self.numbers
+        other = Rounder(self.floats.fork(), self.samples, numbers, self.storage)
         editor = Editor(other.floats, keep)
         # With dynamic activations, only the inputs of layers are quantized.
         if not numbers.dynamic:

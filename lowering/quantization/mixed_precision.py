@@ -16,9 +16,14 @@ from fxmend.cost.estimate import time_shares
 from fxmend.diagnostics import Target
 from fxmend.diagnostics.report import ASKED_SHARE, Lifted
 from fxmend.diagnostics.wording import counted, place
-from fxmend.lowering.quantization.sensitivity import Sensitivities, sensitivities_of, shown_at
+from fxmend.lowering.quantization.sensitivity import (
+    Sensitivities,
+    sensitivities_of,
+    shown_at,
+    without_rounding,
+)
 from fxmend.lowering.recovery.clock import Clock
-from fxmend.lowering.scenarios.samples import scenarios
+from fxmend.lowering.scenarios.samples import GraphSession, scenarios
 from fxmend.lowering.verification.verdict import Readings, Verdict, mean_level
 from fxmend.lowering.verification.verifier import Verifier
 from fxmend.lowering.worker.failure import Failure
@@ -122,10 +127,18 @@ class PrecisionSearch:
         self.clock.note_score(min((output.db for output in verdict.outputs), default=None))
         return Mix(quantized, fitted, verdict, lifts, held_out=held_out, rounded=rounded)
 
+    def with_exact_activations(self, mix: Mix) -> Readings:
+        """Simulate what the weights' codes alone lose, which no range or width of theirs mends."""
+        readings = self.verifier.simulate(mix.draft, GraphSession(mix.draft, step=without_rounding))
+        return {sample: reading for sample, reading in readings.items() if not sample.held_out}
+
     def with_best_ranges(self, mix: Mix) -> Mix:
         """Try min-max ranges in place of clipped ones, or the reverse. Outliers may be signal."""
         numbers = self.target.numbers
         if self._is_good(mix) or numbers.activation_bits != 8 or numbers.dynamic:
+            return mix
+        needs_lifts = mix.verdict.failure and self.marks
+        if needs_lifts and self.verifier.verdict(self.with_exact_activations(mix)).failure:
             return mix
         self.clock.say("quantizing with other ranges")
         self.other_ranges = True
@@ -158,8 +171,9 @@ class PrecisionSearch:
                 if why_not := self._why_not(lifts, costs, short):
                     why = why_not
                     break
+                is_optional = short <= 0 and not self.spare_bytes
                 left = 1 - sum(lift.cost for lift in lifts) / costs.rounding.total()
-                if short <= 0 and not self.spare_bytes and left > 10 ** (-_SLIGHT_DB / 10):
+                if is_optional and left > 10 ** (-_SLIGHT_DB / 10):
                     break  # so slight a gain is worth neither a round nor the bytes
                 worst = min(output.db for output in mix.verdict.outputs)
                 self.clock.say(
@@ -169,7 +183,6 @@ class PrecisionSearch:
                 # A further round costs as much as this one, and would gain still less.
                 is_slight = mix.level != before.level and mix.level < before.level + _SLIGHT_DB
                 aims = aims and not (is_slight and short <= 0)
-                is_optional = short <= 0 and not self.spare_bytes
                 if is_slight and is_optional and any(lift.added_bytes for lift in lifts):
                     return before
                 best = max(mix, best, key=lambda each: (not each.verdict.failure, each.level))

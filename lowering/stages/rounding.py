@@ -44,7 +44,7 @@ def round_weights(candidate: Candidate) -> Candidate:
     # Methods that share weights must all give them the same codes, or the file holds them twice.
     nearest = search.mix((), candidate.draft) if attempt.is_alone and not recipe else None
     storage = backend_of(target).weight_storage
-    rounder = Rounder(floats, samples, storage, attempt.rounded, target.numbers)
+    rounder = Rounder(floats, samples, target.numbers, storage, attempt.rounded)
     with method.clock.running("better rounding"):
         ample = floors_of(target.numbers).quantized + _AMPLE_DB
         passes = nearest and not nearest.verdict.failure
@@ -78,12 +78,30 @@ def _rounded(
     # Ranges that are kept from a recipe are those of the graph as it is.
     if not (recipe.transforms if recipe else attempt.is_alone and not attempt.ranges):
         return better(candidate, rounder, -_CHANCE_DB)
-    transformed = rounder.transformed(numbers, attempt.shelf.mapped)
+    transformed = rounder.transformed(attempt.shelf.mapped)
     if recipe or numbers.dynamic or not transformed.transforms:
         return better(candidate, transformed, -_CHANCE_DB)
     # Even channels all lie near the end of a fixed range, where unlike inputs are clipped sooner.
     # That risk is taken only for a clear gain.
-    return better(better(candidate, rounder, -_CHANCE_DB), transformed, _CHANCE_DB)
+    even = better(candidate, transformed, _CHANCE_DB)
+    if even is candidate or not (candidate.mix and even.mix):
+        return better(candidate, rounder, -_CHANCE_DB)
+    if _is_beyond_rounding(even.mix, candidate.mix, search):
+        return even
+    plain = better(candidate, rounder, -_CHANCE_DB)
+    is_clear = plain.mix and _level(even.mix, samples) >= _level(plain.mix, samples) + _CHANCE_DB
+    return even if is_clear else plain
+
+
+def _is_beyond_rounding(mix: Mix, nearest: Mix, search: PrecisionSearch) -> bool:
+    """Whether `mix` clearly has less noise than `nearest` would have with faultless weights."""
+    levels = (
+        mix.level - _CHANCE_DB,
+        nearest.level,
+        mean_level(search.with_exact_activations(nearest)),
+    )
+    noise, before, of_weights = (10 ** (-level / 10) for level in levels)
+    return noise <= before - of_weights
 
 
 def _level(mix: Mix, samples: RoundingSamples) -> float:

@@ -45,8 +45,18 @@ def _gradients(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
     return (*torch.autograd.grad(result, tensors, slope), None, None)
 
 
+def _for_many_texts(batch: Any, axes: tuple[int | None, ...], *operands: Any) -> tuple[Tensor, int]:
+    """Under `torch.vmap`, texts at the same positions count as further KV heads."""
+    query, keys, values = (
+        tensor.expand(batch.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+        for tensor, axis in zip(operands[:3], axes, strict=False)
+    )
+    caches = (cache.flatten(0, 2)[None] for cache in (keys, values))
+    return _attend(query.flatten(0, 1), *caches, *operands[3:]).view(query.shape), 0
+
+
 _OPERATOR.register_autograd(_gradients, setup_context=_remember)
-_OPERATOR.register_vmap(lambda _, axes, *operands: (torch.vmap(_attend, axes)(*operands), 0))
+_OPERATOR.register_vmap(_for_many_texts)
 ATTEND_TO_CACHE = torch.ops.fxmend.attend_to_cache.default
 
 

@@ -1,6 +1,7 @@
 """Each method of rounding by itself, on graphs in PyTorch."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from fxmend import LanguageModel, Target
+from fxmend import InputError, LanguageModel, lower
 from fxmend.diagnostics.capabilities import A8W8, A16W4, DA8W4
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.coded import CodedWeight, coded_weights
@@ -22,10 +23,10 @@ from fxmend.rounding.weights import in_sixteenths
 from support import db, module, run
 
 
-def rounder_of(model, samples):
+def rounder_of(model, samples, numbers=A8W8):
     draft = open_draft(capture(model.eval(), samples[0], calibration=samples))
     mark_origins(draft)
-    return Rounder(draft, RoundingSamples.of(draft))
+    return Rounder(draft, RoundingSamples.of(draft), numbers)
 
 
 def in_4_bits(rounder):
@@ -131,10 +132,10 @@ def post_norm():
 def test_equalization_keeps_the_function_and_its_statistics_true(make):
     model, shape = make()
     *samples, later = [(torch.randn(shape),) for _ in range(7)]
-    rounder = rounder_of(model, samples).transformed(A8W8)
+    rounder = rounder_of(model, samples).transformed()
     assert rounder.transforms["equalization"]
     assert db(run(model, later), Runner(rounder.floats)(later)) > 100
-    anew = Rounder(rounder.floats, rounder.samples).statistics
+    anew = Rounder(rounder.floats, rounder.samples, A8W8).statistics
     for node, kept in rounder.statistics.items():
         assert db([anew[node].outer, anew[node].high], [kept.outer, kept.high]) > 80
 
@@ -147,7 +148,7 @@ def test_no_scale_passes_an_operator_that_it_does_not_commute_with(between):
     last.weight.data[:, ::5] /= 40
     model = module(lambda m, x: m.b(between(m.a(x))), a=uneven(nn.Linear(8, 32)), b=last)
     rounder = rounder_of(model, [(torch.randn(32, 8),) for _ in range(4)])
-    assert not rounder.transformed(A8W8).transforms
+    assert not rounder.transformed().transforms
 
 
 class Block(nn.Module):
@@ -168,21 +169,31 @@ class Block(nn.Module):
 def test_rotation_keeps_the_function_and_spreads_a_massive_channel(norm):
     model = nn.Sequential(Block(norm), Block(norm), Block(norm), norm(24))
     *samples, later = [(torch.randn(16, 24),) for _ in range(5)]
-    assert "rotation" not in rounder_of(model, samples).transformed(A8W8).transforms
+    assert "rotation" not in rounder_of(model, samples).transformed().transforms
     for (x,) in (*samples, later):
         x[0, 3] = 100
-    rounder = rounder_of(model, samples).transformed(A8W8)
+    rounder = rounder_of(model, samples).transformed()
     assert rounder.transforms["rotation"] == 1
     assert db(run(model, later), Runner(rounder.floats)(later)) > 90
     # In 16 bits this range costs nothing.
-    assert "rotation" not in rounder_of(model, samples).transformed(A16W4).transforms
+    assert "rotation" not in rounder_of(model, samples, A16W4).transformed().transforms
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("target", ["xnnpack:8da4w", "qnn:SM8650:16a8w"])
-def test_a_language_models_step_writes_more_tokens_than_it_was_given(target):
+def test_a_language_models_step_writes_more_tokens_than_it_was_given(target, family, monkeypatch):
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
-    export = LanguageModel(model, [[1, 5, 9]], max_length=16).export(Target.parse(target))
-    draft = open_draft(export.methods["forward"])
-    statistics = Rounder(draft, RoundingSamples.of(draft)).statistics
-    assert len(statistics) == 8 and min(each.count for each in statistics.values()) > 80
+    config = transformers.AutoConfig.for_model(family, **sizes, num_attention_heads=2)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    counts = []
+
+    def count_and_stop(rounder, _quantized):
+        counts.extend(each.count for each in rounder.statistics.values())
+        raise InputError("seen enough")
+
+    # The graph that writes is the repaired one, with the backend's form of attention.
+    monkeypatch.setattr(Rounder, "improve", count_and_stop)
+    monkeypatch.setattr("fxmend.lowering.stages.rounding._AMPLE_DB", math.inf)
+    with pytest.raises(InputError, match="seen enough"):
+        lower(LanguageModel(model, [[1, 5, 9]], max_length=16), target=target)
+    assert len(counts) >= 5 and min(counts) > 80
