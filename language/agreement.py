@@ -10,14 +10,12 @@ from torch import Tensor
 
 from fxmend.diagnostics import InputError, Report
 from fxmend.diagnostics.wording import counted
-from fxmend.lowering.verification.policy import floors_of
+from fxmend.lowering.verification.policy import LIKELIEST, floors_of
 from fxmend.lowering.worker.failure import Failure
 from fxmend.runtime.compare import sqnr
 
 _SAME_DB = 50.0
 """Two orders of summing in float32 agree to more than this. Lost state agrees to much less."""
-_QUANTIZED_CHOICES = 3
-"""A quantized program may choose any of so many likeliest tokens."""
 _TIE_DEVIATIONS = 3.0
 """A token ties with the likeliest within so many deviations of the measured error of a logit."""
 _LEAST_SHARE = 0.9
@@ -96,7 +94,7 @@ def _agreeing(conversation: Conversation, report: Report) -> Tensor:
     good = floors_of(numbers).good
     db = good if measured is None else min(measured, good)
     error = logits.clamp(min=-1e4).std(-1) * 10 ** (-db / 20)
-    choices = min(_QUANTIZED_CHOICES if numbers.quantized else 1, logits.shape[-1])
+    choices = min(LIKELIEST if numbers.quantized else 1, logits.shape[-1])
     best = logits.topk(choices).values
     least = torch.minimum(best[:, -1], best[:, 0] - _TIE_DEVIATIONS * error)
     return logits.gather(1, torch.tensor(conversation.tokens)[:, None])[:, 0] >= least

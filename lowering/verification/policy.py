@@ -83,6 +83,10 @@ TIED_LOGITS, CLEAR_LOGITS = 0.01, 0.5
 """In standard deviations of a row. A classifier's change of class counts unless the model itself
 ties. Features, maps and vocabularies only look like a classifier's logits, or are sampled from, so
 there it counts where the model had a clear winner."""
+LIKELIEST, CONTENDERS, STRAY_SHARE = 3, 64, 0.05
+"""A quantized language model may choose any of the model's three likeliest tokens. With the errors
+of the 64 likeliest, another may win in one row, and in one of twenty more. That is half of what the
+runner's check allows, since the app's texts are not the samples."""
 EXACT_TIE_DB = 120
 """Noise this far down tips only what float32 itself leaves open."""
 UNSEEN_TIES = 0.05

@@ -12,7 +12,14 @@ from fxmend.diagnostics.report import Choices, Excused, MetricScore, OutputError
 from fxmend.lowering.scenarios.samples import Origin, Sample
 from fxmend.lowering.verification.choices import ChoiceCount
 from fxmend.lowering.verification.gauge import Ratio
-from fxmend.lowering.verification.policy import Excuse, Limits, Metric, is_too_many
+from fxmend.lowering.verification.policy import (
+    LIKELIEST,
+    STRAY_SHARE,
+    Excuse,
+    Limits,
+    Metric,
+    is_too_many,
+)
 from fxmend.lowering.worker.failure import Failure, Stage
 
 
@@ -192,6 +199,10 @@ def _too_many_changes(results: Results, limits: Limits) -> Iterator[tuple[float,
     if not limits.is_given and is_too_many(tally.changed, tally.total, allowed):
         what = f"{first.name} has another top class in {tally.changed:,} of {tally.total:,} rows"
         yield too_large(tally.changed / tally.total), f"{what}, on {on}"
+    if not limits.is_given and tally.strays > (most := STRAY_SHARE * tally.total + 1):
+        what = f"{first.name} strays from the model's {LIKELIEST} likeliest tokens"
+        rows = f"in about {tally.strays:,.0f} of {tally.total:,} rows"
+        yield 20 * math.log10(most / tally.strays), f"{what} {rows}, on {on}"
     elements = sum(result.elements for result in results.values())
     decisions = sum(result.decisions for result in results.values())
     for excuse, count in _counts(results).items():

@@ -100,3 +100,18 @@ def test_a_program_that_was_not_executed_is_not_verified_and_meets_no_tolerance(
     assert report.ok and not report.verified
     with pytest.raises(FxmendError, match="tolerance"):
         fxmend.lower(model, example, "xnnpack", verify=False, tolerance=40)
+
+
+@pytest.mark.parametrize(("lead", "is_right"), [(0, False), (8, True)])
+def test_the_same_noise_fails_a_vocabulary_only_where_other_tokens_would_win(lead, is_right):
+    samples = [(torch.rand(8, 20000) * 4,) for _ in range(8)]
+    for (logits,) in samples:
+        logits[:, :3] += lead
+
+    def noisy(x):
+        return x.log_softmax(-1) + (x * 1000).sin() / 10
+
+    report = held_against(lambda x: x.log_softmax(-1), noisy, samples, "xnnpack:8da4w")
+    (output,) = report.verification.outputs
+    assert output.db > output.required_db and report.ok == is_right
+    assert is_right or "strays from the model's 3 likeliest tokens" in first_line(report)
