@@ -138,7 +138,7 @@ class Buckets:
 
     def _all_fitted(self, samples: Sequence[Inputs], size: Size) -> Iterator[Inputs]:
         """One that is too short goes on with blends of them all. A long one gives several parts."""
-        graph = GraphSession(self.draft)
+        graph = GraphSession(self.draft) if missing_calls(samples) else None
         wanted = missing_calls([self._at(x, size) for x in samples])
         # Blends within the extremes of few values would pass for many that show no rare one.
         plain, tailed = blends(samples), blends(samples, with_tails=True)
@@ -148,7 +148,7 @@ class Buckets:
             ratio = math.prod(size) / max(1, math.prod(self.size_of(inputs)))
             more = min(int(ratio), MOST_IN_A_ROW)
             fitted = self._fitted(inputs, size, itertools.islice(tailed, more))
-            if ratio > 1 and missing_calls(samples) and not is_answered(graph, fitted):
+            if ratio > 1 and graph and not is_answered(graph, fitted):
                 fitted = self._fitted(inputs, size, itertools.islice(plain, more))
             yield fitted
             later = min(int(1 / ratio) - 1, wanted // len(samples), _MOST_PARTS) if may_move else 0

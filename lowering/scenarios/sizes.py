@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fxmend.diagnostics.report import Assumption
 from fxmend.lowering.scenarios.blends import MOST_IN_A_ROW, blends
+from fxmend.lowering.scenarios.positions import Positions
 from fxmend.lowering.scenarios.probes import assumed
 from fxmend.lowering.scenarios.samples import (
     Coverage,
@@ -147,6 +148,8 @@ class _Space:
         self.guards = guards_of(draft.model.program) if self.example else []
         self.assumptions = guard_assumptions(draft)
         self.notes: list[str] = []
+        positions = Positions.of(draft, calls) if self.example and has_state(draft) else None
+        self.position_places = positions.places if positions else ()
 
     def wishes(self) -> Iterator[Sizes]:
         """All dimensions at once from the least to the greatest, and then each long by itself."""
@@ -178,10 +181,16 @@ class _Space:
             blends(self.calls), max(0, min(copies, MOST_IN_A_ROW) - len(self.calls))
         )
         values = zip(*self.calls[first:], *self.calls[:first], *more, strict=True)
-        return tuple(
+        made = [
             resized(value, fake, sizes, more)
             for (value, *more), fake in zip(values, self.fakes, strict=True)
-        )
+        ]
+        # The call finds the state as it is at first, and no app leaves a gap in its cache.
+        for place in self.position_places:
+            start = resized(self.calls[0][place], self.fakes[place], sizes)
+            steps = torch.arange(start.shape[-1], dtype=start.dtype) if start.dim() else None
+            made[place] = start if steps is None else start[..., :1] + steps
+        return tuple(made)
 
     def describe(self, sizes: Sizes, up_to: Sizes | None = None) -> str:
         """As in "`x` of [1, 1, 16] to [1, 256, 16]", for the first input of each dimension."""

@@ -10,7 +10,8 @@ from torch.export import Dim
 import fxmend
 from fxmend import InputError
 from fxmend.lowering.recovery.cut import Cutter
-from fxmend.lowering.scenarios.samples import Sample
+from fxmend.lowering.scenarios.samples import GraphSession, Sample
+from fxmend.lowering.scenarios.sizes import size_coverage
 from fxmend.passes.graph.capture import capture
 from fxmend.passes.graph.functional import open_draft
 from support import FP16, W8, codes, db, first_line, lowered_on, module, run
@@ -149,3 +150,15 @@ def test_a_size_of_one_is_right_unless_export_froze_another_shape(function, take
     assert lowered.report.ok and ("is more than 1" in str(lowered.report)) != takes_one
     for x in (torch.randn(size, 1, 4) for size in (1 if takes_one else 2, 9)):
         assert db(run(model, (x,)), lowered.run(x)) > 100
+
+
+def test_a_made_call_writes_an_empty_cache_from_its_start():
+    def attend(m, x, positions):
+        return x @ m.cache.index_copy_(0, positions, x).t()
+
+    model, length = module(attend, cache=nn.Buffer(torch.zeros(64, 4))), Dim("length", max=32)
+    spans = [(0, 4), (4, 8), (8, 9), (9, 10)]
+    calls = [(torch.randn(end - start, 4), torch.arange(start, end)) for start, end in spans]
+    draft = open_draft(capture(model, calls[0], None, {"inputs": ({0: length}, {0: length})}))
+    made = [s.inputs[1].tolist() for s in size_coverage(draft, GraphSession(draft), calls).samples]
+    assert len(made) >= 4 and made == [list(range(len(each))) for each in made]
