@@ -2,7 +2,7 @@
 
 python benchmarks/turnaround.py [NAME ...]
 
-Times are the CPU seconds of a process and its workers, of which one works at a time.
+Times are by the clock, so leave the machine idle. `OMP_NUM_THREADS=1` holds both to one core.
 Each figure comes from a process of its own, once its imports and a first small lowering are done.
 `again` is a second process that finds the first one's cache. Its ratio is to that first process,
 and both include their imports and the loading of the model.
@@ -12,9 +12,9 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-import psutil
 import torch
 from common import Model
 from detector import detector
@@ -107,19 +107,13 @@ def by_fxmend(model, target, samples):
     return f"{'ok' if report.ok else 'not ok'}, {len(report.lifted)} lifted"
 
 
-def cpu_seconds():
-    own = psutil.Process()
-    return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))
-
-
 def measure(way, name, result):
-    torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = way != "stock" or name == "smollm2"  # it crashes beside QNN
     lower, given = by_stock if way == "stock" else by_fxmend, MODELS[name]()
     lower(torch.nn.Conv2d(1, 1, 1).eval(), given[1], [(torch.linspace(0, 1, 4).view(1, 1, 2, 2),)])
-    started = cpu_seconds()
+    started = time.perf_counter()
     remark = lower(*given)
-    Path(result).write_text(f"{cpu_seconds() - started} {cpu_seconds()} {remark}")
+    Path(result).write_text(f"{time.perf_counter() - started} {remark}")
     os._exit(0)  # native teardown prints pages of leak warnings
 
 
@@ -128,9 +122,10 @@ def in_process(way, name, folder):
     qnn = worker_environment(Path(tempfile.mkdtemp(dir=folder))) if way == "stock" else os.environ
     command = [sys.executable, __file__, "--measure", way, name, folder / "result"]
     environment = {**qnn, "FXMEND_CACHE_DIR": str(folder / "cache")}
+    started = time.perf_counter()
     subprocess.run(command, env=environment, check=True, capture_output=True)
-    seconds, total, remark = (folder / "result").read_text().split(" ", 2)
-    return float(seconds), float(total), remark
+    seconds, remark = (folder / "result").read_text().split(" ", 1)
+    return float(seconds), time.perf_counter() - started, remark
 
 
 def main(names):

@@ -7,7 +7,10 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
+
+import torch
 
 from fxmend.cost.estimate import estimate
 from fxmend.diagnostics import Target, ToolchainError
@@ -45,6 +48,7 @@ from fxmend.passes.checking.toolchain import Toolchain
 from fxmend.passes.graph.draft import Draft
 from fxmend.passes.graph.evaluate import compute
 from fxmend.passes.graph.functional import as_given, open_draft
+from fxmend.passes.graph.isolation import waiting
 from fxmend.passes.graph.marks import Mark
 from fxmend.passes.graph.tensors import bytes_of
 from fxmend.passes.graph.work import multiply_adds
@@ -61,6 +65,8 @@ _UNRELATED_4_BIT_DB = -3.0
 # In a model with fewer layers, a search soon finds the layer whose weights lose too much.
 _DEEP_LAYERS = 16
 _EMULATED_WORK, _NATIVE_WORK, _WORK_FOR_A_NODE = 6 * 10**8, 6 * 10**10, 5000
+# A call of so much work takes longer than loading its program. Each worker holds a copy of that.
+_WORK_FOR_A_WORKER, _LOADED_BYTES = 10**8, 2**29
 # Each call of a runner is a file for each input and output.
 _FEWEST_CALLS, _MOST_RUNNER_CALLS = 4, 256
 
@@ -168,7 +174,22 @@ class Attempt:
     def execute(self, buffer: bytes, draft: Draft, samples: Samples) -> Answers:
         if self.device and has_state(draft):
             return self.execute_long_runs(buffer, draft, samples)
-        return retried(lambda: answers(self.open(buffer, draft), samples, self.method))
+
+        def answered(some: Samples) -> Answers:
+            return retried(lambda: answers(self.open(buffer, draft), some, self.method))
+
+        runs = scenarios(samples, has_state(draft))
+        if (workers := min(len(runs), self._workers_for(buffer, draft))) < 2:
+            return answered(samples)
+        with waiting(), ThreadPool(workers) as pool:
+            return [answer for run in pool.imap(answered, runs) for answer in run]
+
+    def _workers_for(self, buffer: bytes, draft: Draft) -> int:
+        """The emulator uses one core, so slow calls go to as many workers as torch has threads."""
+        is_slow = self.target.capabilities.is_emulated and work_of(draft) > _WORK_FOR_A_WORKER
+        if self.device or not is_slow:
+            return 1
+        return min(torch.get_num_threads(), _LOADED_BYTES // len(buffer))
 
     def execute_long_runs(self, buffer: bytes, draft: Draft, samples: Samples) -> Answers:
         """As `execute`, for samples with a lead. A runner gets all calls of a scenario at once."""

@@ -20,7 +20,7 @@ from fxmend.lowering.worker.scratch import remove_if_own, scratch
 
 LEAST_BYTES = 2**16
 """A smaller tensor is not worth a file."""
-_LARGE_BYTES, _MADV_PAGEOUT = 2**26, 21
+_LARGE_BYTES, _MADV_PAGEOUT = 2**27, 21
 _mapped: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 

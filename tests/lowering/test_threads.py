@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fxmend
+from fxmend.lowering.worker.host import HostSession
 from support import module
 
 
@@ -64,3 +65,20 @@ def test_diagnose_neither_rewinds_nor_advances_the_random_numbers():
     drawn.append(torch.rand(4))
     torch.manual_seed(1)
     assert len(drawn) > 1 and all(torch.equal(each, torch.rand(4)) for each in drawn)
+
+
+def test_slow_emulated_calls_are_shared_among_workers_and_keep_their_order(monkeypatch):
+    model, samples = nn.Linear(16, 4).eval(), [(torch.randn(2, 16),) for _ in range(5)]
+    load, workers = HostSession.__init__, set()
+
+    def noting_the_worker(session, *arguments):
+        load(session, *arguments)
+        workers.add(session.worker.pid)
+
+    monkeypatch.setattr(HostSession, "__init__", noting_the_worker)
+    monkeypatch.setattr("fxmend.lowering.compiler.attempt._WORK_FOR_A_WORKER", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    report = fxmend.lower(model, samples[0], "qnn:SM8650:fp16", validation=samples).report
+    assert report.ok and report.verification.db > 50 and not report.findings
+    assert len(workers) == 2
