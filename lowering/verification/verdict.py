@@ -165,7 +165,9 @@ def _nearest_limit(results: Results, limits: Limits) -> tuple[OutputError, str]:
     figure, on, mean = worst.figure or f"{db:.1f} dB", sample.name, mean_db(results)
     is_mean = bool(leeway) and mean - limits.least < db - required
     if is_mean:
-        db, required = round(mean - worst.ratio.slack, 1), round(required + leeway, 1)
+        # One sample's region with much slack must not stand for the mean of all.
+        worst = min(results.values(), key=lambda result: (result.ratio.slack, result.ratio.score))
+        db, required = (round(each - worst.ratio.slack, 1) for each in (mean, limits.least))
         figure, on = f"{db:.1f} dB", f"the mean of {len(results)} samples"
         on += "" if sample.origin is Origin.USER else f" of {sample.origin.value}"
     output = OutputError(

@@ -1,4 +1,4 @@
-"""Simulate quantized tensors quickly, and large quantized weights without a float copy."""
+"""Simulate large quantized weights without a float copy."""
 
 from __future__ import annotations
 
@@ -124,18 +124,3 @@ def _coded(node: Node, stored: Mapping[Node, Tensor]) -> CodedWeight | None:
     scales = stored[scales].detach().float().reshape(len(codes), -1, 1)
     zeros = stored[zeros].reshape(scales.shape) if zeros and stored[zeros].any() else None
     return CodedWeight(codes.reshape(*scales.shape[:2], -1), scales, zeros)
-
-
-def _quantize(x: Tensor, scale: float, zero: int, least: int, most: int, dtype: Any) -> Tensor:
-    return (x.float() * (1.0 / scale)).round_().add_(zero).clamp_(least, most).to(dtype)
-
-
-def _dequantize(codes: Tensor, scale: float, zero: int, *_limits: Any) -> Tensor:
-    return (codes.float() - zero).mul_(scale)
-
-
-DIRECT: Mapping[Any, Callable[..., Tensor]] = {
-    quantized.quantize_per_tensor.default: _quantize,
-    quantized.dequantize_per_tensor.default: _dequantize,
-}
-"""These give what the operators give, without the dispatcher's way back into Python."""

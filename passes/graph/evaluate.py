@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,8 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map_only
 
 from fxmend.diagnostics.errors import summarize
-from fxmend.passes.graph.coded import DIRECT, LARGE_MODEL, WEIGHT_PLACES, CodedWeight, coded_weights
+from fxmend.passes.graph.coded import LARGE_MODEL, WEIGHT_PLACES, CodedWeight, coded_weights
+from fxmend.passes.graph.direct import direct_form
 from fxmend.passes.graph.domain import Run
 from fxmend.passes.graph.draft import Draft, state_of, written_placeholders
 from fxmend.passes.graph.isolation import OwnRandomNumbers, may_draw
@@ -47,7 +49,7 @@ def compute(node: Node, values: Mapping[Node, Any]) -> Any:
         place = WEIGHT_PLACES.get(node.target)
         if place is not None and args[place:] and isinstance(weight := args[place], CodedWeight):
             return weight.apply(node.target, args)
-        target: Any = node.target if kwargs else DIRECT.get(node.target, node.target)
+        target: Any = node.target if kwargs else direct_form(node.target)
         value = target(*args, **kwargs)
     # Whatever lay in that memory, NaN too, would become a constant of the program.
     return value.zero_() if getattr(node.target, "overloadpacket", None) in _EMPTY else value
@@ -286,7 +288,7 @@ def finite_range(tensor: Tensor) -> tuple[float, float]:
     if not tensor.numel():
         return 0.0, 0.0
     values = tensor.detach().float()
-    low, high = values.aminmax()
-    if not (low.isfinite() and high.isfinite()):
-        low, high = values.nan_to_num(0.0, 0.0, 0.0).aminmax()
-    return low.item(), high.item()
+    low, high = map(float, values.aminmax())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        low, high = map(float, values.nan_to_num(0.0, 0.0, 0.0).aminmax())
+    return low, high

@@ -27,6 +27,7 @@ _REPLACING_PASSES = (
     "SymToTensorPass",
     "RemoveMixedTypeOperators",
     "MemoryFormatOpsPass",
+    "DimOrderOpsRevertPass",
 )
 
 
