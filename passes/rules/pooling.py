@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxmend.diagnostics import Effect
 from fxmend.passes.checking.call import Call
@@ -24,7 +25,7 @@ from fxmend.passes.forms.windows import (
     padded_averages,
 )
 from fxmend.passes.graph.ops import Ops, aten, ops
-from fxmend.passes.graph.tensors import example_shape, is_static, per_axis, tensors_in
+from fxmend.passes.graph.tensors import example_shape, per_axis, tensors_in
 from fxmend.passes.rewriting.rewrite import Declined, Rewrite
 from fxmend.passes.rules.padding import behind_zero_pad
 
@@ -60,9 +61,13 @@ def _windows(call: Call) -> list[Sliding]:
     return [Sliding(*a, *b) for a, b in zip(_sizes(call), _sliding(call), strict=True)]
 
 
+def _has_fixed_sizes(call: Call) -> bool:
+    return all(isinstance(size, int) for pair in _sizes(call) for size in pair)
+
+
 def _fixed(call: Call) -> Call:
     """The call, unless the places of its windows depend on a dynamic size."""
-    if not all(isinstance(size, int) for pair in _sizes(call) for size in pair):
+    if not _has_fixed_sizes(call):
         raise Declined("it would specialize a dynamic dimension")
     return call
 
@@ -78,7 +83,7 @@ def _averaged(call: Call) -> list[Sliding]:
 
 
 def _by_masks(call: Call) -> Rewrite:
-    counts = [None if str(size) == str(count) else count for size, count in _sizes(call)]
+    counts = [None if statically_known_true(size == n) else n for size, n in _sizes(call)]
     return Rewrite(masked_pool, call["input"], counts, call.op in ADAPTIVE_MAX)
 
 
@@ -232,7 +237,7 @@ class _MaxOverWindows(Rule):
             return call.rewritten(adaptive_maxima_with_places)
         if call.uses_result(1):
             raise Declined("the indices of the maxima are used")
-        if call.op in ADAPTIVE_MAX and not is_static(call.input):
+        if call.op in ADAPTIVE_MAX and not _has_fixed_sizes(call):
             return _by_masks(call)
         windows = _adaptive if call.op in ADAPTIVE_MAX else _windows
         return Rewrite(maxima, call["input"], windows(_fixed(call)))
@@ -314,7 +319,7 @@ class UnevenAdaptiveAverage(Rule):
         return None
 
     def rewrite(self, call: Call) -> Rewrite:
-        if not all(isinstance(size, int) for size, _ in _sizes(call)):
+        if not _has_fixed_sizes(call):
             return _by_masks(call)
         return Rewrite(adaptive_averages, call["input"], _adaptive(call))
 

@@ -40,10 +40,12 @@ def lower(
     )
     toolchain, log, ends = options.toolchain, PassLog(), options.ends.get(next(iter(programs)))
     limit, inside = options.max_context_bytes or WEIGHTS_OF_CONTEXT, options.state_inside
+    # Fewer traces suffice only beside fxmend's own Edge passes.
+    shortcuts = [Feature.FEWER_TRACES] if toolchain.has(Feature.EDGE_PASSES) else []
     with (
         patched(toolchain, Feature.PARTITIONER, state_inside=inside, context_bytes=limit),
         patched(toolchain, Feature.EDGE_PASSES, chain=toolchain, target=target, log=log, ends=ends),
-        patched(toolchain, Feature.SUPPORT_CHECK, Feature.FEWER_TRACES, Feature.PAGED_OUT_WEIGHTS),
+        patched(toolchain, Feature.SUPPORT_CHECK, Feature.PAGED_OUT_WEIGHTS, *shortcuts),
     ):
         # Inside the delegate a buffer has no first value, so only those prepared for that go in.
         edge = _to_qnn(programs, specs, skip_mutable_buffer=not toolchain.is_stock)

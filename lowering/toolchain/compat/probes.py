@@ -91,7 +91,6 @@ PATCHES = {
     Feature.FEWER_TRACES: Patch(
         "tracing:fewer_traces",
         ("torch.export:ExportedProgram.run_decompositions self decomp_table",),
-        builds_on=Feature.EDGE_PASSES,
         is_shortcut=True,
     ),
     Feature.FEWER_OVERRIDES: Patch(
