@@ -34,6 +34,7 @@ class Feature(Enum):
     NO_DEAD_PATTERNS = "exporting no XNNPACK patterns that cannot match"
     CACHED_SIGNATURES = "listing a program's weights once"
     NO_IDLE_RETRACES = "skipping passes that replace nothing"
+    QUICK_SHAPES = "finding the shapes of quantized tensors directly"
     ONE_SWEEP_FOR_NORMS = "removing dead code once for all batch norms"
     QUICK_OBSERVERS = "adding each observer in constant time"
     PAGED_OUT_WEIGHTS = "freeing the weights while QNN compiles"

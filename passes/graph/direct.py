@@ -35,7 +35,7 @@ def _encoding_of_rows(general: Any, x: Tensor, *how: Any) -> Any:
         None,
         torch.int8,
     ]
-    if not (is_usual and x.dtype is torch.float32 and _is_a_row(block, x)):
+    if not (is_usual and x.dtype is torch.float32 and is_a_row(block, x)):
         return general(x, *how)
     low, high = x.amin(-1).clamp_max_(0), x.amax(-1).clamp_min_(0)
     scales = ((high - low) / 255.0).clamp_min_(torch.finfo(x.dtype).smallest_normal)
@@ -58,10 +58,11 @@ def _dequantize_rows(general: Any, codes: Tensor, *how: Any) -> Tensor:
 
 def _has_int8_rows(x: Tensor, block: Any, scales: Tensor, zeros: Any, *formats: Any) -> bool:
     is_usual = formats == (torch.int8, -128, 127) and scales.dtype is torch.float32
-    return is_usual and zeros is not None and zeros.dtype is torch.int8 and _is_a_row(block, x)
+    return is_usual and zeros is not None and zeros.dtype is torch.int8 and is_a_row(block, x)
 
 
-def _is_a_row(block: Any, x: Tensor) -> bool:
+def is_a_row(block: Any, x: Tensor) -> bool:
+    """Whether each scale is for one row along the last axis."""
     return x.dim() > 1 and x.shape[-1] > 1 and list(block) == [*[1] * (x.dim() - 1), x.shape[-1]]
 
 

@@ -33,8 +33,9 @@ class Xnnpack(Backend):
         for program in programs.values():
             use_attention_kernel(program)
         upsamples = any("upsample" in str(program.graph) for program in programs.values())
+        shortcuts = [Feature.FEWER_TRACES, *[Feature.QUICK_SHAPES] * target.numbers.dynamic]
         with (
-            patched(options.toolchain, Feature.QUANTIZED_SCALARS, Feature.FEWER_TRACES),
+            patched(options.toolchain, Feature.QUANTIZED_SCALARS, *shortcuts),
             patched(options.toolchain, Feature.NO_DEAD_PATTERNS, upsamples=upsamples),
         ):
             return super().lower(programs, target, options)

@@ -146,6 +146,12 @@ PATCHES = {
         "vulkan",
         is_shortcut=True,
     ),
+    Feature.QUICK_SHAPES: Patch(
+        "affine:quick_shapes",
+        tuple(f"torch:ops.aten.abs.default.{n}" for n in ("_op_dk", "_dispatch_cache")),
+        "xnnpack",
+        is_shortcut=True,
+    ),
     Feature.NO_DEAD_PATTERNS: Patch(
         "xnnpack:without_dead_patterns",
         (f"{_XNNPACK_GRAPHS}.bilinear_2d:get_graphs_dict", f"{_XNNPACK_GRAPHS}.sdpa:get_graphs"),

@@ -6,12 +6,17 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
+import fxmend
 from cases.jobs import ProbeWithChanges
 from fxmend import Target
+from fxmend.lowering.compiler.attempt import Attempt
 from fxmend.lowering.toolchain.compat.probes import PATCHES
 from fxmend.lowering.toolchain.resolve import resolve_toolchain
 from fxmend.lowering.worker.client import submit
@@ -64,6 +69,25 @@ def test_each_probe_fails_where_its_name_has_gone_or_its_signature_has_changed()
         assert feature in failed
         followers = (other for other, patch in PATCHES.items() if patch.builds_on is feature)
         assert failed.keys() >= set(followers)
+
+
+@pytest.mark.parametrize("shapes", [None, ({1: torch.export.Dim("length", max=9)},)])
+def test_the_shortcuts_change_no_byte_of_a_program(shapes, monkeypatch):
+    run, compilations = Attempt.run, []
+
+    def noting(attempt, job, what, seconds):
+        compilations.extend([job] * (what == "compilation"))
+        return run(attempt, job, what, seconds)
+
+    monkeypatch.setattr(Attempt, "run", noting)
+    model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8), nn.Linear(8, 8)).eval()
+    options = {"dynamic_shapes": shapes, "keep_on_cpu": ["3"]}
+    lowered = fxmend.lower(model, torch.randn(1, 4, 64), "xnnpack:8da4w", **options)
+    job = compilations[-1]
+    features = {f for f in Feature if f not in PATCHES or not PATCHES[f].is_shortcut}
+    plain = replace(job.options.toolchain, features=frozenset(features))
+    slowly = submit(replace(job, options=replace(job.options, toolchain=plain)), 300)
+    assert lowered.report.ok and slowly.buffer == lowered.buffer
 
 
 def lowered_with(folder):
