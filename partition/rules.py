@@ -51,6 +51,7 @@ from fxmend.passes.rules.pooling import (
     UnevenAdaptiveMax,
 )
 from fxmend.passes.rules.resizing import ResizeWithoutBuilder
+from fxmend.passes.rules.size_powers import PowerOfSize
 
 # What every backend either takes or never sees, and the composite operators whose parts have
 # rules of their own. Listing them saves tracing their decompositions.
@@ -370,6 +371,7 @@ class Delegation(Pass):
         *xnnpack.RESPELLINGS,
         LargeDepthwiseWindow(),
         ViewAfterAttention(),
+        PowerOfSize(),
         ScalarEntersDelegate(),
         NotDelegated(),
     )

@@ -56,6 +56,11 @@ LARGE = {
         lambda x: x.view(1, 3, 40, 2, 40, 2).permute(0, 3, 5, 1, 2, 4).reshape(1, 12, 40, 40),
         (1, 3, 80, 80),
     ),
+    "OPS013": Witness(
+        lambda x: x * x.size(0) ** -0.5,
+        (300, 512),
+        dynamic_shapes=(({0: torch.export.Dim("n", max=512)},),),
+    ),
     "RSZ004": Witness(
         lambda x: F.interpolate(x, (64, 48), mode="bilinear", antialias=True),
         (2, 3, 150, 170),

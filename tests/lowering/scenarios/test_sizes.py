@@ -162,3 +162,22 @@ def test_a_made_call_writes_an_empty_cache_from_its_start():
     draft = open_draft(capture(model, calls[0], None, {"inputs": ({0: length}, {0: length})}))
     made = [s.inputs[1].tolist() for s in size_coverage(draft, GraphSession(draft), calls).samples]
     assert len(made) >= 4 and made == [list(range(len(each))) for each in made]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum(1) / torch.sym_sqrt(x.size(1)),
+        lambda x: x.sum(1) / x.size(1) ** 2,
+        lambda x: 3 / (x.size(1) + 1) ** 0.5 - x,
+        lambda x: torch.add(x, x.size(1) ** 0.5, alpha=2),
+        lambda x: F.scaled_dot_product_attention(x.mT[None], x.mT[None], x.mT[None]),
+    ],
+    ids=["root", "square", "in an expression", "with alpha", "attention's own scale"],
+)
+def test_a_power_of_a_dynamic_size_is_right_at_other_sizes(function):
+    model, dynamic = module(function), along(1, Dim("length", min=2, max=24))
+    lowered = fxmend.lower(model, torch.randn(1, 5, 8), "xnnpack", **dynamic)
+    assert lowered.report.ok and "OPS013" in codes(lowered.report)
+    for x in (torch.randn(1, length, 8) for length in (2, 13, 24)):
+        assert db(run(model, (x,)), lowered.run(x)) > 100
