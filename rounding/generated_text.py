@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from fxmend.passes.graph.bounds import is_integer
 from fxmend.passes.graph.domain import Inputs
@@ -24,6 +25,10 @@ from fxmend.passes.graph.tensors import bytes_of, is_float, is_static
 
 STEPS = 48
 _LEAST_TEXTS, _STATE_BYTES = 2, 2**29
+_SHAPE_QUERIES: dict[Any, Any] = {
+    aten.sym_size.int: Tensor.size,
+    aten.sym_numel.default: Tensor.numel,
+}
 
 
 def generated_steps(
@@ -44,7 +49,7 @@ def generated_steps(
 
     def call(token: Tensor, buffers: list[Tensor], position: int) -> tuple[Tensor, list[Tensor]]:
         seen: dict[Node, Tensor] = {}
-        runner.step = _without_assertions
+        runner.step = _compute_batched
         runner.observe = lambda node, x: seen.setdefault(node, x) if node in watched else x
         runner.state |= dict(zip(state, buffers, strict=True))
         pair = (token, torch.tensor(position))[:: 1 - 2 * place]
@@ -86,5 +91,8 @@ def _token_input(draft: Draft) -> Node | None:
     return None
 
 
-def _without_assertions(node: Node, values: Mapping[Node, Any]) -> Any:
+def _compute_batched(node: Node, values: Mapping[Node, Any]) -> Any:
+    """As `compute`. `vmap` has no rule for the operators that only read a tensor's shape."""
+    if query := _SHAPE_QUERIES.get(node.target):
+        return query(*map_arg(node.args, values.__getitem__))
     return None if node.target is ASSERT_METADATA else compute(node, values)

@@ -128,7 +128,7 @@ class PrecisionSearch:
         return Mix(quantized, fitted, verdict, lifts, held_out=held_out, rounded=rounded)
 
     def with_exact_activations(self, mix: Mix) -> Readings:
-        """Simulate what the weights' codes alone lose, which no range or width of theirs mends."""
+        """Simulate what the weights alone lose, which no range or width of activations mends."""
         readings = self.verifier.simulate(mix.draft, GraphSession(mix.draft, step=without_rounding))
         return {sample: reading for sample, reading in readings.items() if not sample.held_out}
 
@@ -143,7 +143,7 @@ class PrecisionSearch:
         self.clock.say("quantizing with other ranges")
         self.other_ranges = True
         with contextlib.suppress(Failure), self.clock.running():
-            other = mix if self.clock.is_over else self.mix(())
+            other = mix if self.clock.must_stop() else self.mix(())
             # Clipped values stay clipped, whatever bits they get later.
             if other.level > mix.level + _CLEAR_DB and not (other.verdict.failure and self.marks):
                 return other
@@ -216,7 +216,7 @@ class PrecisionSearch:
         if short > 0 and costs.clipping.total() > costs.rounding.total():
             where = place(source_of(shown_at(costs.clipping.most_common(1)[0][0])[0]))
             return f"the validation samples leave the calibrated range at {where or 'an input'}"
-        if self.clock.is_over:
+        if self.clock.must_stop():
             return self.clock.why_over
         if lifts:
             return ""

@@ -78,9 +78,8 @@ class Clock:
             self._searches.pop()
             self._searched += 0 if self._searches else time.monotonic() - began
 
-    @property
-    def is_over(self) -> bool:
-        """Whether the search that is running must end, which is then noted as left undone."""
+    def must_stop(self) -> bool:
+        """Say whether the search that is running must end, and if so note it as left undone."""
         is_late = time.monotonic() + self._reserve >= self.started + self.budget
         if (is_late or self._is_interrupted) and not self._replays:
             self._leave_undone()
@@ -99,7 +98,7 @@ class Clock:
         return time.monotonic() + self._reserve < self.started + self.budget / 2
 
     def start_probe(self, what: str, failure: Failure) -> None:
-        if self.is_over:
+        if self.must_stop():
             raise GaveUp(self.why_over, failure)
         self._probes += 1
         self.say(f"probe {self._probes}: {what}")

@@ -65,7 +65,7 @@ class MethodTask:
     @property
     def may_try_again(self) -> bool:
         """Whether there is time for another candidate. A replay takes the same way as before."""
-        return self.replays or not self.clock.is_over
+        return self.replays or not self.clock.must_stop()
 
     @property
     def is_fitted(self) -> bool:

@@ -48,7 +48,7 @@ def round_weights(candidate: Candidate) -> Candidate:
     with method.clock.running("better rounding"):
         ample = floors_of(target.numbers).quantized + _AMPLE_DB
         passes = nearest and not nearest.verdict.failure
-        if nearest and passes and (nearest.level >= ample or method.clock.is_over):
+        if nearest and passes and (nearest.level >= ample or method.clock.must_stop()):
             return replace(candidate, mix=nearest)
         method.clock.say("rounding the weights")
         try:
@@ -105,6 +105,7 @@ def _is_beyond_rounding(mix: Mix, nearest: Mix, search: PrecisionSearch) -> bool
 
 
 def _level(mix: Mix, samples: RoundingSamples) -> float:
-    unseen = {id(samples.calls[place]) for place in samples.held_out}
-    held_out = {s: reading for s, reading in mix.readings.items() if id(s.inputs) in unseen}
-    return mean_level(held_out or mix.readings)
+    """Score on all calls that rounding was not fitted to: one held-out row is mostly luck."""
+    fitted = {id(call) for place, call in enumerate(samples.calls) if place not in samples.held_out}
+    unseen = {s: reading for s, reading in mix.readings.items() if id(s.inputs) not in fitted}
+    return mean_level(unseen or mix.readings)

@@ -136,10 +136,12 @@ def test_a_quantized_model_writes_text_to_round_on_and_keeps_its_tied_table_once
     model = causal(vocab_size=2048, hidden_size=64, tie_word_embeddings=True)
     with torch.no_grad():
         model.model.embed_tokens.weight += model.model.embed_tokens.weight[0] * 2
-    lowered = fxmend.lower(LanguageModel(model, texts(1, 4), 8), target="xnnpack:8da4w")
+    language = LanguageModel(model, texts(1, 4), 8)
+    # Lifts would take most layers of this random model to float, where nothing is rounded.
+    lowered = fxmend.lower(language, target="xnnpack:8da4w", mixed_precision=False)
     (quantization,) = lowered.report.quantization
-    assert lowered.report.ok and quantization.rounding["error feedback"] >= 4
-    assert len(lowered.buffer) < 1.7 * 2048 * 64
+    assert lowered.report.verified and quantization.rounding["error feedback"] >= 4
+    assert len(lowered.buffer) < 1.5 * 2048 * 64
 
 
 def test_tokens_that_the_model_would_not_choose_are_a_failure():

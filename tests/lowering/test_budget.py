@@ -82,9 +82,9 @@ def test_all_work_counts_and_a_search_leaves_time_for_what_must_follow(monkeypat
     now[0] += 20
     with timer.running("a search"):
         now[0] += 19
-        assert not timer.is_over
+        assert not timer.must_stop()
         now[0] += 2
-        assert timer.is_over
+        assert timer.must_stop()
     assert timer.undone == ("a search, since the call used up its budget of 60 s",)
 
 

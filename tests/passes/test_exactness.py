@@ -74,6 +74,7 @@ CASES = [
 # PyTorch promises neither zero where 0.0 and -0.0 tie for an extreme, or where a sum gives zero.
 EITHER_ZERO = {
     "COL007",
+    "MAT009",
     "NRM002",
     "NRM003",
     "OPS001",
@@ -85,6 +86,8 @@ EITHER_ZERO = {
 }
 FLOATS = [(torch.nan,), (torch.inf,), (-torch.inf,), (torch.inf, -torch.inf), (0.0, -0.0)]
 FLOATS += [(1.0, -1.0), (1e30, -1e30), (1e-30, -1e-30), (-20.0, -40.0, -90.0)]
+# A sum of products that overflow both ways is NaN or infinite, by the processor's kernel.
+LARGEST = {"MAT009": 1e18}
 
 
 def spoiled(tensor, floats, share, generator):
@@ -126,6 +129,8 @@ def test_an_exact_fix_equals_eager(code, witness):
     def holds(seed):
         generator = torch.Generator().manual_seed(seed)
         for floats in FLOATS:
+            if floats[0] == 1e30 and code in LARGEST:
+                floats = (LARGEST[code], -LARGEST[code])
             for share in (0.03, 0.3, 1):
                 given = tuple(spoiled(tensor, floats, share, generator) for tensor in inputs)
                 want = None

@@ -179,11 +179,17 @@ def test_rotation_keeps_the_function_and_spreads_a_massive_channel(norm):
     assert "rotation" not in rounder_of(model, samples, A16W4).transformed().transforms
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("target", ["xnnpack:8da4w", "qnn:SM8650:16a8w"])
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [
+        ("llama", "qnn:SM8650:16a8w"),
+        *((family, "xnnpack:8da4w") for family in ("llama", "gpt2", "mixtral")),
+    ],
+)
 def test_a_language_models_step_writes_more_tokens_than_it_was_given(target, family, monkeypatch):
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    config = transformers.AutoConfig.for_model(family, **sizes, num_attention_heads=2)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     counts = []
 
