@@ -1,6 +1,7 @@
 """Language models, with tiny random weights."""
 
 import sys
+import time
 
 import pytest
 import tokenizers
@@ -18,6 +19,7 @@ from fxmend.language import reporting
 from fxmend.language.agreement import Conversation, judged
 from fxmend.lowering import run_program
 from fxmend.lowering.worker import text_runner
+from fxmend.lowering.worker.client import Task
 from fxmend.lowering.worker.text_runner import converse
 from fxmend.passes.forms.attention import over_filled_rows
 from fxmend.passes.graph.tensors import depends_on_data
@@ -43,6 +45,8 @@ def greedy(model, prompt, count):
 
 def test_the_budget_ends_the_check_in_the_runner(monkeypatch):
     monkeypatch.setattr(reporting, "_SECONDS_PAST_THE_BUDGET", 0.001)
+    # So small a model may answer before a busy machine looks at the deadline.
+    monkeypatch.setattr(text_runner, "Task", lambda stage, *_: Task(stage, time.sleep, 60))
     language = LanguageModel(causal(), texts(2, 7), max_length=12)
     report = fxmend.lower(language, target="xnnpack", budget=0.01).report
     assert report.ok and report.verified and report.verification.runner.tokens == 0
