@@ -182,7 +182,7 @@ def test_rotation_keeps_the_function_and_spreads_a_massive_channel(norm):
 @pytest.mark.parametrize(
     ("family", "target"),
     [
-        ("llama", "qnn:SM8650:16a8w"),
+        *((family, "qnn:SM8650:16a8w") for family in ("llama", "gpt2")),
         *((family, "xnnpack:8da4w") for family in ("llama", "gpt2", "mixtral")),
     ],
 )
